@@ -21,13 +21,20 @@ pub(crate) enum Batch {
 }
 
 impl Batch {
-    pub fn merged(blocks: &[Block]) -> Self {
-        if let [block @ Block { len: 1.., .. }] = blocks {
-            return Self::One(*block);
-        }
-        if blocks.len() >= OWN_PAGES_FROM
-            && let Ok(pages) = Pages::new(size_of_val(blocks))
-        {
+    #[inline]
+    pub fn one(block: Block) -> Self {
+        if block.len > 0 { Self::One(block) } else { Self::Many(Vec::new()) }
+    }
+
+    #[inline]
+    pub fn merged(blocks: &[Block]) -> Result<Self> {
+        if let [block] = blocks { Ok(Self::one(*block)) } else { Self::many(blocks) }
+    }
+
+    fn many(blocks: &[Block]) -> Result<Self> {
+        let no_room = || Error::out_of_memory(format!("a list of {} blocks", blocks.len()));
+        if blocks.len() >= OWN_PAGES_FROM {
+            let pages = Pages::new(size_of_val(blocks)).map_err(|_| no_room())?;
             pages.prefer_huge();
             let (first, mut count) = (pages.span().address.cast::<Block>(), 0);
             merge(blocks, |run| {
@@ -35,11 +42,22 @@ impl Batch {
                 unsafe { first.add(count).write(run) };
                 count += 1;
             });
-            return Self::Huge(pages, count);
+            return Ok(Self::Huge(pages, count));
         }
-        let mut runs = Vec::with_capacity(blocks.len());
+        let mut runs = Vec::new();
+        runs.try_reserve_exact(blocks.len()).map_err(|_| no_room())?;
         merge(blocks, |run| runs.push(run));
-        Self::Many(runs)
+        Ok(Self::Many(runs))
+    }
+
+    /// The memory that it takes beside itself.
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        match self {
+            Self::One(_) => 0,
+            Self::Many(blocks) => blocks.capacity() * size_of::<Block>(),
+            Self::Huge(_, count) => count * size_of::<Block>(),
+        }
     }
 }
 
@@ -111,7 +129,7 @@ mod tests {
     fn a_list_with_pages_of_its_own_is_merged_alike() {
         let in_pairs = |index: u64| Block::new(index + index / 2, index, 1);
         let blocks: Vec<_> = (0..=2 * OWN_PAGES_FROM as u64).map(in_pairs).collect();
-        let merged = Batch::merged(&blocks);
+        let merged = Batch::merged(&blocks).unwrap();
         assert!(matches!(merged, Batch::Huge(_, count) if count == OWN_PAGES_FROM + 1));
         assert!(bytes(&merged) == bytes(&blocks));
     }
@@ -124,7 +142,7 @@ mod tests {
             blocks in prop::collection::vec((0..4u64, 0..4u64, 0..3u64), 0..12),
         ) {
             let blocks: Vec<_> = blocks.iter().map(|&(l, r, len)| Block::new(l, r, len)).collect();
-            let merged = Batch::merged(&blocks);
+            let merged = Batch::merged(&blocks).unwrap();
             prop_assert_eq!(bytes(&merged), bytes(&blocks));
             prop_assert!(merged.iter().all(|block| block.len > 0));
             for pair in merged.windows(2) {

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Waker;
 
@@ -83,6 +83,8 @@ pub(crate) struct Driver {
     connection: Mutex<Connection>,
     copies: Mutex<VecDeque<Arc<CopyJob>>>,
     direct: Direct,
+    /// How many of its notifications are in the inbox. Changed under the inbox's lock.
+    pub unread: AtomicUsize,
     /// The credit of notifications taken, and not yet returned.
     taken: AtomicU64,
     attempt: Mutex<Option<Arc<Attempt>>>,
@@ -127,6 +129,7 @@ impl Driver {
                     connection: Mutex::new(connection),
                     copies: Mutex::default(),
                     direct: Direct::default(),
+                    unread: AtomicUsize::new(0),
                     taken: AtomicU64::new(0),
                     attempt: Mutex::new(attempt),
                 }
@@ -274,10 +277,14 @@ impl Driver {
         worked
     }
 
+    pub fn has_copies(&self) -> bool {
+        self.signals.has_copies.load(Relaxed)
+    }
+
     /// Copies one step of a mapped transfer. They take turns, so a small one never waits long.
     #[inline]
     pub fn copy_step(self: &Arc<Self>) -> bool {
-        self.signals.has_copies.load(Relaxed) && self.copy_next()
+        self.has_copies() && self.copy_next()
     }
 
     fn copy_next(self: &Arc<Self>) -> bool {

@@ -172,6 +172,8 @@ impl Engine {
 
     /// Closes every peer and region, and stops listening. Closing twice is harmless.
     ///
+    /// Running transfers end, and a warning is logged. [`drain`](Self::drain) waits for them.
+    ///
     /// # Errors
     /// As for [`Peer::close`].
     pub fn close(&self) -> Result<()> {

@@ -1,7 +1,11 @@
 //! The one error type.
 
-use std::fmt;
+use std::any::Any;
 use std::sync::Arc;
+use std::{fmt, io};
+
+use ferrywire_transport as transport;
+use rustix::io::Errno;
 
 /// A result whose error is an [`Error`].
 pub type Result<T> = std::result::Result<T, Error>;
@@ -30,6 +34,8 @@ pub enum ErrorKind {
     Truncated,
     /// The system refused something: memory, locked memory, a port, a device.
     System,
+    /// The engine's queues are at their limit. Wait for earlier transfers, and then submit again.
+    QueueFull,
 }
 
 /// A failure, with its cause in words.
@@ -37,18 +43,24 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    os_error: Option<Errno>,
 }
 
 impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into() }
+        Self { kind, message: message.into().into(), os_error: None }
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The system's `errno`, where a system call was the cause.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.os_error.map(Errno::raw_os_error)
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -59,9 +71,26 @@ impl Error {
         Self::new(ErrorKind::Closed, message)
     }
 
-    pub(crate) fn system(doing: &str, cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::System, format!("{doing}: {cause}"))
+    pub(crate) fn system(doing: &str, cause: impl fmt::Display + Any) -> Self {
+        let error = Self::new(ErrorKind::System, format!("{doing}: {cause}"));
+        Self { os_error: os_error_of(&cause), ..error }
     }
+
+    /// An allocation whose size the caller chose has failed.
+    #[doc(hidden)]
+    pub fn out_of_memory(what: impl fmt::Display) -> Self {
+        Self::system(&format!("there is no room for {what}"), Errno::NOMEM)
+    }
+}
+
+fn os_error_of(cause: &dyn Any) -> Option<Errno> {
+    if let Some(cause) = cause.downcast_ref::<io::Error>() {
+        return Errno::from_io_error(cause);
+    }
+    if let Some(cause) = cause.downcast_ref::<transport::Error>() {
+        return cause.raw_os_error().map(Errno::from_raw_os_error);
+    }
+    cause.downcast_ref().copied()
 }
 
 impl fmt::Display for Error {

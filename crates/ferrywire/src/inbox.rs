@@ -3,13 +3,20 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
 use ferrywire_transport::os::sync::lock;
 use slab::Slab;
 
 use crate::Peer;
+use crate::budget::{Account, Budget, Shortage};
+use crate::connection::charge;
+
+/// The most memory that unread notifications take, from all peers, departed ones too.
+pub(crate) const UNREAD_LIMIT: usize = 256 << 20;
+/// A notification keeps its peer's record alive, so each peer's first one counts this much more.
+const PEER_RECORD: usize = 8 << 10;
 
 /// A few bytes from a peer, sent alone or behind a transfer's data.
 #[derive(Debug)]
@@ -37,11 +44,29 @@ pub(crate) struct Inbox {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
     queue: VecDeque<Notification>,
+    account: Account,
     sleepers: Slab<Option<Waker>>,
     is_closed: bool,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self {
+            queue: VecDeque::new(),
+            // An account gets seven eighths of a budget, and this one is alone in it.
+            account: Account::new(&Budget::new(UNREAD_LIMIT / 7 * 8)),
+            sleepers: Slab::new(),
+            is_closed: false,
+        }
+    }
+}
+
+/// What a notification of `len` bytes takes, when its peer has `others` unread.
+#[inline]
+fn footprint(len: usize, others: usize) -> usize {
+    charge(len) as usize + if others == 0 { PEER_RECORD } else { 0 }
 }
 
 impl State {
@@ -52,11 +77,15 @@ impl State {
 
 impl Inbox {
     /// Returns the wakers to call once the caller holds no lock.
-    pub fn push(&self, notification: Notification) -> Vec<Waker> {
+    pub fn push(&self, notification: Notification) -> Result<Vec<Waker>, Shortage> {
         let mut state = lock(&self.state);
+        let unread = &notification.peer.driver.unread;
+        let others = unread.load(Relaxed);
+        state.account.charge(footprint(notification.data.len(), others))?;
+        unread.store(others + 1, Relaxed);
         state.queue.push_back(notification);
         self.has_any.store(true, Release);
-        state.take_wakers()
+        Ok(state.take_wakers())
     }
 
     #[inline]
@@ -66,6 +95,10 @@ impl Inbox {
         }
         let mut state = lock(&self.state);
         let notification = state.queue.pop_front()?;
+        let unread = &notification.peer.driver.unread;
+        let others = unread.load(Relaxed) - 1;
+        unread.store(others, Relaxed);
+        state.account.release(footprint(notification.data.len(), others));
         self.has_any.store(!state.queue.is_empty(), Release);
         drop(state);
         notification.peer.driver.notification_taken(notification.data.len());

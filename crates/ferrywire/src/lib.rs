@@ -29,8 +29,11 @@
 
 mod atomic;
 mod batch;
+mod budget;
 mod connecting;
 mod connection;
+mod directory;
+mod drain;
 mod driver;
 mod engine;
 mod errands;
@@ -42,8 +45,10 @@ mod introduction;
 pub mod job;
 mod listen;
 mod loans;
+mod lookup;
 mod mapped;
 mod memory;
+mod names;
 mod node;
 mod peer;
 mod providers;
@@ -63,8 +68,13 @@ pub use connecting::{ConnectOptions, Connecting};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use ferrywire_transport::Block;
+#[doc(hidden)]
+pub use ferrywire_transport::Direction;
 pub use inbox::Notification;
-pub use peer::{Lookup, Peer, Then};
+pub use lookup::{Listing, Lookup};
+#[doc(hidden)]
+pub use names::secret_name;
+pub use peer::{Part, Peer, Then};
 pub use region::{Access, RawMemory, Region};
 pub use remote::RemoteRegion;
 pub use settings::Settings;

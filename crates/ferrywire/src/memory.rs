@@ -7,7 +7,7 @@ use ferrywire_transport::os::sync::lock;
 use ferrywire_transport::shm::Gate;
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
-use crate::{Atomic, Error};
+use crate::{Atomic, Error, Result};
 
 /// An offset and a length within a region.
 pub(crate) type Piece = (u64, u64);
@@ -33,6 +33,8 @@ pub(crate) struct RegionCore {
     pub distances: OnceLock<Vec<Option<Vec<u8>>>>,
     pub memory: Memory,
     pub keeper: Keeper,
+    /// The engine made it for one operation, so it counts as queued work.
+    pub is_copy: bool,
 }
 
 /// GPU words are updated by copying out and in, which only a lock makes atomic.
@@ -47,6 +49,17 @@ pub(crate) fn host_memory(address: *mut u8, len: u64) -> Memory {
         segment: None,
         device: None,
     }
+}
+
+/// A copy whose size the caller chose, so a shortage is an error and not an abort.
+#[inline]
+pub(crate) fn try_copy(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    let len = bytes.len();
+    copy.try_reserve_exact(len)
+        .map_err(|_| Error::out_of_memory(format!("a copy of {len} bytes")))?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
 }
 
 /// Whether `len` bytes at `offset` lie within `size` bytes.
@@ -66,6 +79,7 @@ impl RegionCore {
             distances,
             memory,
             keeper,
+            is_copy: false,
         }
     }
 
@@ -80,10 +94,11 @@ impl RegionCore {
     }
 
     /// An unnamed region holding a copy of `bytes`.
-    pub fn copy_of(id: u64, bytes: &[u8]) -> Arc<Self> {
-        let mut bytes = bytes.to_vec();
+    pub fn copy_of(id: u64, bytes: &[u8]) -> Result<Arc<Self>> {
+        let mut bytes = try_copy(bytes)?;
         let memory = host_memory(bytes.as_mut_ptr(), bytes.len() as u64);
-        Arc::new(Self::new(id, "", memory, Keeper::Engine(Box::new(bytes))))
+        let copy = Self::new(id, "", memory, Keeper::Engine(Box::new(bytes)));
+        Ok(Arc::new(Self { is_copy: true, ..copy }))
     }
 
     #[inline]

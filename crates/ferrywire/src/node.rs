@@ -1,6 +1,5 @@
 //! What an engine's handles, connections and background thread share.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,6 +10,9 @@ use ferrywire_transport::Memory;
 use ferrywire_transport::os::fork;
 use ferrywire_transport::os::sync::{lock, write};
 
+use crate::budget::Budget;
+use crate::connection::warn_of_dropped;
+use crate::directory::Directory;
 use crate::driver::Driver;
 use crate::errands::Errands;
 use crate::inbox::Inbox;
@@ -25,6 +27,11 @@ use crate::{Counters, Error, MAX_NAME, Result};
 /// How long peers get to finish with a region's key before it is revoked under them.
 const RELEASE_GRACE: Duration = Duration::from_millis(250);
 
+/// The most memory that running operations take: their records, block lists and copied payloads.
+pub(crate) const QUEUED_LIMIT: usize = 1 << 30;
+/// The most memory that messages take while they wait for a receive.
+pub(crate) const UNMATCHED_LIMIT: usize = 256 << 20;
+
 pub(crate) enum Clock {
     Real(Instant),
     /// Nanoseconds, which a simulation advances.
@@ -38,6 +45,14 @@ impl Clock {
             Self::Virtual(nanoseconds) => Duration::from_nanos(nanoseconds.load(Relaxed)),
         }
     }
+
+    /// The moment at which it read `time`.
+    pub fn instant(&self, time: Duration) -> Option<Instant> {
+        match self {
+            Self::Real(start) => Some(*start + time),
+            Self::Virtual(_) => None,
+        }
+    }
 }
 
 pub(crate) struct Node {
@@ -48,10 +63,12 @@ pub(crate) struct Node {
     pub clock: Clock,
     pub errands: Errands,
     pub inbox: Inbox,
+    pub queued: Arc<Budget>,
+    pub unmatched: Arc<Budget>,
     pub loans: Loans,
     pub mailbox: Mailbox,
     providers: Mutex<Arc<Providers>>,
-    regions: Mutex<BTreeMap<String, Arc<RegionCore>>>,
+    regions: Mutex<Directory>,
     peers: Mutex<Peers>,
     next_id: AtomicU64,
     is_closed: AtomicBool,
@@ -81,6 +98,8 @@ impl Node {
             clock,
             errands: Errands::default(),
             inbox: Inbox::default(),
+            queued: Budget::new(QUEUED_LIMIT),
+            unmatched: Budget::new(UNMATCHED_LIMIT),
             loans: Loans::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
@@ -159,7 +178,7 @@ impl Node {
         self.check_name_in(&lock(&self.regions), name)
     }
 
-    fn check_name_in(&self, regions: &BTreeMap<String, Arc<RegionCore>>, name: &str) -> Result<()> {
+    fn check_name_in(&self, regions: &Directory, name: &str) -> Result<()> {
         self.check_open()?;
         if name.is_empty() || name.len() > MAX_NAME {
             let len = name.len();
@@ -167,7 +186,7 @@ impl Node {
                 "a region's name has 1 to {MAX_NAME} bytes, not {len}"
             )));
         }
-        if regions.contains_key(name) {
+        if regions.find(name).is_some() {
             return Err(Error::invalid(format!("the region name {name:?} is in use")));
         }
         Ok(())
@@ -182,20 +201,17 @@ impl Node {
         *write(&region.registrations) = registrations;
         let mut regions = lock(&self.regions);
         self.check_name_in(&regions, name)?;
-        regions.insert(name.to_owned(), region.clone());
+        regions.insert(region.clone());
         Ok(region)
     }
 
     pub fn find_region(&self, name: &str) -> Option<Arc<RegionCore>> {
-        lock(&self.regions).get(name).cloned()
+        lock(&self.regions).find(name).cloned()
     }
 
     /// Up to `count` names that sort after `after`.
     pub fn region_names(&self, after: &str, count: usize) -> Vec<String> {
-        use std::ops::Bound::{Excluded, Unbounded};
-        let regions = lock(&self.regions);
-        let names = regions.range::<str, _>((Excluded(after), Unbounded));
-        names.take(count).map(|(name, _)| name.clone()).collect()
+        lock(&self.regions).after(after).take(count).map(|region| region.name.clone()).collect()
     }
 
     /// Each step may be repeated, so a second caller also returns only once the region is quiet.
@@ -206,11 +222,7 @@ impl Node {
 
     fn withdraw(&self, region: &Arc<RegionCore>) {
         region.gate.close();
-        let mut regions = lock(&self.regions);
-        if regions.get(&region.name).is_some_and(|known| known.id == region.id) {
-            regions.remove(&region.name);
-        }
-        drop(regions);
+        lock(&self.regions).remove(region);
 
         let mut busy = self.peers().to_vec();
         busy.retain(|peer| peer.with(|connection| connection.withdraw_region(region)));
@@ -232,9 +244,17 @@ impl Node {
     pub fn close(&self, why: &Error) {
         self.is_closed.store(true, Release);
         for peer in self.peers().iter() {
-            peer.with(|connection| connection.close(why.clone()));
+            let running = peer.with(|connection| {
+                connection.take_all_late_acks();
+                let running = connection.running();
+                connection.close(why.clone());
+                running
+            });
+            if running > 0 {
+                warn_of_dropped("the engine", running, &peer.identity.address);
+            }
         }
-        let regions: Vec<_> = lock(&self.regions).values().cloned().collect();
+        let regions: Vec<_> = lock(&self.regions).all().cloned().collect();
         regions.iter().for_each(|region| self.withdraw(region));
         self.inbox.close();
         self.errands.close();

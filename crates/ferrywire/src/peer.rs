@@ -11,13 +11,12 @@ use crate::batch::{Batch, measure};
 use crate::connection::{Connection, EAGER, Follow, Job, Payload, Ticket};
 use crate::driver::{Driver, Effort};
 use crate::mapped::{Interruption, STEP_BYTES, copy_blocks};
-use crate::memory::RegionCore;
+use crate::memory::{RegionCore, try_copy};
 use crate::remote::RemoteCore;
-use crate::transfer::Answer;
 use crate::wait::nap_until;
 use crate::{
-    Atomic, Block, Error, ErrorKind, MAX_NAME, MAX_NOTIFICATION, PeerStats, Region, RemoteRegion,
-    Result, Transfer,
+    Atomic, Block, Error, ErrorKind, MAX_NOTIFICATION, PeerStats, Region, RemoteRegion, Result,
+    Transfer,
 };
 
 /// What follows a transfer's data: once, and only if all of that has landed.
@@ -48,20 +47,29 @@ impl<'a> Then<'a> {
     }
 
     #[inline]
-    fn to_follow(self) -> Option<Follow> {
-        match self.0 {
+    fn to_follow(self) -> Result<Option<Follow>> {
+        Ok(match self.0 {
             Next::Nothing => None,
-            Next::Notify(data) => Some(Follow::Notify(data.to_vec())),
+            Next::Notify(data) => Some(Follow::Notify(try_copy(data)?)),
             Next::Signal(region, offset, atomic) => {
                 Some(Follow::Signal { remote: region.core.clone(), offset, atomic })
             }
-        }
+        })
     }
+}
+
+/// The blocks of a transfer that lie in one pair of regions.
+#[doc(hidden)]
+pub struct Part {
+    pub local: Region,
+    pub remote: RemoteRegion,
+    pub blocks: Vec<Block>,
 }
 
 /// One connection to another engine. Either end may start transfers.
 ///
-/// No call that gives a [`Transfer`] blocks: when queues are full, the transfer waits its turn.
+/// No call that gives a [`Transfer`] blocks: the transfer waits its turn, and past the engine's
+/// limit on queued work the call gives [`QueueFull`](ErrorKind::QueueFull).
 /// Transfers, and the blocks of one, are not ordered. The connection stays open until either end
 /// closes it, whatever handles are dropped.
 #[derive(Clone)]
@@ -88,7 +96,8 @@ impl Peer {
     /// Asks the peer for a region.
     ///
     /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound) at once if it has none of that name.
+    /// [`NotFound`](ErrorKind::NotFound) at once if it has none of that name, and
+    /// [`PeerLost`](ErrorKind::PeerLost) if no answer comes within the engine's `timeout`.
     pub fn region(&self, name: &str) -> Result<RemoteRegion> {
         self.start_lookup(name)?.wait(None)
     }
@@ -166,9 +175,9 @@ impl Peer {
         let (local, bytes) = if total <= EAGER {
             (None, bytes.to_vec())
         } else {
-            (Some(RegionCore::copy_of(self.driver.node.next_id(), bytes)), Vec::new())
+            (Some(RegionCore::copy_of(self.driver.node.next_id(), bytes)?), Vec::new())
         };
-        let blocks = Batch::merged(&[Block::new(0, offset, total)]);
+        let blocks = Batch::one(Block::new(0, offset, total));
         let job = Job {
             direction: Direction::Write,
             local,
@@ -177,7 +186,8 @@ impl Peer {
             blocks,
             total,
         };
-        self.submit(|connection| connection.transfer(job, then.to_follow()))
+        let follow = then.to_follow()?;
+        self.submit(|connection| connection.transfer(job, follow))
     }
 
     /// Applies an atomic to an aligned word of the peer's. The transfer yields the old value.
@@ -198,7 +208,8 @@ impl Peer {
     pub fn notify(&self, data: &[u8]) -> Result<Transfer> {
         self.check_open()?;
         self.check_then(Then::notify(data))?;
-        self.submit(|connection| connection.follow(0, Follow::Notify(data.to_vec())))
+        let notification = Follow::Notify(try_copy(data)?);
+        self.submit(|connection| connection.follow(0, notification))
     }
 
     /// A transfer that ends when every earlier operation has, receives apart. It fails if one of
@@ -264,25 +275,29 @@ impl Peer {
         blocks: &[Block],
         then: Then<'_>,
     ) -> Result<Transfer> {
+        let total = self.check_blocks(direction, local, remote, blocks)?;
+        self.check_then(then)?;
+        let Some(job) = copy_or_queue(direction, local, remote, blocks, total)? else {
+            return self.after_direct(direction, total, then);
+        };
+        let follow = then.to_follow()?;
+        self.submit(|connection| connection.transfer(job, follow))
+    }
+
+    /// Checks both regions, the ranges and the rights, and gives the bytes in all.
+    #[inline]
+    fn check_blocks(
+        &self,
+        direction: Direction,
+        local: &Region,
+        remote: &RemoteRegion,
+        blocks: &[Block],
+    ) -> Result<u64> {
         let there = self.check_remote(remote)?;
         self.check_local(local)?.check((0, 0), direction == Direction::Read)?;
         let total = measure(blocks, local, remote)?;
         there.check_right(direction == Direction::Write)?;
-        self.check_then(then)?;
-        if let Some(window) = there.window.as_ref().filter(|_| total <= STEP_BYTES) {
-            // SAFETY: the blocks and both rights are checked.
-            match unsafe {
-                copy_blocks(direction, &local.core, window, blocks.iter().copied(), total)
-            } {
-                Ok(()) => return self.after_direct(direction, total, then),
-                Err(Interruption::Failed(error)) => return Err(error),
-                Err(Interruption::Unmapped) => {}
-            }
-        }
-        let (local, blocks) = (Some(local.core.clone()), Batch::merged(blocks));
-        let job = Job { direction, local, bytes: Vec::new(), remote: there.clone(), blocks, total };
-        let follow = then.to_follow();
-        self.submit(|connection| connection.transfer(job, follow))
+        Ok(total)
     }
 
     /// The data went through a mapping, and what follows it may too.
@@ -294,7 +309,7 @@ impl Peer {
             {
                 None
             }
-            _ => then.to_follow(),
+            _ => then.to_follow()?,
         };
         self.driver.count_direct(direction, total, follow.is_none());
         match follow {
@@ -304,13 +319,16 @@ impl Peer {
     }
 
     #[inline]
-    fn submit(&self, action: impl FnOnce(&mut Connection) -> Result<Ticket>) -> Result<Transfer> {
+    pub(crate) fn submit(
+        &self,
+        action: impl FnOnce(&mut Connection) -> Result<Ticket>,
+    ) -> Result<Transfer> {
         let (id, completion) = self.driver.with(action)?;
         Ok(Transfer::submitted(self.driver.clone(), id, completion))
     }
 
     #[inline]
-    fn check_open(&self) -> Result<()> {
+    pub(crate) fn check_open(&self) -> Result<()> {
         self.driver.node.check_process()?;
         self.driver.ended.get().map_or(Ok(()), |why| Err(why.clone()))
     }
@@ -346,9 +364,7 @@ impl Peer {
         }
     }
 
-    /// Whether this peer would take a notification of `len` bytes.
-    #[doc(hidden)]
-    pub fn check_notification(&self, len: usize) -> Result<()> {
+    fn check_notification(&self, len: usize) -> Result<()> {
         if len > MAX_NOTIFICATION {
             return Err(Error::invalid(format!(
                 "a notification has at most {MAX_NOTIFICATION} bytes, not {len}"
@@ -360,6 +376,34 @@ impl Peer {
         }
         Ok(())
     }
+}
+
+/// Copies a few checked blocks through the peer's mapping at once, or gives the job to queue.
+#[inline]
+fn copy_or_queue(
+    direction: Direction,
+    local: &Region,
+    remote: &RemoteRegion,
+    blocks: &[Block],
+    total: u64,
+) -> Result<Option<Job>> {
+    if let Some(window) = remote.core.window.as_ref().filter(|_| total <= STEP_BYTES) {
+        // SAFETY: the blocks and both rights are checked.
+        match unsafe { copy_blocks(direction, &local.core, window, blocks.iter().copied(), total) }
+        {
+            Ok(()) => return Ok(None),
+            Err(Interruption::Failed(error)) => return Err(error),
+            Err(Interruption::Unmapped) => {}
+        }
+    }
+    Ok(Some(Job {
+        direction,
+        local: Some(local.core.clone()),
+        bytes: Vec::new(),
+        remote: remote.core.clone(),
+        blocks: Batch::merged(blocks)?,
+        total,
+    }))
 }
 
 #[cold]
@@ -393,6 +437,37 @@ impl Peer {
         Ok((transfer, has_left))
     }
 
+    /// One transfer over several pairs of regions, with `then` behind them all. If this call
+    /// fails, nothing of it is still running.
+    pub fn transfer_parts(
+        &self,
+        direction: Direction,
+        parts: &[Part],
+        then: Then<'_>,
+    ) -> Result<Transfer> {
+        if let [Part { local, remote, blocks }] = parts {
+            return self.transfer(direction, local, remote, blocks, then);
+        }
+        self.check_open()?;
+        self.check_then(then)?;
+        let check =
+            |part: &Part| self.check_blocks(direction, &part.local, &part.remote, &part.blocks);
+        let totals = parts.iter().map(check).collect::<Result<Vec<_>>>()?;
+        let mut jobs = Vec::new();
+        let mut copied = 0;
+        for (Part { local, remote, blocks }, total) in parts.iter().zip(totals) {
+            match copy_or_queue(direction, local, remote, blocks, total)? {
+                Some(job) => jobs.push(job),
+                None => copied += total,
+            }
+        }
+        if jobs.is_empty() {
+            return self.after_direct(direction, copied, then);
+        }
+        let follow = then.to_follow()?;
+        self.submit(|connection| connection.transfer_parts(direction, jobs, copied, follow))
+    }
+
     /// The connection's, alike at both ends.
     pub fn id(&self) -> u128 {
         self.driver.identity.id
@@ -421,81 +496,6 @@ impl Peer {
     /// Whether its transport writes natively.
     pub fn has_rma(&self) -> bool {
         !self.driver.node.is_inherited() && self.driver.with(|connection| connection.has_rma())
-    }
-
-    pub fn region_names(&self) -> Result<Vec<String>> {
-        let mut names: Vec<String> = Vec::new();
-        loop {
-            self.check_open()?;
-            let page =
-                self.submit(|connection| connection.list(names.last().map_or("", |last| last)))?;
-            page.wait()?;
-            match page.answer() {
-                Some(Answer::Names(more)) if more.last() > names.last() => {
-                    names.extend_from_slice(more)
-                }
-                _ => return Ok(names),
-            }
-        }
-    }
-
-    pub fn start_lookup(&self, name: &str) -> Result<Lookup> {
-        self.check_open()?;
-        // No region has a longer name, and the peer need not read one to say so.
-        let asked = if name.len() > MAX_NAME { "" } else { name };
-        let query = self.submit(|connection| connection.lookup(asked))?;
-        Ok(Lookup { query, peer: self.clone(), name: name.to_owned() })
-    }
-
-    /// One transfer made of several of this peer's, with `then` behind them all. Its value is their
-    /// sum, the first failure is its own, and cancelling it cancels them.
-    pub fn join(&self, parts: Vec<Transfer>, then: Then<'_>) -> Result<Transfer> {
-        self.driver.node.check_process()?;
-        let usable = if parts.iter().all(|part| part.is_of(&self.driver)) {
-            self.check_then(then)
-        } else {
-            Err(Error::invalid("transfers of different peers cannot be joined"))
-        };
-        if let Err(error) = usable {
-            parts.iter().for_each(Transfer::cancel);
-            return Err(error);
-        }
-        self.submit(|connection| {
-            Ok(connection.join(parts.iter().map(Transfer::id_or_outcome), then.to_follow()))
-        })
-    }
-}
-
-/// A question about a region, on its way.
-#[doc(hidden)]
-pub struct Lookup {
-    query: Transfer,
-    peer: Peer,
-    name: String,
-}
-
-impl Lookup {
-    pub fn poll(&self) -> Option<Result<RemoteRegion>> {
-        Some(self.query.try_wait()?.and_then(|_| self.region()))
-    }
-
-    pub fn wait(&self, timeout: Option<Duration>) -> Result<RemoteRegion> {
-        self.query.wait_for(timeout)?;
-        self.region()
-    }
-
-    fn region(&self) -> Result<RemoteRegion> {
-        let Some(Answer::Region(region)) = self.query.answer() else {
-            let message =
-                format!("peer {} has no region called {:?}", self.peer.address(), self.name);
-            return Err(Error::new(ErrorKind::NotFound, message));
-        };
-        // Here, as it takes long for a large region and no lock is held.
-        region
-            .core
-            .prefaulted
-            .call_once(|| region.window().into_iter().for_each(|window| window.prefault()));
-        Ok(region.clone())
     }
 }
 

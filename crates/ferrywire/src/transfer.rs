@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::connection::OperationId;
 use crate::driver::{Driver, Effort};
@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, RemoteRegion, Result};
 pub(crate) struct Completion {
     has_ended: AtomicBool,
     value: AtomicU64,
+    /// In nanoseconds of the engine's clock, or 0 if it was not timed.
+    ended_at: AtomicU64,
     failure: OnceLock<Error>,
     /// Set before the outcome, by a question to the peer.
     pub answer: OnceLock<Box<Answer>>,
@@ -25,7 +27,8 @@ pub(crate) struct Completion {
 
 impl Completion {
     #[inline]
-    pub fn end(&self, outcome: Result<u64>) {
+    pub fn end(&self, outcome: Result<u64>, at: Duration) {
+        self.ended_at.store(at.as_nanos() as u64, Relaxed);
         match outcome {
             Ok(value) => self.value.store(value, Relaxed),
             Err(error) => drop(self.failure.set(error)),
@@ -134,16 +137,13 @@ impl Transfer {
         }
     }
 
-    pub(crate) fn is_of(&self, peer: &Arc<Driver>) -> bool {
-        !matches!(&self.0, State::Submitted { driver, .. } if !Arc::ptr_eq(driver, peer))
-    }
-
-    /// Its id while it runs, which holds for as long as the connection's lock is held.
-    pub(crate) fn id_or_outcome(&self) -> std::result::Result<OperationId, Result<u64>> {
-        match &self.0 {
-            State::Done(value) => Err(Ok(*value)),
-            State::Submitted { id, completion, .. } => completion.outcome().map_or(Ok(*id), Err),
-        }
+    /// When a write, a read or a notification ended. `None` while it runs, and if it ended inside
+    /// the call that started it.
+    #[doc(hidden)]
+    pub fn ended_at(&self) -> Option<Instant> {
+        let State::Submitted { driver, completion, .. } = &self.0 else { return None };
+        let at = completion.has_ended.load(Acquire).then(|| completion.ended_at.load(Relaxed));
+        driver.node.clock.instant(Duration::from_nanos(at.filter(|&at| at > 0)?))
     }
 
     pub(crate) fn answer(&self) -> Option<&Answer> {
@@ -207,16 +207,16 @@ mod tests {
     fn a_completion_serves_again_only_once_no_handle_has_it() {
         let mut place = Arc::<Completion>::default();
         let handle = place.clone();
-        place.end(Ok(7));
+        place.end(Ok(7), Duration::ZERO);
         Completion::renew(&mut place);
         assert!(place.outcome().is_none());
-        place.end(Ok(8));
+        place.end(Ok(8), Duration::ZERO);
         assert_eq!(handle.outcome().unwrap().unwrap(), 7);
 
         let before = Arc::as_ptr(&place);
         Completion::renew(&mut place);
         assert!(place.outcome().is_none() && Arc::as_ptr(&place) == before);
-        place.end(Err(Error::closed("no")));
+        place.end(Err(Error::closed("no")), Duration::ZERO);
         assert!(!place.is_plain() && place.outcome().unwrap().is_err());
     }
 }

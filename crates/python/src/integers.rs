@@ -273,7 +273,11 @@ impl Batch {
         (0..self.count).map(|at| Block::new(local.get(at), remote.get(at), len.get(at)))
     }
 
-    pub fn blocks(&self) -> Vec<Block> {
-        self.iter().collect()
+    pub fn blocks(&self) -> ferrywire::Result<Vec<Block>> {
+        let mut blocks = Vec::new();
+        let no_room = |_| ferrywire::Error::out_of_memory(format!("{} blocks", self.count));
+        blocks.try_reserve_exact(self.count).map_err(no_room)?;
+        blocks.extend(self.iter());
+        Ok(blocks)
     }
 }

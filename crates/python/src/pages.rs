@@ -260,7 +260,7 @@ pub fn plan(
             let len = here.page_bytes;
             for (from, to) in local_ids.iter().zip(&remote_ids) {
                 let block = Block::new(here.start + from * len, there.start + to * len, len);
-                builder.push((here.array, local), (there.array, remote), block);
+                builder.push((here.array, local), (there.array, remote), block)?;
             }
         }
         Ok(builder)

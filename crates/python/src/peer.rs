@@ -67,7 +67,7 @@ impl Peer {
                 (remote_offsets, "remote_offsets"),
                 (lengths, "lengths"),
             ])?;
-            py.detach(|| start(&batch.blocks()))
+            py.detach(|| start(&batch.blocks()?))
         };
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
@@ -91,7 +91,7 @@ impl Peer {
 
     pub fn region_names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         let peer = self.inner.clone();
-        waiting::offloaded(py, move || peer.region_names())
+        waiting::offloaded(py, move || peer.region_names(""))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrywire::{Block, Region, RemoteRegion, Result, Then};
+use ferrywire::{Block, Error, Part, Region, RemoteRegion, Result, Then};
 use pyo3::prelude::*;
 
 use crate::engine::Engine;
@@ -46,12 +46,6 @@ impl Direction {
     }
 }
 
-struct Part {
-    local: Region,
-    remote: RemoteRegion,
-    blocks: Vec<Block>,
-}
-
 /// Sorts blocks by their pair of regions, and merges those that are adjacent on both sides.
 #[derive(Default)]
 pub struct Builder {
@@ -65,7 +59,12 @@ pub struct Builder {
 impl Builder {
     /// Adds a block that lies within its regions. The caller numbers each side's regions.
     #[inline]
-    pub fn push(&mut self, local: (usize, &Region), remote: (usize, &RemoteRegion), block: Block) {
+    pub fn push(
+        &mut self,
+        local: (usize, &Region),
+        remote: (usize, &RemoteRegion),
+        block: Block,
+    ) -> Result<()> {
         let pair = (local.0, remote.0);
         let part = match self.last {
             Some((last, part)) if last == pair => part,
@@ -79,9 +78,13 @@ impl Builder {
             {
                 last.len += block.len;
             }
-            _ => blocks.push(block),
+            _ => {
+                blocks.try_reserve(1).map_err(|_| Error::out_of_memory("the transfer's blocks"))?;
+                blocks.push(block);
+            }
         }
         self.bytes += block.len;
+        Ok(())
     }
 
     fn switch_to(&mut self, pair: (usize, usize), local: &Region, remote: &RemoteRegion) -> usize {
@@ -122,36 +125,12 @@ impl Plan {
         notify: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
         let notify = notify.map(payload).transpose()?;
-        let notify = notify.as_deref();
-        let transfer = match &self.parts[..] {
-            [Part { local, remote, blocks }] => sized(py, self.nbytes, || {
-                direction.start(&self.peer, local, remote, blocks, notify)
-            }),
-            _ => py.detach(|| self.start_parts(direction, notify)),
+        let direction = match direction {
+            Direction::Write => ferrywire::Direction::Write,
+            Direction::Read => ferrywire::Direction::Read,
         };
-        Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
-    }
-
-    fn start_parts(
-        &self,
-        direction: Direction,
-        notify: Option<&[u8]>,
-    ) -> Result<ferrywire::Transfer> {
-        // What would be refused halfway is refused before anything moves.
-        notify.map(|data| self.peer.check_notification(data.len())).transpose()?;
-        let mut started = Vec::with_capacity(self.parts.len());
-        for Part { local, remote, blocks } in &self.parts {
-            match direction.start(&self.peer, local, remote, blocks, None) {
-                Ok(transfer) => started.push(transfer),
-                Err(error) => {
-                    // The caller gets no handle, so its memory must be quiet by now.
-                    started.iter().for_each(ferrywire::Transfer::cancel);
-                    started.iter().for_each(|transfer| drop(transfer.wait()));
-                    return Err(error);
-                }
-            }
-        }
-        self.peer.join(started, then(notify))
+        let start = || self.peer.transfer_parts(direction, &self.parts, then(notify.as_deref()));
+        Ok(Transfer::new(py, &self.engine, sized(py, self.nbytes, start).or_raise()?))
     }
 }
 

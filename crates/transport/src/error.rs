@@ -28,11 +28,12 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    os_error: Option<i32>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into() }
+        Self { kind, message: message.into().into(), os_error: None }
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
@@ -41,7 +42,12 @@ impl Error {
 
     /// A failed system call, with what it was for.
     pub fn os(doing: &str, cause: impl Into<std::io::Error>) -> Self {
-        Self::failed(format!("{doing}: {}", cause.into()))
+        let cause = cause.into();
+        Self { os_error: cause.raw_os_error(), ..Self::failed(format!("{doing}: {cause}")) }
+    }
+
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.os_error
     }
 
     pub fn kind(&self) -> ErrorKind {

@@ -11,6 +11,7 @@ impl Connection {
     /// Ends the connection by this side's choice. It waits for nothing.
     pub fn close(&mut self, why: Error) {
         self.take_all_late_acks();
+        self.warn_of_unobserved(&self.operations.matching(|_| true), "a connection");
         self.say_goodbye("it closed the connection");
         self.end(why);
     }
@@ -111,6 +112,9 @@ impl Connection {
                 self.finish(index, Err(why.clone()));
             }
         }
+        self.operations.free_if_idle();
+        self.queued.trim();
+        self.queries = Default::default();
         self.effects().ended = Some(why);
     }
 }

@@ -83,6 +83,8 @@ impl Connection {
         self.judge_rails(elapsed);
         self.report();
         self.schedule.tick();
+        self.expire_queries(elapsed);
+        self.watch_for_stall(elapsed);
         if let Some(dialler) = &mut self.dialler {
             dialler.is_due = true;
         }

@@ -1,16 +1,18 @@
 //! Tagged messages. A small one travels in its frame; a large one is announced, and then read.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrywire_transport::Direction;
 
+use super::by_tag::ByTag;
 use super::control::{self, Control};
 use super::operation::Role;
 use super::ordered::{CREDIT_STEP, Entry, Lane, OnAnswer, charge};
 use super::wire::{Kind, UNHURRIED, Violation};
 use super::{Connection, Job, OperationId, Ticket};
 use crate::batch::Batch;
+use crate::budget::{Account, Budget};
 use crate::memory::{RegionCore, fits};
 use crate::{Block, Error, ErrorKind, Result};
 
@@ -38,71 +40,75 @@ enum Early {
     Announced(Announcement),
 }
 
-/// Queues by tag. The few entries of a quiet connection are searched in place.
-struct ByTag<T> {
-    few: VecDeque<(u64, T)>,
-    /// All younger than those in `few`.
-    many: BTreeMap<(u64, u64), T>,
-    count: u64,
-}
-
-impl<T> Default for ByTag<T> {
-    fn default() -> Self {
-        Self { few: VecDeque::new(), many: BTreeMap::new(), count: 0 }
-    }
-}
-
-impl<T> ByTag<T> {
-    const FEW: usize = 32;
-
-    #[inline]
-    fn push(&mut self, tag: u64, item: T) {
-        if self.many.is_empty() && self.few.len() < Self::FEW {
-            return self.few.push_back((tag, item));
-        }
-        self.count += 1;
-        self.many.insert((tag, self.count), item);
-    }
-
-    /// Takes the oldest item of a tag, or of any tag, that `which` accepts.
-    #[inline]
-    fn take(&mut self, tag: Option<u64>, which: impl Fn(&T) -> bool) -> Option<T> {
-        let is_it = |(t, item): &(u64, T)| tag.is_none_or(|tag| tag == *t) && which(item);
-        if let Some((_, item)) = self.few.pop_front_if(|oldest| is_it(oldest)) {
-            return Some(item);
-        }
-        if let Some(place) = self.few.iter().position(is_it) {
-            return self.few.remove(place).map(|(_, item)| item);
-        }
-        if self.many.is_empty() {
-            return None;
-        }
-        let range = (tag.unwrap_or(0), 0)..=(tag.unwrap_or(u64::MAX), u64::MAX);
-        let key = *self.many.range(range).find(|(_, item)| which(item))?.0;
-        self.many.remove(&key)
-    }
-}
-
-#[derive(Default)]
 pub struct Messages {
     /// Receives that wait for a message.
     posted: ByTag<usize>,
     /// Messages that wait for a receive.
     early: ByTag<Early>,
+    /// The tag and the key of each announced one among those.
+    announced: HashMap<OperationId, (u64, u64)>,
+    /// The memory that they take.
+    account: Account,
     /// Credit freed and not yet reported.
     freed: u64,
 }
 
+impl Early {
+    fn footprint(&self) -> usize {
+        charge(if let Self::Whole(bytes) = self { bytes.len() } else { 0 }) as usize
+    }
+}
+
 impl Messages {
-    pub fn unpost(&mut self, tag: u64, index: usize) {
-        self.posted.take(Some(tag), |&posted| posted == index);
+    pub fn new(budget: &Arc<Budget>) -> Self {
+        Self {
+            posted: ByTag::default(),
+            early: ByTag::default(),
+            announced: HashMap::new(),
+            account: Account::new(budget),
+            freed: 0,
+        }
+    }
+
+    pub fn unpost(&mut self, tag: u64, key: u64) {
+        self.posted.remove(tag, key);
+    }
+
+    /// Keeps a message until its receive comes. Refusing just one would pair every later message
+    /// with the wrong receive, so at the limit the connection ends.
+    fn keep(&mut self, tag: u64, early: Early) -> std::result::Result<(), Violation> {
+        let refusal = "a message when this engine had no room left for unmatched ones";
+        self.account.charge(early.footprint()).or(Err(refusal))?;
+        let send = if let Early::Announced(known) = &early { Some(known.send) } else { None };
+        let key = self.early.push(tag, early);
+        self.announced.extend(send.map(|send| (send, (tag, key))));
+        Ok(())
+    }
+
+    #[inline]
+    fn take_early(&mut self, tag: u64) -> Option<Early> {
+        let early = self.early.pop(tag)?;
+        if let Early::Announced(known) = &early {
+            self.announced.remove(&known.send);
+        }
+        self.account.release(early.footprint());
+        Some(early)
+    }
+
+    /// Forgets an announced message. False if a receive has taken it.
+    fn retract(&mut self, send: OperationId) -> bool {
+        let early = self.announced.remove(&send).and_then(|(tag, key)| self.early.remove(tag, key));
+        early.inspect(|early| self.account.release(early.footprint())).is_some()
     }
 
     /// What has come whole can still be received after the connection's end.
     pub fn end(&mut self) {
         self.posted = ByTag::default();
-        self.early.few.retain(|(_, early)| matches!(early, Early::Whole(_)));
-        self.early.many.retain(|_, early| matches!(early, Early::Whole(_)));
+        for send in self.announced.keys().copied().collect::<Vec<_>>() {
+            self.retract(send);
+        }
+        self.announced = HashMap::new();
+        self.account.trim();
     }
 }
 
@@ -160,12 +166,13 @@ impl Connection {
                     .map_err(|cause| Error::system("cannot read the local region", cause))?;
             }
         }
+        let admitted = self.admit_operation(body.len())?;
         let on_answer = OnAnswer::Resolve(self.operations.next_index());
         let entry =
             Entry { kind: Kind::Message, code, body, charge: charge(len as usize), on_answer };
         let is_sent = self.send_ahead(Lane::Messages, &entry);
         self.schedule.note_small();
-        let (index, ticket) = self.begin_anyway(Role::Transfer);
+        let (index, ticket) = self.begin_admitted(Role::Transfer, admitted);
         if is_sent {
             self.operations[index].outstanding += 1;
             self.ordered.sent_ahead(entry);
@@ -177,14 +184,15 @@ impl Connection {
 
     fn announce(&mut self, tag: u64, payload: &Payload<'_>, len: u64) -> Result<(usize, Ticket)> {
         let (region, offset) = match *payload {
-            Payload::Bytes(bytes) => (RegionCore::copy_of(self.node.next_id(), bytes), 0),
+            Payload::Bytes(bytes) => (RegionCore::copy_of(self.node.next_id(), bytes)?, 0),
             // Unnamed memory is shown to the peer only as far as this message reaches.
             Payload::Range { region, offset, .. } if region.name.is_empty() => {
                 (region.view(self.node.next_id(), offset, len), 0)
             }
             Payload::Range { region, offset, .. } => (region.clone(), offset),
         };
-        let (index, ticket) = self.begin(Role::Announced { region: region.id })?;
+        let footprint = size_of::<RegionCore>() + if region.is_copy { len as usize } else { 0 };
+        let (index, ticket) = self.begin(Role::Announced { region: region.id }, footprint)?;
         self.want_rails();
         self.describe_region(&region);
         let message = Control::Announce { send: ticket.0, tag, region: region.id, offset, len };
@@ -209,17 +217,16 @@ impl Connection {
         if local.gate.is_closed() {
             return Err(self.ended.clone().unwrap_or_else(|| local.closed_error()));
         }
-        let (early, role) =
-            (self.messages.early.take(Some(tag), |_| true), Role::Posted { tag, offset, len });
-        let (index, ticket) =
-            if early.is_some() { self.begin_anyway(role) } else { self.begin(role)? };
+        let early = self.messages.take_early(tag);
+        // A receive that frees a message needs no room, and no connection if that came whole.
+        let charge = if early.is_some() { 0 } else { self.admit_operation(0)? };
+        let index = self.operations.next_index();
+        let key = if early.is_some() { 0 } else { self.messages.posted.push(tag, index) };
+        let (index, ticket) = self.begin_admitted(Role::Posted { tag, key, offset, len }, charge);
         let operation = &mut self.operations[index];
         (operation.local, operation.counts_as) = (Some(local.clone()), Some(Direction::Read));
         match early {
-            None => {
-                self.messages.posted.push(tag, index);
-                return Ok(ticket);
-            }
+            None => return Ok(ticket),
             Some(Early::Whole(bytes)) => self.deliver(index, &bytes),
             Some(Early::Announced(announcement)) => self.fetch(index, &announcement),
         }
@@ -235,9 +242,9 @@ impl Connection {
         bytes: &[u8],
     ) -> std::result::Result<(), Violation> {
         self.ordered.hold(Lane::Messages, charge(bytes.len()))?;
-        match self.messages.posted.take(Some(tag), |_| true) {
+        match self.messages.posted.pop(tag) {
             Some(index) => self.deliver(index, bytes),
-            None => self.messages.early.push(tag, Early::Whole(bytes.to_vec())),
+            None => self.messages.keep(tag, Early::Whole(bytes.to_vec()))?,
         }
         Ok(())
     }
@@ -248,9 +255,9 @@ impl Connection {
         announcement: Announcement,
     ) -> std::result::Result<(), Violation> {
         self.ordered.hold(Lane::Messages, charge(0))?;
-        match self.messages.posted.take(Some(tag), |_| true) {
+        match self.messages.posted.pop(tag) {
             Some(index) => self.fetch(index, &announcement),
-            None => self.messages.early.push(tag, Early::Announced(announcement)),
+            None => self.messages.keep(tag, Early::Announced(announcement))?,
         }
         Ok(())
     }
@@ -307,7 +314,8 @@ impl Connection {
             return self.finish(index, Err(Error::closed(message)));
         };
         let total = len.min(capacity);
-        let blocks = Batch::merged(&[Block::new(here, offset, total)]);
+        let blocks = Batch::one(Block::new(here, offset, total));
+        self.operations.note_regions(self.operations.id(index));
         self.start(
             index,
             Job { direction: Direction::Read, local, bytes: Vec::new(), remote, blocks, total },
@@ -337,8 +345,7 @@ impl Connection {
     }
 
     pub(super) fn message_retracted(&mut self, send: OperationId) {
-        let is_it = |early: &Early| matches!(early, Early::Announced(known) if known.send == send);
-        if self.messages.early.take(None, is_it).is_some() {
+        if self.messages.retract(send) {
             self.free_message_credit(0);
             self.tell(&Control::Finish { send, received: false });
         }
@@ -347,7 +354,7 @@ impl Connection {
     pub(super) fn message_finished(&mut self, send: OperationId, received: bool) {
         let Some(index) = self.operations.find(send) else { return };
         let operation = &self.operations[index];
-        if !matches!(operation.role, Role::Announced { .. }) || operation.is_held {
+        if !matches!(operation.role, Role::Announced { .. }) || operation.unsent.is_some() {
             return;
         }
         let failure = (!received).then(|| {
@@ -357,30 +364,5 @@ impl Connection {
             })
         });
         self.resolve(index, failure);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::ByTag;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn each_tag_is_first_in_first_out(steps in prop::collection::vec((0..3u64, 0..10u8), 0..400)) {
-            let (mut queues, mut model) = (ByTag::default(), Vec::new());
-            for (item, (tag, action)) in steps.into_iter().enumerate() {
-                if action < 6 {
-                    queues.push(tag, item);
-                    model.push((tag, item));
-                } else {
-                    let oldest = model.iter().position(|entry| entry.0 == tag);
-                    prop_assert_eq!(queues.take(Some(tag), |_| true), oldest.map(|at| model.remove(at).1));
-                }
-            }
-        }
     }
 }

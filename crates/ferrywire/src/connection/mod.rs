@@ -4,19 +4,25 @@
 //! drive it. [`Connection::turn`] moves data and [`Connection::tick`] keeps time. What must happen
 //! outside its lock is left in [`Effects`].
 
+mod by_tag;
 pub mod control;
 mod dialling;
+mod draining;
 mod ending;
 mod failover;
+mod flushes;
 mod health;
 mod intake;
 mod linking;
 mod messages;
 mod operation;
+mod operations;
 mod ordered;
 mod outbox;
 mod pace;
 mod pairing;
+mod queries;
+mod queue;
 mod rail;
 mod receive;
 mod regions;
@@ -30,6 +36,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
+pub use draining::warn_of_dropped;
 use ferrywire_transport::{Link, Sleep};
 pub use messages::{EAGER, Payload};
 pub use operation::{Follow, OperationId, Ticket};
@@ -38,6 +45,7 @@ pub use selection::{Choice, PassedOver, Plan, common_transports};
 pub use submit::Job;
 
 use self::rail::Rail;
+use crate::budget::Account;
 use crate::driver::{Driver, Identity};
 use crate::mapped::CopyJob;
 use crate::node::Node;
@@ -85,7 +93,11 @@ pub struct Connection {
     dialler: Option<dialling::Dialler>,
     /// The peer's offers that are being answered.
     answering: usize,
-    operations: operation::Operations,
+    operations: operations::Operations,
+    /// The memory that those take.
+    queued: Account,
+    queries: queries::Queries,
+    stall: draining::Stall,
     schedule: schedule::Schedule,
     ordered: ordered::Ordered,
     messages: messages::Messages,
@@ -117,6 +129,8 @@ impl Connection {
         plan: Option<Plan>,
     ) -> Self {
         let mut connection = Self {
+            queued: Account::new(&node.queued),
+            messages: messages::Messages::new(&node.unmatched),
             node,
             driver,
             identity,
@@ -129,9 +143,10 @@ impl Connection {
             dialler: plan.map(dialling::Dialler::new),
             answering: 0,
             operations: Default::default(),
+            queries: Default::default(),
+            stall: Default::default(),
             schedule: Default::default(),
             ordered: Default::default(),
-            messages: Default::default(),
             regions: Default::default(),
             failover: Default::default(),
             health: Default::default(),

@@ -1,24 +1,27 @@
 //! An operation from its start to its end.
 
-use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use ferrywire_transport::{Direction, Position};
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
+use super::ordered::Lane;
 use super::wire::Refusal;
 use crate::batch::Batch;
+use crate::budget::Shortage;
+use crate::inbox::UNREAD_LIMIT;
 use crate::mapped::CopyJob;
 use crate::memory::RegionCore;
+use crate::node::QUEUED_LIMIT;
 use crate::remote::RemoteCore;
 use crate::transfer::Completion;
 use crate::{Atomic, Error, ErrorKind, Result};
 
 /// Names an operation. Once that has ended, it names nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct OperationId {
     pub(super) index: usize,
     pub(super) serial: u64,
@@ -33,6 +36,14 @@ pub enum Follow {
     Signal { remote: Arc<RemoteCore>, offset: u64, atomic: Atomic },
 }
 
+impl Follow {
+    /// The memory that it takes beside itself.
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        if let Self::Notify(data) = self { data.len() } else { 0 }
+    }
+}
+
 /// What an operation is, beyond its data.
 #[derive(Default)]
 pub enum Role {
@@ -44,12 +55,14 @@ pub enum Role {
     Query,
     /// Waits for every earlier operation.
     Flush,
-    /// Waits for these.
+    /// A transfer over several pairs of regions, which waits for these parts.
     Join(Vec<OperationId>),
+    /// One of those parts.
+    Part,
     /// A large message that the peer is to read, from the region with this id.
     Announced { region: u64 },
-    /// A receive that no message has matched.
-    Posted { tag: u64, offset: u64, len: u64 },
+    /// A receive that no message has matched. `key` finds it among the others.
+    Posted { tag: u64, key: u64, offset: u64, len: u64 },
     /// A receive that is reading an announced message.
     Fetching { send: OperationId, capacity: u64 },
 }
@@ -77,22 +90,26 @@ impl Data {
 }
 
 /// The serial of a place that holds no operation.
-const VACANT: u64 = 0;
+pub const VACANT: u64 = 0;
+/// What the smallest operation takes: its record, its outcome and its place in a queue.
+pub const RECORD: usize = size_of::<Operation>() + size_of::<Completion>() + 128;
+/// One operation counts as no more than this, so that a batch of any size can run.
+const LARGEST_CHARGE: usize = QUEUED_LIMIT / 4;
 
 #[derive(Default)]
 pub struct Operation {
     pub serial: u64,
     pub role: Role,
     pub completion: Arc<Completion>,
-    wakers: Vec<Waker>,
+    pub wakers: Vec<Waker>,
     pub local: Option<Arc<RegionCore>>,
     pub data: Option<Data>,
     pub copy: Option<Arc<CopyJob>>,
     pub follow: Option<Follow>,
     /// How many things it waits for: chunks, ordered frames, answers, other operations.
     pub outstanding: usize,
-    /// One of those is an ordered frame that has not been sent yet.
-    pub is_held: bool,
+    /// Where one of those, an ordered frame, waits to be sent.
+    pub unsent: Option<(Lane, u64)>,
     pub is_scheduled: bool,
     /// It starts nothing more, and ends so unless it has nothing more to start.
     pub stopped: Option<Error>,
@@ -101,126 +118,50 @@ pub struct Operation {
     /// How its value is counted if it succeeds.
     pub counts_as: Option<Direction>,
     pub parent: Option<usize>,
-}
-
-/// Places are used again where they lie, as moving or allocating costs a small operation more than
-/// its work does.
-#[derive(Default)]
-pub struct Operations {
-    all: Vec<Operation>,
-    vacant: Vec<usize>,
-    last_serial: u64,
-    /// How many a new flush would wait for.
-    flushable: usize,
-    flushes: VecDeque<usize>,
-}
-
-impl Operations {
-    const KEPT_PLACES: usize = 1024;
-
-    #[inline]
-    pub fn find(&self, id: OperationId) -> Option<usize> {
-        let is_it = |operation: &&Operation| operation.serial == id.serial && id.serial != VACANT;
-        self.all.get(id.index).filter(is_it).map(|_| id.index)
-    }
-
-    #[inline]
-    pub fn id(&self, index: usize) -> OperationId {
-        OperationId { index, serial: self[index].serial }
-    }
-
-    /// The index that the next operation will get.
-    #[inline]
-    pub fn next_index(&self) -> usize {
-        self.vacant.last().copied().unwrap_or(self.all.len())
-    }
-
-    pub fn matching(&self, which: impl Fn(&Operation) -> bool) -> Vec<OperationId> {
-        let live = self.all.iter().enumerate().filter(|(_, operation)| operation.serial != VACANT);
-        let found = live.filter(|(_, operation)| which(operation));
-        found.map(|(index, operation)| OperationId { index, serial: operation.serial }).collect()
-    }
-
-    #[inline]
-    fn occupy(&mut self, role: Role) -> usize {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.all.push(Operation::default());
-            self.all.len() - 1
-        });
-        self.last_serial += 1;
-        let operation = &mut self.all[index];
-        (operation.serial, operation.role) = (self.last_serial, role);
-        Completion::renew(&mut operation.completion);
-        index
-    }
-
-    /// Frees the place of an operation that has ended, leaving it as a new one finds it.
-    #[inline]
-    fn vacate(&mut self, index: usize) {
-        let operation = &mut self.all[index];
-        (operation.data, operation.follow) = (None, None);
-        (operation.stopped, operation.failure) = (None, None);
-        (operation.outstanding, operation.value) = (0, 0);
-        (operation.is_held, operation.is_scheduled) = (false, false);
-        (operation.counts_as, operation.parent) = (None, None);
-        if !operation.completion.is_plain() {
-            operation.completion = Arc::default();
-        }
-        self.vacant.push(index);
-        if self.all.len() > Self::KEPT_PLACES && self.vacant.len() == self.all.len() {
-            (self.all, self.vacant) = Default::default();
-        }
-    }
-}
-
-impl Index<usize> for Operations {
-    type Output = Operation;
-
-    #[inline]
-    fn index(&self, index: usize) -> &Operation {
-        Some(&self.all[index]).filter(|found| found.serial != VACANT).expect("it has not ended")
-    }
-}
-
-impl IndexMut<usize> for Operations {
-    #[inline]
-    fn index_mut(&mut self, index: usize) -> &mut Operation {
-        Some(&mut self.all[index]).filter(|found| found.serial != VACANT).expect("it has not ended")
-    }
+    /// Its share of the engine's limit on queued work.
+    pub charge: usize,
+    /// Whether the time of its end is kept.
+    pub is_timed: bool,
 }
 
 impl Role {
-    fn is_flushable(&self) -> bool {
+    /// Whether it is this side's work, which a flush waits for.
+    pub fn is_flushable(&self) -> bool {
         matches!(self, Self::Transfer | Self::Atomic | Self::Join(_) | Self::Announced { .. })
     }
 
     /// Whether the counters see it.
     fn is_counted(&self) -> bool {
-        !matches!(self, Self::Query | Self::Flush | Self::Join(_))
+        !matches!(self, Self::Query | Self::Flush | Self::Part)
     }
 }
 
 impl Connection {
+    /// Starts an operation that holds `footprint` bytes beside its record.
     #[inline]
-    pub(super) fn begin(&mut self, role: Role) -> Result<(usize, Ticket)> {
+    pub(super) fn begin(&mut self, role: Role, footprint: usize) -> Result<(usize, Ticket)> {
+        let charge = self.admit_operation(footprint)?;
+        Ok(self.begin_admitted(role, charge))
+    }
+
+    /// Takes room for an operation, and gives its charge.
+    #[inline]
+    pub(super) fn admit_operation(&mut self, footprint: usize) -> Result<usize> {
         if let Some(why) = &self.ended {
             return Err(why.clone());
         }
-        Ok(self.begin_anyway(role))
+        let charge = (RECORD + footprint).min(LARGEST_CHARGE);
+        self.queued.charge(charge).map_err(|shortage| self.queue_full(shortage))?;
+        Ok(charge)
     }
 
     #[inline]
-    pub(super) fn begin_anyway(&mut self, role: Role) -> (usize, Ticket) {
-        let operations = &mut self.operations;
-        let is_flush = matches!(role, Role::Flush);
-        operations.flushable += usize::from(role.is_flushable());
+    pub(super) fn begin_admitted(&mut self, role: Role, charge: usize) -> (usize, Ticket) {
         self.counters.in_flight += u64::from(role.is_counted());
-        let index = operations.occupy(role);
-        if is_flush {
-            operations[index].outstanding = operations.flushable;
-            operations.flushes.push_back(index);
-        }
-        (index, (operations.id(index), operations[index].completion.clone()))
+        let index = self.operations.occupy(role);
+        let operation = &mut self.operations[index];
+        operation.charge = charge;
+        (index, (OperationId { index, serial: operation.serial }, operation.completion.clone()))
     }
 
     /// One thing that an operation waited for is over.
@@ -264,22 +205,20 @@ impl Connection {
         let outcome = match role {
             Role::Announced { region } => self.end_announced(region, outcome),
             Role::Fetching { send, capacity } => self.end_fetch(send, capacity, outcome),
-            Role::Flush => {
-                self.operations.flushes.retain(|&flush| flush != index);
-                outcome
-            }
             _ => outcome,
         };
-        let operation = &mut self.operations.all[index];
+        let operation = self.operations.ending(index);
         let (parent, counts_as) = (operation.parent, operation.counts_as);
         // The caller may free or reuse the memory the moment that it sees the outcome.
         (operation.local, operation.copy) = (None, None);
         let (value, failure) = (*outcome.as_ref().unwrap_or(&0), outcome.as_ref().err().cloned());
-        operation.completion.end(outcome);
+        let now = if operation.is_timed { self.node.clock.now() } else { Duration::ZERO };
+        operation.completion.end(outcome, now);
+        self.queued.release(operation.charge);
         if !operation.wakers.is_empty() {
             self.effects.get_or_insert_default().wakers.append(&mut operation.wakers);
         }
-        self.operations.vacate(index);
+        self.operations.vacate(index, serial, &role);
         if role.is_counted() {
             self.count(counts_as, failure.is_none().then_some(value));
         }
@@ -288,18 +227,24 @@ impl Connection {
             self.operations[parent].value += value;
             self.resolve(parent, failure.clone());
         }
-        if role.is_flushable() {
-            self.operations.flushable -= 1;
-            if !self.operations.flushes.is_empty() {
-                self.advance_flushes(serial, failure);
-            }
+        if role.is_flushable() && !self.operations.flushes.is_empty() {
+            self.advance_flushes(serial, failure);
         }
     }
 
     fn advance_flushes(&mut self, ended: u64, failure: Option<Error>) {
-        let Operations { flushes, all, .. } = &self.operations;
-        let later: Vec<_> = flushes.iter().copied().filter(|&f| all[f].serial > ended).collect();
-        later.into_iter().for_each(|flush| self.resolve(flush, failure.clone()));
+        if failure.is_some() {
+            for flush in self.operations.flushes.operation_failed(ended) {
+                self.operations[flush].failure = failure.clone();
+            }
+        }
+        self.finish_ready_flushes();
+    }
+
+    pub(super) fn finish_ready_flushes(&mut self) {
+        while let Some(flush) = self.operations.flushes.ready() {
+            self.settle(flush);
+        }
     }
 
     #[inline]
@@ -330,16 +275,16 @@ impl Connection {
         if operation.copy.as_ref().is_some_and(|copy| copy.stop(why)) {
             return self.resolve(index, Some(why.clone()));
         }
-        if operation.is_held {
-            self.ordered.withdraw(index);
+        if let Some((lane, key)) = operation.unsent.take() {
+            self.ordered.withdraw(lane, key);
             return self.resolve(index, Some(why.clone()));
         }
         match &operation.role {
-            Role::Flush => self.finish(index, Err(why.clone())),
+            Role::Flush | Role::Query => self.finish(index, Err(why.clone())),
             Role::Join(parts) => parts.clone().into_iter().for_each(|part| self.stop(part, why)),
             Role::Announced { .. } => self.retract(id),
-            &Role::Posted { tag, .. } => {
-                self.messages.unpost(tag, index);
+            &Role::Posted { tag, key, .. } => {
+                self.messages.unpost(tag, key);
                 self.finish(index, Err(why.clone()));
             }
             _ => self.settle(index),
@@ -354,6 +299,31 @@ impl Connection {
             wakers.push(waker.clone());
         }
         true
+    }
+
+    #[cold]
+    fn queue_full(&self, shortage: Shortage) -> Error {
+        let cause = match shortage {
+            Shortage::Limit => format!("queued work is at its limit of {} MiB", QUEUED_LIMIT >> 20),
+            Shortage::Memory => "this process has too little memory left to queue more".to_owned(),
+        };
+        let message = format!(
+            "{cause}, and {} transfers to peer {} are running; wait for some, and submit again",
+            self.counters.in_flight,
+            self.peer(),
+        );
+        Error::new(ErrorKind::QueueFull, message)
+    }
+
+    #[cold]
+    pub(super) fn inbox_full(&self) -> Error {
+        let message = format!(
+            "peer {} has no room for the notification: it keeps at most {} MiB unread, and its \
+             program must read them",
+            self.peer(),
+            UNREAD_LIMIT >> 20,
+        );
+        Error::new(ErrorKind::QueueFull, message)
     }
 
     #[cold]

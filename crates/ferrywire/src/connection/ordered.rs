@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 
 use super::control::{self, Control};
 use super::operation::Role;
+use super::queue::Queue;
 use super::rail::Request;
-use super::wire::{Header, Kind, Verdict, Violation};
+use super::wire::{Header, Kind, Refusal, Verdict, Violation};
 use super::{Connection, OperationId};
 
 /// The most frames that may be unanswered, and so the most verdicts to remember.
@@ -68,7 +69,7 @@ pub struct Entry {
 }
 
 pub struct Ordered {
-    lanes: [VecDeque<Entry>; 4],
+    lanes: [Queue<Entry>; 4],
     waiting: usize,
     control_bytes: usize,
     /// The credit that each lane has left.
@@ -131,13 +132,10 @@ impl Ordered {
     }
 
     /// Takes back an operation's frame that has not been sent.
-    pub fn withdraw(&mut self, index: usize) {
-        for (lane, queue) in self.lanes.iter_mut().enumerate() {
-            let place = queue.iter().position(|entry| entry.on_answer.operation() == Some(index));
-            if let Some(entry) = place.and_then(|place| queue.remove(place)) {
-                self.waiting -= 1;
-                self.control_bytes -= if lane == 0 { entry.body.len() } else { 0 };
-            }
+    pub fn withdraw(&mut self, lane: Lane, key: u64) {
+        if let Some(entry) = self.lanes[lane as usize].remove(key) {
+            self.waiting -= 1;
+            self.control_bytes -= if lane == Lane::Control { entry.body.len() } else { 0 };
         }
     }
 
@@ -161,12 +159,17 @@ impl Ordered {
     }
 
     pub fn received_messages(&self) -> Vec<OperationId> {
-        let entries = self.unanswered.iter().chain(&self.lanes[Lane::Control as usize]);
+        let entries = self.unanswered.iter().chain(self.lanes[Lane::Control as usize].iter());
         let received = |entry: &Entry| match entry.on_answer {
             OnAnswer::Received(send) => Some(send),
             _ => None,
         };
         entries.filter_map(received).collect()
+    }
+
+    /// Whether a caller's frame has been sent, and not answered yet.
+    pub fn awaits_answer(&self) -> bool {
+        self.unanswered.iter().any(|entry| matches!(entry.on_answer, OnAnswer::Resolve(_)))
     }
 
     /// Whether every frame has been put on a rail.
@@ -226,7 +229,7 @@ impl Ordered {
         let lane = [0, 1 + turn % 3, 1 + (turn + 1) % 3, 1 + (turn + 2) % 3].into_iter().find(
             |&lane| self.lanes[lane].front().is_some_and(|entry| entry.charge <= self.credit[lane]),
         )?;
-        let entry = self.lanes[lane].pop_front()?;
+        let entry = self.lanes[lane].pop()?;
         self.waiting -= 1;
         self.credit[lane] -= entry.charge;
         self.control_bytes -= if lane == 0 { entry.body.len() } else { 0 };
@@ -241,14 +244,15 @@ pub fn remembered<'a>(verdicts: impl IntoIterator<Item = &'a (u32, Verdict)>, of
 impl Connection {
     #[inline]
     pub(super) fn enqueue(&mut self, lane: Lane, entry: Entry) {
-        if let Some(index) = entry.on_answer.operation() {
-            let operation = &mut self.operations[index];
-            operation.outstanding += 1;
-            operation.is_held = true;
-        }
+        let operation = entry.on_answer.operation();
         self.ordered.control_bytes += if lane == Lane::Control { entry.body.len() } else { 0 };
         self.ordered.waiting += 1;
-        self.ordered.lanes[lane as usize].push_back(entry);
+        let key = self.ordered.lanes[lane as usize].push(entry);
+        if let Some(index) = operation {
+            let operation = &mut self.operations[index];
+            operation.outstanding += 1;
+            operation.unsent = Some((lane, key));
+        }
     }
 
     /// Sends a frame if nothing waits before it, so that the bookkeeping is done while it travels.
@@ -324,7 +328,7 @@ impl Connection {
             if ordered.on_rail == ordered.unanswered.len() {
                 let Some(entry) = ordered.next_to_send() else { return };
                 if let Some(index) = entry.on_answer.operation() {
-                    operations[index].is_held = false;
+                    operations[index].unsent = None;
                 }
                 ordered.unanswered_bytes += entry.body.len();
                 ordered.unanswered.push_back(entry);
@@ -372,7 +376,10 @@ impl Connection {
                 }
                 self.counters.notifications_sent +=
                     u64::from(entry.kind == Kind::Notify && verdict.is_ok());
-                let failure = verdict.err().map(|refusal| self.refused(index, refusal));
+                let failure = verdict.err().map(|refusal| match (entry.kind, refusal) {
+                    (Kind::Notify, Refusal::INBOX_FULL) => self.inbox_full(),
+                    _ => self.refused(index, refusal),
+                });
                 self.resolve(index, failure);
             }
         }

@@ -12,7 +12,7 @@ use super::rail::{Chunk, MAX_WINDOW, Request};
 use super::wire::{
     AFTER_WRITE, Header, Kind, Refusal, Table, UNHURRIED, Verdict, Violation, Word, take_u64,
 };
-use crate::memory::RegionCore;
+use crate::memory::{RegionCore, try_copy};
 use crate::{Error, MAX_NOTIFICATION, Notification, Peer};
 
 /// Only a peer that ignores its window, and does not read the answers, makes this much wait.
@@ -103,7 +103,7 @@ impl Connection {
     }
 
     /// Before a rail goes, so that what it has acknowledged succeeds.
-    pub(super) fn take_all_late_acks(&mut self) {
+    pub fn take_all_late_acks(&mut self) {
         for index in 0..self.rails.len() {
             // An acknowledgement of nothing changes nothing.
             let _ = self.take_late_acks(index);
@@ -344,7 +344,7 @@ impl Connection {
         let written =
             if header.code & AFTER_WRITE != 0 { self.write_inline(&mut inline)? } else { Ok(0) };
         match (header.kind, written) {
-            (Kind::Notify, _) => self.notification_arrived(inline, written.is_ok())?,
+            (Kind::Notify, _) => return self.notification_arrived(inline, written),
             (Kind::Atomic, Ok(_)) => return Ok(self.serve_atomic(Word::decode(inline)?)),
             (Kind::Message, Ok(_)) => {
                 let tag = take_u64(&mut inline)?;
@@ -365,22 +365,33 @@ impl Connection {
         unsafe { region.apply(offset, atomic) }.map_err(|cause| device_refusal(&cause))
     }
 
-    fn notification_arrived(&mut self, data: &[u8], follows_its_data: bool) -> Handled {
+    /// `written` is the verdict on the data in the same frame, if there was any.
+    fn notification_arrived(
+        &mut self,
+        data: &[u8],
+        written: Verdict,
+    ) -> Result<Verdict, Violation> {
         if !self.node.config.options.notifications || data.len() > MAX_NOTIFICATION {
             return Err("a notification that this engine does not take");
         }
         self.ordered.hold(Lane::Notifications, charge(data.len()))?;
-        if !follows_its_data {
+        let verdict = written.and_then(|_| self.keep_notification(data));
+        if verdict.is_err() {
             self.return_credit(Lane::Notifications, charge(data.len()));
-        } else if let Some(driver) = self.driver.upgrade() {
-            self.counters.notifications_received += 1;
-            let wakers =
-                self.node.inbox.push(Notification { peer: Peer { driver }, data: data.to_vec() });
-            if !wakers.is_empty() {
-                self.effects().wakers.extend(wakers);
-            }
         }
-        Ok(())
+        Ok(verdict)
+    }
+
+    fn keep_notification(&mut self, data: &[u8]) -> Verdict {
+        let peer = Peer { driver: self.driver.upgrade().ok_or(Refusal::Closed)? };
+        let data = try_copy(data).or(Err(Refusal::INBOX_FULL))?;
+        let wakers =
+            self.node.inbox.push(Notification { peer, data }).or(Err(Refusal::INBOX_FULL))?;
+        self.counters.notifications_received += 1;
+        if !wakers.is_empty() {
+            self.effects().wakers.extend(wakers);
+        }
+        Ok(0)
     }
 
     fn control_arrived(&mut self, message: Control) -> Handled {

@@ -8,19 +8,15 @@ use std::sync::atomic::Ordering::Release;
 use ferrywire_transport::os::sync::read;
 use ferrywire_transport::{self as transport, shm::Window};
 
+use super::Connection;
 use super::control::{Control, Description};
-use super::operation::Role;
-use super::ordered::OnAnswer;
+use super::operations::RegionId;
 use super::rail::{Chunk, Fault, Rail, Request};
 use super::wire::{Refusal, Violation};
-use super::{Connection, OperationId, Ticket};
 use crate::loans::Loan;
 use crate::memory::RegionCore;
 use crate::remote::RemoteCore;
-use crate::transfer::Answer;
-use crate::{RemoteRegion, Result};
 
-const NAMES_PER_ANSWER: usize = 2048;
 /// Room for a few hundred thousand regions of one peer.
 const MOST_DESCRIBED: usize = 128 << 20;
 
@@ -39,7 +35,7 @@ pub struct Regions {
 
 impl Regions {
     #[inline]
-    pub fn served(&self, id: u64, writes: bool) -> std::result::Result<&Arc<RegionCore>, Refusal> {
+    pub fn served(&self, id: u64, writes: bool) -> Result<&Arc<RegionCore>, Refusal> {
         let region = self.served.get(&id).ok_or(Refusal::Closed)?;
         if writes && !region.memory.writable { Err(Refusal::ReadOnly) } else { Ok(region) }
     }
@@ -59,56 +55,6 @@ impl Regions {
 }
 
 impl Connection {
-    /// Asks for a region by name. The operation's answer is absent if there is none.
-    pub fn lookup(&mut self, name: &str) -> Result<Ticket> {
-        self.want_rails();
-        self.ask(|query| Control::Lookup { query, name: name.to_owned() })
-    }
-
-    /// Asks for the next few names after `after`.
-    pub fn list(&mut self, after: &str) -> Result<Ticket> {
-        self.ask(|query| Control::List { query, after: after.to_owned() })
-    }
-
-    fn ask(&mut self, question: impl FnOnce(OperationId) -> Control) -> Result<Ticket> {
-        let (index, ticket) = self.begin(Role::Query)?;
-        self.tell_then(&question(ticket.0), OnAnswer::Await(index));
-        self.transmit_submitted();
-        Ok(ticket)
-    }
-
-    fn query_answered(&mut self, query: OperationId, answer: Option<Answer>) {
-        let Some(index) = self.operations.find(query) else { return };
-        let operation = &self.operations[index];
-        if matches!(operation.role, Role::Query) && !operation.is_held {
-            if let Some(answer) = answer {
-                let _ = operation.completion.answer.set(Box::new(answer));
-            }
-            self.resolve(index, None);
-        }
-    }
-
-    pub(super) fn lookup_answered(&mut self, query: OperationId, region: Option<u64>) {
-        let remote = region.and_then(|id| self.regions.remote(id));
-        self.query_answered(query, remote.map(|core| Answer::Region(RemoteRegion { core })));
-    }
-
-    pub(super) fn list_answered(&mut self, query: OperationId, names: Vec<String>) {
-        self.query_answered(query, Some(Answer::Names(names)));
-    }
-
-    pub(super) fn serve_lookup(&mut self, query: OperationId, name: &str) {
-        self.want_rails();
-        let region = self.node.find_region(name);
-        region.iter().for_each(|region| self.describe_region(region));
-        self.tell(&Control::Found { query, region: region.map(|region| region.id) });
-    }
-
-    pub(super) fn serve_list(&mut self, query: OperationId, after: &str) {
-        let names = self.node.region_names(after, NAMES_PER_ANSWER);
-        self.tell(&Control::Names { query, names });
-    }
-
     /// Opens a region to the peer, unless it is already.
     pub(super) fn describe_region(&mut self, region: &Arc<RegionCore>) {
         if self.regions.served.insert(region.id, region.clone()).is_some() {
@@ -153,10 +99,7 @@ impl Connection {
         Some((rail.id, ticket))
     }
 
-    pub(super) fn region_described(
-        &mut self,
-        description: Description,
-    ) -> std::result::Result<(), Violation> {
+    pub(super) fn region_described(&mut self, description: Description) -> Result<(), Violation> {
         self.regions.described += description.weight();
         if self.regions.described > MOST_DESCRIBED {
             return Err("more regions than any engine has");
@@ -196,9 +139,7 @@ impl Connection {
             return;
         }
         let why = remote.closed_error(self.peer());
-        let users = self.operations.matching(|operation| {
-            operation.data.as_ref().is_some_and(|data| Arc::ptr_eq(&data.remote, &remote))
-        });
+        let users = self.operations.users_of(RegionId::Remote(id));
         users.into_iter().for_each(|user| self.stop(user, &why));
         if remote.description.key.is_some() {
             self.regions.draining.push(id);
@@ -229,9 +170,8 @@ impl Connection {
     /// Stops using a region that is closing. True if a NIC may be using it still.
     pub fn withdraw_region(&mut self, region: &RegionCore) -> bool {
         let (id, why) = (region.id, region.closed_error());
-        let users = self
-            .operations
-            .matching(|operation| operation.local.as_ref().is_some_and(|local| local.id == id));
+        let users = self.operations.users_of(RegionId::Local(id));
+        self.warn_of_unobserved(&users, "a region");
         let is_known = self.regions.served.contains_key(&id);
         if is_known || !users.is_empty() {
             users.into_iter().for_each(|user| self.stop(user, &why));

@@ -84,6 +84,17 @@ impl Connection {
                 self.schedule.note_small();
             }
             self.queue(small).push_back(id);
+            if self.queue(small).len() > 2 * self.operations.len() {
+                self.forget_ended();
+            }
+        }
+    }
+
+    /// A cancelled transfer stays in its queue, where those ahead of it may be stuck for long.
+    fn forget_ended(&mut self) {
+        let Self { schedule, operations, .. } = self;
+        for queue in [&mut schedule.small, &mut schedule.large] {
+            queue.retain(|&id| operations.find(id).is_some());
         }
     }
 

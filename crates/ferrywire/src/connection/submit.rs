@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Acquire;
 
 use ferrywire_transport::{Direction, Position};
 
-use super::operation::{Data, Role};
+use super::operation::{Data, RECORD, Role};
 use super::ordered::{Entry, Lane, OnAnswer, Ordered, charge};
 use super::wire::{AFTER_WRITE, Kind, Table, Word};
-use super::{Connection, EAGER, Follow, OperationId, Ticket};
+use super::{Connection, EAGER, Follow, Ticket};
 use crate::batch::Batch;
 use crate::mapped::{CopyJob, Interruption};
 use crate::memory::RegionCore;
@@ -29,16 +29,29 @@ pub struct Job {
     pub total: u64,
 }
 
+impl Job {
+    /// The memory that it takes while it is queued.
+    #[inline]
+    fn footprint(&self) -> usize {
+        let is_copy = self.local.as_ref().is_some_and(|local| local.is_copy);
+        self.blocks.footprint() + self.bytes.len() + if is_copy { self.total as usize } else { 0 }
+    }
+}
+
 impl Connection {
     #[inline]
     pub fn transfer(&mut self, job: Job, follow: Option<Follow>) -> Result<Ticket> {
         self.check_open(job.local.as_deref(), Some(&job.remote))?;
-        let (index, ticket) = self.begin(Role::Transfer)?;
-        let operation = &mut self.operations[index];
-        (operation.value, operation.counts_as) = (job.total, Some(job.direction));
         let fits_one_frame = job.direction == Direction::Write
             && (1..=EAGER).contains(&job.total)
             && job.blocks.len() <= FUSED_BLOCKS;
+        let packed = if fits_one_frame && follow.is_some() { job.total as usize } else { 0 };
+        let footprint = job.footprint() + packed + follow.as_ref().map_or(0, Follow::footprint);
+        let (index, ticket) = self.begin(Role::Transfer, footprint)?;
+        let operation = &mut self.operations[index];
+        operation.value = job.total;
+        operation.counts_as = Some(job.direction);
+        operation.is_timed = true;
         match follow {
             Some(follow) if fits_one_frame => match pack(&job, &mut self.ordered) {
                 Ok(write) => {
@@ -59,8 +72,9 @@ impl Connection {
     /// Sends what follows the `value` bytes that the caller has already moved.
     #[inline]
     pub fn follow(&mut self, value: u64, follow: Follow) -> Result<Ticket> {
-        let (index, ticket) = self.begin(Role::Transfer)?;
+        let (index, ticket) = self.begin(Role::Transfer, follow.footprint())?;
         self.operations[index].value = value;
+        self.operations[index].is_timed = true;
         self.schedule.note_small();
         self.send_follow(index, follow, Vec::new());
         self.transmit_submitted();
@@ -69,7 +83,7 @@ impl Connection {
 
     pub fn atomic(&mut self, remote: &RemoteCore, offset: u64, atomic: Atomic) -> Result<Ticket> {
         self.check_open(None, Some(remote))?;
-        let (index, ticket) = self.begin(Role::Atomic)?;
+        let (index, ticket) = self.begin(Role::Atomic, 0)?;
         self.schedule.note_small();
         self.send_atomic(index, Word { region: remote.description.id, offset, atomic }, Vec::new());
         self.transmit_submitted();
@@ -77,36 +91,42 @@ impl Connection {
     }
 
     pub fn flush(&mut self) -> Result<Ticket> {
-        let (index, ticket) = self.begin(Role::Flush)?;
-        self.settle(index);
+        let (_, ticket) = self.begin(Role::Flush, 0)?;
+        self.finish_ready_flushes();
         Ok(ticket)
     }
 
-    /// One operation made of others, each given by its id or, if it has ended, by its outcome.
-    pub fn join(
+    /// One transfer made of several jobs, and of `copied` bytes that the caller has already moved.
+    pub fn transfer_parts(
         &mut self,
-        parts: impl Iterator<Item = std::result::Result<OperationId, Result<u64>>>,
+        direction: Direction,
+        jobs: Vec<Job>,
+        copied: u64,
         follow: Option<Follow>,
-    ) -> Ticket {
-        let (index, ticket) = self.begin_anyway(Role::Join(Vec::new()));
-        let (mut running, mut value, mut failure) = (Vec::new(), 0u64, None);
-        for part in parts {
-            match part {
-                Ok(id) => {
-                    self.operations[id.index].parent = Some(index);
-                    running.push(id);
-                }
-                Err(Ok(bytes)) => value += bytes,
-                Err(Err(error)) => failure = failure.or(Some(error)),
-            }
+    ) -> Result<Ticket> {
+        jobs.iter().try_for_each(|job| self.check_open(job.local.as_deref(), Some(&job.remote)))?;
+        let footprint = jobs.iter().map(|job| RECORD + job.footprint()).sum::<usize>()
+            + follow.as_ref().map_or(0, Follow::footprint);
+        let (whole, ticket) = self.begin(Role::Join(Vec::new()), footprint)?;
+        let operation = &mut self.operations[whole];
+        // One more than the parts, as those may end while they are being started.
+        operation.outstanding = jobs.len() + 1;
+        operation.value = copied;
+        operation.counts_as = Some(direction);
+        operation.is_timed = true;
+        operation.follow = follow;
+        let mut parts = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            let (index, (id, _)) = self.begin_admitted(Role::Part, 0);
+            self.operations[index].parent = Some(whole);
+            self.operations[index].value = job.total;
+            parts.push(id);
+            self.start(index, job);
         }
-        let operation = &mut self.operations[index];
-        (operation.outstanding, operation.value) = (running.len(), value);
-        (operation.role, operation.failure, operation.follow) =
-            (Role::Join(running), failure, follow);
-        self.settle(index);
+        self.operations[whole].role = Role::Join(parts);
+        self.resolve(whole, None);
         self.transmit_submitted();
-        ticket
+        Ok(ticket)
     }
 
     /// Under the lock, so that a region that closes later finds the operation.
@@ -162,11 +182,15 @@ impl Connection {
         operation.copy = None;
         let failure = match (copied, &mut operation.data) {
             (Err(Interruption::Failed(error)), _) => Some(error),
-            (Err(Interruption::Unmapped), Some(data)) => {
-                (data.blocks, data.left) = (Batch::Many(job.blocks.to_vec()), data.total);
-                self.schedule(index);
-                None
-            }
+            (Err(Interruption::Unmapped), Some(data)) => match Batch::merged(&job.blocks) {
+                Ok(blocks) => {
+                    data.blocks = blocks;
+                    data.left = data.total;
+                    self.schedule(index);
+                    None
+                }
+                Err(error) => Some(error),
+            },
             _ => None,
         };
         drop(job);

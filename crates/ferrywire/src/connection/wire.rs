@@ -67,6 +67,9 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// In answer to a notification. A sender checks its own ranges, so the code is free there.
+    pub const INBOX_FULL: Self = Self::OutOfRange;
+
     pub fn from_byte(byte: u8) -> Option<Self> {
         let all = [Self::Closed, Self::OutOfRange, Self::ReadOnly, Self::Device];
         all.get(usize::from(byte).wrapping_sub(1)).copied()

@@ -118,7 +118,11 @@ impl RemoteSpace {
                     let there = self.table.find(rest.remote, &mut remote_hint)?;
                     let len = rest.len.min(here.end - rest.local).min(there.end - rest.remote);
                     let piece = Block::new(rest.local - here.start, rest.remote - there.start, len);
-                    builder.push((local_hint, &here.region), (remote_hint, &there.region), piece);
+                    builder.push(
+                        (local_hint, &here.region),
+                        (remote_hint, &there.region),
+                        piece,
+                    )?;
                     rest = Block::new(rest.local + len, rest.remote + len, rest.len - len);
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrywire::{Access, Block, ErrorKind, Region, RemoteRegion, Then, Transfer};
+use ferrywire::{Access, Block, Direction, ErrorKind, Part, Region, RemoteRegion, Then, Transfer};
 use ferrywire_testkit::Pattern;
 use ferrywire_testkit::sim::{Condition, Layout, Path, PathId, World, port};
 
@@ -260,9 +260,11 @@ fn lost_acknowledgements_fail_the_transfer_at_both_ends() {
 
 #[test]
 fn a_join_that_waits_for_its_notification_ends_with_the_connection() {
-    let mut world = World::new(0, Layout::rails("tcp", 0)).unwrap();
+    let Bench { mut world, source, remote, .. } = Bench::new(Layout::rails("tcp", 0), MIB);
     world.set(PathId::Socket(0), Condition::Silent);
-    let joined = world.peers[0].join(Vec::new(), Then::notify(b"lost")).unwrap();
+    let empty = || Part { local: source.clone(), remote: remote.clone(), blocks: Vec::new() };
+    let (parts, then) = ([empty(), empty()], Then::notify(b"lost"));
+    let joined = world.peers[0].transfer_parts(Direction::Write, &parts, then).unwrap();
     let flush = world.peers[0].flush().unwrap();
     assert_eq!(world.wait(&joined).unwrap_err().kind(), ErrorKind::PeerLost);
     assert_eq!(world.wait(&flush).unwrap_err().kind(), ErrorKind::PeerLost);

@@ -1,0 +1,53 @@
+//! An engine's open regions, by name.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use crate::memory::RegionCore;
+use crate::names::secret_of;
+
+type ByName = BTreeMap<String, Arc<RegionCore>>;
+
+/// Secret names are kept apart, so that a listing never has to step over them.
+#[derive(Default)]
+pub(crate) struct Directory {
+    public: ByName,
+    secret: ByName,
+}
+
+impl Directory {
+    fn table(&self, name: &str) -> &ByName {
+        if secret_of(name).is_some() { &self.secret } else { &self.public }
+    }
+
+    fn table_mut(&mut self, name: &str) -> &mut ByName {
+        if secret_of(name).is_some() { &mut self.secret } else { &mut self.public }
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Arc<RegionCore>> {
+        self.table(name).get(name)
+    }
+
+    pub fn insert(&mut self, region: Arc<RegionCore>) {
+        self.table_mut(&region.name).insert(region.name.clone(), region);
+    }
+
+    /// Frees a region's name, unless another region has taken it since.
+    pub fn remove(&mut self, region: &RegionCore) {
+        if self.find(&region.name).is_some_and(|known| known.id == region.id) {
+            self.table_mut(&region.name).remove(&region.name);
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<RegionCore>> {
+        self.public.values().chain(self.secret.values())
+    }
+
+    /// In order, the regions that sort after `after` and that one who knows `after` may see.
+    pub fn after<'a>(&'a self, after: &'a str) -> impl Iterator<Item = &'a Arc<RegionCore>> {
+        let secret = secret_of(after).unwrap_or_default();
+        let later = self.table(after).range::<str, _>((Excluded(after), Unbounded));
+        later.map(|(_, region)| region).take_while(move |region| region.name.starts_with(secret))
+    }
+}

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ferrywire_host::DeviceList;
+use ferrywire_host::variables::{ENGINE, Environment, Fallback, Sources, Value};
+use ferrywire_host::{DeviceList, text, unquote};
 use ferrywire_transport::{self as transport, Options};
 use tracing::level_filters::LevelFilter;
 
-use crate::text::{items, parse_duration, parse_flag, parse_number, parse_size, resolve, unquote};
-use crate::{Error, Result, split_address};
+use crate::text::resolve;
+use crate::{Error, Result};
 
 /// Longer limits are cut to this, so that adding one to the time cannot overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 86_400);
@@ -22,8 +22,14 @@ pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 86_400);
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Settings {
-    given: BTreeMap<String, String>,
-    fallbacks: BTreeMap<String, String>,
+    given: BTreeMap<String, Entry>,
+    fallbacks: BTreeMap<String, Entry>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    text: String,
+    source: Option<String>,
 }
 
 /// Settings that have been checked.
@@ -39,30 +45,6 @@ pub(crate) struct Config {
 }
 
 impl Settings {
-    /// Every setting's name.
-    #[doc(hidden)]
-    pub const NAMES: [&'static str; 19] = [
-        "listen",
-        "advertise",
-        "transports",
-        "devices",
-        "token",
-        "insecure",
-        "timeout",
-        "notifications",
-        "gid_index",
-        "service_level",
-        "traffic_class",
-        "partition_key",
-        "ack_timeout",
-        "retry_count",
-        "queue_pairs",
-        "queue_depth",
-        "max_message",
-        "max_registration",
-        "sysfs",
-    ];
-
     /// The defaults: loopback, any free port, the fastest transport that works.
     pub fn new() -> Self {
         Self::default()
@@ -111,57 +93,92 @@ impl Settings {
 
     /// Sets any setting by name, with the value that its variable would have.
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
-        self.given.insert(name.to_owned(), value.to_string());
+        self.given.insert(name.to_owned(), Entry { text: value.to_string(), source: None });
+        self
+    }
+
+    /// As [`set`](Self::set), for a value that errors should blame on `source`, such as a flag.
+    #[doc(hidden)]
+    pub fn set_from(mut self, name: &str, value: impl ToString, source: &str) -> Self {
+        let entry = Entry { text: value.to_string(), source: Some(source.to_owned()) };
+        self.given.insert(name.to_owned(), entry);
         self
     }
 
     /// As [`set`](Self::set), but the setting's own variable wins.
     #[doc(hidden)]
     pub fn fallback(mut self, name: &str, value: impl ToString) -> Self {
-        self.fallbacks.insert(name.to_owned(), value.to_string());
+        self.fallbacks.insert(name.to_owned(), Entry { text: value.to_string(), source: None });
         self
     }
 
-    /// The setting's text in force, unchecked. Blank counts as not set.
+    /// A fallback that errors blame on `source`: the variable or argument that the user set.
+    #[doc(hidden)]
+    pub fn fallback_from(mut self, name: &str, value: impl ToString, source: &str) -> Self {
+        let entry = Entry { text: value.to_string(), source: Some(source.to_owned()) };
+        self.fallbacks.insert(name.to_owned(), entry);
+        self
+    }
+
+    /// Takes what another project's variables ask for, as fallbacks.
+    #[doc(hidden)]
+    pub fn fallbacks(self, all: impl IntoIterator<Item = Fallback>) -> Self {
+        all.into_iter().fold(self, |this, it| this.fallback_from(it.setting, it.value, &it.source))
+    }
+
+    /// The setting's text in force, unchecked, without space and quotes. Blank counts as not set.
     #[doc(hidden)]
     pub fn value(&self, name: &str) -> Option<String> {
-        let is_set = |text: &String| !unquote(text).is_empty();
-        let given = self.given.get(name).cloned().filter(is_set);
-        given
-            .or_else(|| variable(name).filter(is_set))
-            .or_else(|| self.fallbacks.get(name).cloned().filter(is_set))
+        self.entry(name).map(|entry| unquote(&entry.text).to_owned())
+    }
+
+    /// The variable or flag that the value in force came from. An argument has none.
+    #[doc(hidden)]
+    pub fn source(&self, name: &str) -> Option<String> {
+        self.entry(name)?.source
+    }
+
+    fn entry(&self, name: &str) -> Option<Entry> {
+        let among = |entries: &BTreeMap<String, Entry>| {
+            entries.get(name).filter(|entry| !unquote(&entry.text).is_empty()).cloned()
+        };
+        let own_variable = || {
+            let typed = Environment::of_process().typed(ENGINE.feeding(name)?.name)?;
+            Some(Entry { text: typed.text, source: Some(typed.source) })
+        };
+        among(&self.given).or_else(own_variable).or_else(|| among(&self.fallbacks))
     }
 
     /// What providers are given.
     #[doc(hidden)]
     pub fn options(&self) -> Result<Options> {
         let defaults = Options::default();
-        let size = |name| {
-            self.read(name, "a size of at least 1K, such as 1M", |text| {
-                parse_size(text).ok().filter(|&size| size >= 1024)
-            })
-        };
-        let devices = self.value("devices").map(|list| unquote(&list).to_owned());
+        let sources: Sources =
+            ENGINE.settings().filter_map(|name| Some((name, self.source(name)?))).collect();
+        let devices = self.value("devices");
         if let Some(list) = &devices {
             DeviceList::parse(list).map_err(|cause| {
-                Error::invalid(format!("the setting devices (FERRYWIRE_DEVICES): {cause}"))
+                Error::invalid(format!("the setting {}: {cause}", sources.name("devices")))
             })?;
         }
         Ok(Options {
             named: self.transport_names()?.is_some(),
-            sysfs: self.value("sysfs").map_or(defaults.sysfs, |path| unquote(&path).into()),
+            sysfs: self.value("sysfs").map_or(defaults.sysfs, Into::into),
             devices,
-            gid_index: self.number("gid_index", 0..=255)?,
-            service_level: self.number("service_level", 0..=15)?.unwrap_or(defaults.service_level),
-            traffic_class: self.number("traffic_class", 0..=255)?.unwrap_or(defaults.traffic_class),
-            partition_key: self.number("partition_key", 1..=0xffff)?,
-            ack_timeout: self.number("ack_timeout", 0..=31)?.unwrap_or(defaults.ack_timeout),
-            retry_count: self.number("retry_count", 0..=7)?.unwrap_or(defaults.retry_count),
-            queue_pairs: self.number("queue_pairs", 1..=128)?,
-            notifications: self.flag("notifications")?.unwrap_or(defaults.notifications),
-            max_message: size("max_message")?,
-            max_registration: size("max_registration")?,
-            queue_depth: self.number("queue_depth", 4..=1 << 20)?,
+            gid_index: self.number("gid_index")?,
+            service_level: self.number("service_level")?.unwrap_or(defaults.service_level),
+            traffic_class: self.number("traffic_class")?.unwrap_or(defaults.traffic_class),
+            partition_key: self.number("partition_key")?,
+            ack_timeout: self.number("ack_timeout")?.unwrap_or(defaults.ack_timeout),
+            retry_count: self.number("retry_count")?.unwrap_or(defaults.retry_count),
+            queue_pairs: self.number("queue_pairs")?,
+            notifications: self
+                .read("notifications", Value::flag)?
+                .unwrap_or(defaults.notifications),
+            max_message: self.read("max_message", Value::size)?,
+            max_registration: self.read("max_registration", Value::size)?,
+            queue_depth: self.number("queue_depth")?,
+            sources,
             ..defaults
         })
     }
@@ -177,32 +194,30 @@ impl Settings {
 
     pub(crate) fn check(&self) -> Result<Config> {
         let mut names = self.given.keys().chain(self.fallbacks.keys());
-        if let Some(name) = names.find(|name| !Self::NAMES.contains(&name.as_str())) {
-            let known = Self::NAMES.join(", ");
+        if let Some(name) = names.find(|name| ENGINE.feeding(name).is_none()) {
+            let known = ENGINE.settings().collect::<Vec<_>>().join(", ");
             return Err(Error::invalid(format!(
                 "no setting is called {name:?}; there are {known}"
             )));
         }
-        let address = "an address such as 192.0.2.1:9000 or [::1]:0";
-        let listen = self.read("listen", address, |list| {
-            let split = |item| split_address(item).ok().map(|(h, port)| (h, port.unwrap_or(0)));
-            items(list).map(split).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+        let listen = self.read("listen", |value| {
+            let split = |item: &String| text::address(item).map(|(h, port)| (h, port.unwrap_or(0)));
+            let addresses: Option<Vec<_>> = value.list()?.iter().map(split).collect();
+            addresses.filter(|all| !all.is_empty())
         })?;
-        let advertise = self.read("advertise", "a host or host:port, not a wildcard", |text| {
+        let advertise = self.read("advertise", |value| {
             let is_wildcard =
                 |host: &str| host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
-            split_address(text).ok().filter(|(host, _)| !is_wildcard(host))
+            value.address().filter(|(host, _)| !is_wildcard(host))
         })?;
-        let timeout = self.read("timeout", "a number of seconds above 0, such as 10", |text| {
-            parse_duration(text).filter(|limit| !limit.is_zero())
-        })?;
+        let timeout = self.read("timeout", Value::duration)?;
 
         Ok(Config {
             listen: listen.unwrap_or_else(|| vec![("127.0.0.1".into(), 0)]),
             advertise,
             transports: self.transport_names()?,
-            token: self.value("token").map(|token| clean_token(&token)),
-            insecure: self.flag("insecure")?.unwrap_or(false),
+            token: self.value("token"),
+            insecure: self.read("insecure", Value::flag)?.unwrap_or(false),
             timeout: timeout.unwrap_or(Duration::from_secs(10)).min(FOR_EVER),
             options: self.options()?,
         })
@@ -211,14 +226,14 @@ impl Settings {
     /// The transports that are named, or `None` for the automatic choice.
     #[doc(hidden)]
     pub fn transport_names(&self) -> Result<Option<Vec<&'static str>>> {
-        let takes = format!("auto, or a list of {}", transport::NAMES.join(", "));
-        let named = self.read("transports", &takes, |list| {
+        let named = self.read("transports", |value| {
+            let items = value.list()?;
             let mut named = Vec::new();
-            if !unquote(list).eq_ignore_ascii_case("auto") {
-                for item in items(list) {
-                    let name = transport::NAMES.iter().find(|n| n.eq_ignore_ascii_case(item))?;
-                    if !named.contains(name) {
-                        named.push(*name);
+            if !matches!(&items[..], [only] if only.eq_ignore_ascii_case("auto")) {
+                for item in items {
+                    let name = text::choice(&item, &transport::NAMES)?;
+                    if !named.contains(&name) {
+                        named.push(name);
                     }
                 }
             }
@@ -227,33 +242,30 @@ impl Settings {
         Ok(named.filter(|named| !named.is_empty()))
     }
 
-    fn read<T>(
-        &self,
-        name: &str,
-        takes: &str,
-        parse: impl FnOnce(&str) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let Some(text) = self.value(name) else { return Ok(None) };
-        parse(&text).map(Some).ok_or_else(|| bad_value(name, &text, takes))
-    }
-
-    fn flag(&self, name: &str) -> Result<Option<bool>> {
-        self.read(name, "true or false (or 1 or 0)", parse_flag)
-    }
-
-    fn number<T: TryFrom<u64>>(&self, name: &str, range: RangeInclusive<u64>) -> Result<Option<T>> {
-        let takes = format!("a whole number from {} to {}", range.start(), range.end());
-        self.read(name, &takes, |text| {
-            parse_number(text).filter(|number| range.contains(number))?.try_into().ok()
+    /// Reads a setting in the grammar of its variable. `narrow` may still refuse the value.
+    fn read<T>(&self, name: &str, narrow: impl FnOnce(Value) -> Option<T>) -> Result<Option<T>> {
+        let (Some(variable), Some(Entry { text, source })) =
+            (ENGINE.feeding(name), self.entry(name))
+        else {
+            return Ok(None);
+        };
+        variable.grammar.parse(&text).and_then(narrow).map(Some).ok_or_else(|| {
+            let source = source.map(|source| format!(" ({source})")).unwrap_or_default();
+            let takes = variable.takes();
+            Error::invalid(format!("the setting {name}{source} is {text:?}; it takes {takes}"))
         })
+    }
+
+    fn number<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
+        self.read(name, |value| value.number()?.try_into().ok())
     }
 }
 
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self.given.iter().map(|(name, value)| match name.as_str() {
+        let shown = self.given.iter().map(|(name, entry)| match name.as_str() {
             "token" => (name, "(hidden)"),
-            _ => (name, value.as_str()),
+            _ => (name, entry.text.as_str()),
         });
         f.debug_map().entries(shown).finish()
     }
@@ -264,23 +276,11 @@ pub(crate) fn clean_token(token: &str) -> String {
     unquote(token).to_owned()
 }
 
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(format!("FERRYWIRE_{}", name.to_uppercase()))?;
-    Some(value.to_string_lossy().into_owned())
-}
-
-fn bad_value(name: &str, text: &str, takes: &str) -> Error {
-    let variable = name.to_uppercase();
-    Error::invalid(format!(
-        "the setting {name} (FERRYWIRE_{variable}) is {text:?}; it takes {takes}"
-    ))
-}
-
 /// The level that `FERRYWIRE_LOG` asks for. The library installs no subscriber; a face does.
 pub fn log_level() -> Result<Option<LevelFilter>> {
-    Settings::new().read("log", "off, error, warn, info, debug or trace", |text| {
-        unquote(text).to_lowercase().replace("warning", "warn").parse().ok()
-    })
+    let level = Environment::of_process().choice("FERRYWIRE_LOG");
+    let level = level.map_err(|cause| Error::invalid(cause.to_string()))?;
+    Ok(level.and_then(|name| name.replace("warning", "warn").parse().ok()))
 }
 
 /// A fresh token of 32 hexadecimal digits.
@@ -306,11 +306,31 @@ mod tests {
             ("max_message", "1", "at least 1K"),
         ] {
             let error = Settings::new().set(name, value).check().err().unwrap().to_string();
-            let variable = format!("FERRYWIRE_{}", name.to_uppercase());
-            assert!(error.contains(&variable) && error.contains(takes), "{error}");
+            assert!(error.starts_with(&format!("the setting {name} is")), "{error}");
+            assert!(error.contains(takes), "{error}");
         }
         let error = Settings::new().set("timeuot", 1).check().err().unwrap().to_string();
         assert!(error.contains("timeuot") && error.contains("timeout"), "{error}");
+    }
+
+    #[test]
+    fn errors_name_the_source_of_the_value_in_force() {
+        let borrowed = Settings::new().fallback_from("traffic_class", 999, "MC_IB_TC");
+        let error = borrowed.check().err().unwrap().to_string();
+        assert!(error.starts_with("the setting traffic_class (MC_IB_TC) is \"999\""), "{error}");
+        let error = borrowed.set("traffic_class", 998).check().err().unwrap().to_string();
+        assert!(error.starts_with("the setting traffic_class is \"998\""), "{error}");
+
+        // A provider finds this one, long after the settings were read.
+        let absent = Settings::new().transports("rc").fallback_from("devices", "no0", "A_LIST");
+        let error = crate::Engine::new(absent).err().unwrap().to_string();
+        assert!(error.contains("devices (A_LIST): \"no0\" matches no device"), "{error}");
+    }
+
+    #[test]
+    fn the_table_names_every_transport() {
+        let takes = ENGINE.feeding("transports").unwrap().takes();
+        assert_eq!(takes, format!("auto, or a list of {}", transport::NAMES.join(", ")));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What a machine has, and which of it to use. Internal to ferrywire: no stable API.
 //!
 //! [`Host::read`] reads a sysfs tree, live or copied, and [`Host::select`] chooses among its ports.
+//! [`variables`] is the table of every variable that ferrywire reads.
 
 mod gid;
 mod interface;
@@ -8,21 +9,24 @@ pub mod lists;
 mod port;
 mod select;
 mod sysfs;
+pub mod text;
 mod topology;
+pub mod variables;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use gid::{Gid, GidScope, GidType};
 pub use interface::{Interface, Subnet, interfaces};
-pub use lists::{DeviceList, unquote};
+pub use lists::DeviceList;
 pub use port::{Device, Fabric, Port};
 pub use select::{Choice, Selection, Verdict};
+pub use text::unquote;
 pub use topology::{Distance, Location, PciGpu, numa_node_of, pci_gpus};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A setting that is malformed or contradicts this host. The caller adds the setting's name.
+/// A setting that is malformed or contradicts this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(String);
 

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use crate::variables::Sources;
 use crate::{DeviceList, Distance, Error, Fabric, Gid, Host, Location, Port, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,8 @@ impl Choice {
 #[derive(Clone, Debug)]
 pub struct Selection {
     pub choices: Vec<Choice>,
-    error: Option<Error>,
+    /// The setting at fault, and why.
+    error: Option<(&'static str, String)>,
 }
 
 impl Selection {
@@ -59,8 +61,9 @@ impl Selection {
     }
 
     /// Fails if the device list or the GID index contradicts the host. The error names the setting.
-    pub fn check(&self) -> Result<()> {
-        self.error.clone().map_or(Ok(()), Err)
+    pub fn check(&self, sources: &Sources) -> Result<()> {
+        let Some((setting, cause)) = &self.error else { return Ok(()) };
+        Err(Error(format!("{}: {cause}", sources.name(setting))))
     }
 
     /// Why each skipped port is skipped, on one line.
@@ -96,11 +99,10 @@ impl Host {
         let slot_is_to_blame = selection.selected().next().is_none()
             && selection.choices.iter().any(|choice| choice.verdict == Verdict::EmptySlot);
         selection.error = match devices.check(self) {
-            Err(error) => Some(Error(format!("devices (FERRYWIRE_DEVICES): {error}"))),
-            Ok(()) if slot_is_to_blame => Some(Error(format!(
-                "gid_index (FERRYWIRE_GID_INDEX) leaves no port to use: {}",
-                selection.skipped()
-            ))),
+            Err(error) => Some(("devices", error.to_string())),
+            Ok(()) if slot_is_to_blame => {
+                Some(("gid_index", format!("it leaves no port to use: {}", selection.skipped())))
+            }
             Ok(()) => None,
         };
         selection

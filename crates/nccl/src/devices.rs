@@ -58,7 +58,7 @@ pub fn discover(variables: &Variables<'_>, settings: &mut Settings) -> Result<Ve
         };
         *settings = settings.clone().fallback("devices", &list);
         let selection = host.select(&list, options.gid_index);
-        selection.check().map_err(Failure::usage)?;
+        selection.check(&options.sources).map_err(Failure::usage)?;
         let ports = selection.selected().map(|choice| &choice.port);
         let devices = ports.map(|port| of_port(port, &host, hca.as_ref(), variables, sockets[0].1));
         let devices = devices.collect::<Result<Vec<_>>>()?;

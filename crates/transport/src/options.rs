@@ -3,6 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
+use ferrywire_host::variables::Sources;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The user named this transport. If not, a provider takes only hardware that it suits best.
@@ -27,6 +29,8 @@ pub struct Options {
     pub max_message: Option<u64>,
     pub max_registration: Option<u64>,
     pub queue_depth: Option<u32>,
+    /// Where each setting came from, for errors to name.
+    pub sources: Sources,
 }
 
 impl Default for Options {
@@ -47,6 +51,7 @@ impl Default for Options {
             max_message: None,
             max_registration: None,
             queue_depth: None,
+            sources: Sources::default(),
         }
     }
 }

@@ -55,7 +55,8 @@ impl Survey {
     /// An engine refuses a bad setting, and does not fall back on a slower transport.
     pub fn settings_allow_an_engine(&self) -> bool {
         let is_refused = self.transports.tried().any(|it| it.failure == Some(ErrorKind::Setting));
-        let contradicts_host = self.transports.wants_rdma() && self.selection.check().is_err();
+        let contradicts_host =
+            self.transports.wants_rdma() && self.selection.check(&self.options.sources).is_err();
         self.settings.validate().is_ok() && !is_refused && !contradicts_host
     }
 

@@ -1,19 +1,17 @@
 //! Network namespaces as separate hosts. Each lives only as long as the process that holds it.
 
-use std::io::Write;
 use std::process::Command;
 
 use ferrywire_conformance::{Actor, Memory, Stage};
 use ferrywire_testkit::process::{Child, eventually};
 
-/// Whether this user may make namespaces. If not, says on the real stderr that `test` is skipped.
+/// Whether this user may make namespaces. If not, the test is skipped.
 pub fn may_unshare(test: &str) -> bool {
     let script = "ip link add near type veth peer name far && nft list ruleset && nsenter -V";
     let probe = Command::new("unshare").args(["--net", "--mount", "sh", "-c", script]).output();
     let works = probe.is_ok_and(|output| output.status.success());
     if !works {
-        assert!(std::env::var_os("CI").is_none(), "CI must be able to make namespaces");
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: needs root, iproute2 and nftables");
+        ferrywire_skip::skip(&format!("root, iproute2 and nftables for {test}"));
     }
     works
 }

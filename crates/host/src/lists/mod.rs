@@ -13,6 +13,7 @@ pub use maps::{mooncake, sglang};
 pub use nccl::{nccl, nccl_interfaces};
 pub use own::DeviceList;
 
+use crate::text::{items, unquote};
 use crate::{Error, Host, Result};
 use own::Item;
 
@@ -25,18 +26,6 @@ pub struct Resolved {
     pub interfaces: Vec<String>,
     /// Where the list probably does not mean what its author thinks.
     pub warnings: Vec<String>,
-}
-
-/// Strips blanks and one pair of quotes, which env files and YAML leave in a value.
-pub fn unquote(text: &str) -> &str {
-    let text = text.trim();
-    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
-    inside('"').or_else(|| inside('\'')).map_or(text, str::trim)
-}
-
-/// The trimmed, non-empty items between commas.
-fn items(text: &str) -> impl Iterator<Item = &str> {
-    text.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
 /// Drops, with a warning, the items that this host lacks, as the grammars' owners do.

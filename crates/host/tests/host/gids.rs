@@ -53,12 +53,15 @@ fn versions_and_families_are_separate_classes() {
 fn an_override_wins_if_its_slot_is_filled() {
     let tree = Tree::recorded("bond");
     let selection = select(&tree, "", Some(0));
-    selection.check().unwrap();
+    selection.check(&crate::sources()).unwrap();
     assert_eq!(selection.choices[0].gids.iter().map(|gid| gid.index).collect::<Vec<_>>(), [0]);
 
     let selection = select(&tree, "", Some(9));
     assert_eq!(selection.choices[0].verdict, Verdict::EmptySlot);
-    assert_says(selection.check().unwrap_err(), &["FERRYWIRE_GID_INDEX", "9", "0, 1, 2, 3"]);
+    assert_says(
+        selection.check(&crate::sources()).unwrap_err(),
+        &["gid_index (MC_GID_INDEX)", "9", "0, 1, 2, 3"],
+    );
 }
 
 #[test]

@@ -1,8 +1,10 @@
 mod gids;
 mod lists;
 mod selection;
+mod text;
 mod topology;
 mod tree;
+mod variables;
 
 use ferrywire_host::{DeviceList, Selection};
 
@@ -19,4 +21,14 @@ fn names(selection: &Selection) -> String {
 fn assert_says(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
     parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text:?}"));
+}
+
+fn sources() -> ferrywire_host::variables::Sources {
+    let pairs = [("devices", "NCCL_IB_HCA"), ("gid_index", "MC_GID_INDEX")];
+    pairs.into_iter().map(|(setting, source)| (setting, source.to_owned())).collect()
+}
+
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

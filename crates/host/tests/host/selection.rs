@@ -17,7 +17,7 @@ fn the_fastest_class_of_each_mixed_host_is_chosen() {
         ),
     ] {
         let selection = select(&Tree::recorded(host), "", None);
-        selection.check().unwrap();
+        selection.check(&crate::sources()).unwrap();
         assert_eq!(names(&selection), expected, "{host}");
     }
 }
@@ -86,10 +86,13 @@ fn a_bond_counts_as_one_device() {
 fn a_list_that_contradicts_the_host_is_an_error_with_what_it_has() {
     let tree = Tree::recorded("bond");
     for list in ["mlx5_0", "mlx5_bond_0:2", "mlx5_bond_0,typo", "^mlx5_bond_0"] {
-        let error = select(&tree, list, None).check().unwrap_err();
-        assert_says(error, &["FERRYWIRE_DEVICES", "this host has mlx5_bond_0"]);
+        let error = select(&tree, list, None).check(&crate::sources()).unwrap_err();
+        assert_says(error, &["devices (NCCL_IB_HCA)", "this host has mlx5_bond_0"]);
     }
-    select(&tree, "^absent", None).check().unwrap();
-    select(&Tree::empty(), "^absent", None).check().unwrap();
-    assert_says(select(&Tree::empty(), "mlx5_0", None).check().unwrap_err(), &["no RDMA device"]);
+    select(&tree, "^absent", None).check(&crate::sources()).unwrap();
+    select(&Tree::empty(), "^absent", None).check(&crate::sources()).unwrap();
+    assert_says(
+        select(&Tree::empty(), "mlx5_0", None).check(&crate::sources()).unwrap_err(),
+        &["no RDMA device"],
+    );
 }

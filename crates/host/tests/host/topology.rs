@@ -45,7 +45,7 @@ fn a_page_is_on_a_node_that_exists() {
         Some(node) => {
             assert!(std::fs::exists(format!("/sys/devices/system/node/node{node}")).unwrap())
         }
-        None => eprintln!("skipped: this kernel or sandbox does not tell a page's node"),
+        None => ferrywire_skip::skip("a kernel that tells a page's NUMA node"),
     }
 }
 

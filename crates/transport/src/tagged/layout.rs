@@ -57,9 +57,7 @@ fn compile(source: &str) -> Result<(), String> {
 pub fn check(headers: &[&str], package: &str, checks: &str) {
     let includes: String = headers.iter().map(|header| format!("#include <{header}>\n")).collect();
     if compile(&includes).is_err() {
-        // Past the harness, which hides what a passing test prints.
-        let _ = writeln!(std::io::stderr(), "SKIPPED: a layout test needs {package}");
-        return;
+        return ferrywire_skip::skip(package);
     }
     let source =
         format!("#include <stddef.h>\n{includes}#define CHECK(x) _Static_assert(x, #x)\n{checks}");

@@ -77,14 +77,16 @@ pub fn has_soft_roce(options: &Options) -> bool {
 
 pub fn device_list(options: &Options) -> Result<DeviceList> {
     DeviceList::parse(options.devices.as_deref().unwrap_or_default()).map_err(|cause| {
-        Error::new(ErrorKind::Setting, format!("devices (FERRYWIRE_DEVICES): {cause}"))
+        Error::new(ErrorKind::Setting, format!("{}: {cause}", options.sources.name("devices")))
     })
 }
 
 /// The RDMA ports that the settings select.
 pub fn selected_ports(options: &Options) -> Result<Vec<ferrywire_host::Port>> {
     let selection = Host::read(&options.sysfs).select(&device_list(options)?, options.gid_index);
-    selection.check().map_err(|cause| Error::new(ErrorKind::Setting, cause.to_string()))?;
+    selection
+        .check(&options.sources)
+        .map_err(|cause| Error::new(ErrorKind::Setting, cause.to_string()))?;
     Ok(selection.selected().map(|choice| choice.port.clone()).collect())
 }
 

@@ -11,7 +11,7 @@ use super::fork::PrivateContext;
 use super::library::{Library, created, status};
 use super::object::Owned;
 use super::{diagnosis, sys};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Options, Result};
 
 /// How often events are read, however many links ask.
 const EVENT_INTERVAL: Duration = Duration::from_millis(2);
@@ -93,9 +93,9 @@ impl Device {
     }
 
     /// The slot of a partition key, or the first. Full and limited membership name one partition.
-    pub(super) fn partition_index(&self, port: u8, key: Option<u16>) -> Result<u16> {
+    pub(super) fn partition_index(&self, port: u8, options: &Options) -> Result<u16> {
         const FULL_MEMBER: u16 = 0x8000;
-        let Some(key) = key else { return Ok(0) };
+        let Some(key) = options.partition_key else { return Ok(0) };
         let slots = self.port(port)?.pkey_tbl_len;
         let slot_of = |wanted: u16| {
             (0..slots).find(|&index| {
@@ -111,9 +111,8 @@ impl Device {
             .filter(|&partition| partition != 0)
             .and_then(|partition| slot_of(partition | FULL_MEMBER).or_else(|| slot_of(partition)))
             .ok_or_else(|| {
-                let name = &self.name;
-                let message =
-                    format!("partition_key: {name}:{port} is not in partition {key:#06x}");
+                let (name, setting) = (&self.name, options.sources.name("partition_key"));
+                let message = format!("{setting}: {name}:{port} is not in partition {key:#06x}");
                 Error::new(ErrorKind::Setting, message)
             })
     }

@@ -99,7 +99,7 @@ impl Ports {
         let list = DeviceList::parse(options.devices.as_deref().unwrap_or("")).map_err(setting)?;
         let host = Host::read_listed(&options.sysfs, &list);
         let selection = host.select(&list, options.gid_index);
-        selection.check().map_err(setting)?;
+        selection.check(&options.sources).map_err(setting)?;
         let chosen: Vec<_> = (selection.choices.iter())
             .filter(|choice| choice.is_selected() || choice.standby)
             .filter(|choice| options.named || choice.port.fabric.suits_verbs())
@@ -161,7 +161,7 @@ impl Ports {
             let port = &lock(port).port;
             if port.is_active() {
                 let device = &self.adapters[*adapter].device;
-                outcome = device.partition_index(port.number, self.options.partition_key).map(drop);
+                outcome = device.partition_index(port.number, &self.options).map(drop);
                 if outcome.is_ok() {
                     break;
                 }

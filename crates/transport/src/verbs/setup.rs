@@ -87,7 +87,7 @@ impl Unconnected {
         if state.state != sys::PORT_ACTIVE {
             return Err(Error::failed(format!("{port_name} is down")));
         }
-        let partition_index = device.partition_index(port, options.partition_key)?;
+        let partition_index = device.partition_index(port, options)?;
         let pair = QueuePair::create(device, Shape { inline: adapter.inline, ..shape })?;
         pair.initialise(port, partition_index)
             .map_err(|cause| Error::os(&format!("binding a queue pair to {port_name}"), cause))?;

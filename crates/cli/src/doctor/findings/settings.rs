@@ -1,6 +1,6 @@
 //! Findings about settings that are malformed or contradict this host.
 
-use ferrywire::Settings;
+use ferrywire_host::variables::ENGINE;
 use ferrywire_host::{DeviceList, Gid, interfaces, lists};
 
 use super::Severity::{Error, Note, Warning};
@@ -60,7 +60,7 @@ fn own(survey: &Survey, found: &mut Findings) {
 
 /// Faces have variables of their own, so only a near miss of a setting's name is suspect.
 fn misspelt(survey: &Survey, found: &mut Findings) {
-    let known = Settings::NAMES.map(|name| format!("FERRYWIRE_{}", name.to_uppercase()));
+    let known: Vec<_> = ENGINE.variables.iter().map(|it| it.name.to_owned()).collect();
     for name in survey.variables.names().filter(|name| !known.iter().any(|it| it == name)) {
         let is_near = |it: &&String| strsim::osa_distance(&name.to_uppercase(), it) <= 2;
         if let Some(meant) = known.iter().find(is_near) {

@@ -60,7 +60,8 @@ fn transports(survey: &Survey, devices_open: bool, found: &mut Findings) {
         let message = format!("{} cannot be used: {}.", transport.name, transport.reason);
         match transport.failure {
             // Already reported, from the selection.
-            Some(ErrorKind::Setting) if survey.selection.check().is_err() => {}
+            Some(ErrorKind::Setting)
+                if survey.selection.check(&survey.options.sources).is_err() => {}
             Some(ErrorKind::Setting) => found.add(Error, message, "correct or unset that setting"),
             // Likewise, from the devices.
             Some(ErrorKind::Failed) if transport.name == "rc" && !devices_open => {}

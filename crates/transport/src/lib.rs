@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use blocks::{Block, Position, Slices};
 pub use error::{Error, ErrorKind, Result};
-pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Span};
+pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Span, Standing};
 pub use memory::{DeviceMemory, DeviceRoute, Memory, Move, Staging};
 pub use options::Options;
 pub use provider::{Address, Offer, Port, Registration, Route, Transport};

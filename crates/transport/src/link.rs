@@ -78,6 +78,16 @@ impl Sleep {
     }
 }
 
+/// What the kernel knows of a socket's other end, whatever is still unread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    HungUp,
+    /// It has acknowledged this many bytes. A closed socket acknowledges no more.
+    Acknowledged(u64),
+    /// It has not hung up, and there is no more to learn by sending.
+    Open,
+}
+
 /// One rail of a connection. No call blocks, and only one thread calls at a time.
 ///
 /// Any error ends the link. **Dropping it is the fence:** once `drop` returns, nothing sent over
@@ -148,6 +158,14 @@ pub trait Link: Send {
     /// Asks to be woken for arriving bytes, completions and, if `sending`, room in the stream.
     /// The engine may go on calling the link meanwhile.
     fn prepare_sleep(&mut self, sending: bool, sleep: &mut Sleep) -> Result<()>;
+
+    /// `None` unless the link is a socket.
+    fn standing(&self) -> Option<Standing> {
+        None
+    }
+
+    /// Makes dropping the link discard what has not been delivered, so that it cannot arrive late.
+    fn discard_on_drop(&mut self) {}
 
     /// Lets the peer map `memory`, where this link and that memory allow it. The ticket travels
     /// to the peer's [`Link::map`].

@@ -11,6 +11,8 @@ pub struct Options {
     pub named: bool,
     /// The engine's own interface, to which libraries that open ports are bound.
     pub interface: IpAddr,
+    /// No token guards the engine, so its peers must be its own user's processes.
+    pub own_user_only: bool,
     pub sysfs: PathBuf,
     /// Exact device names, with `^` and `:port`.
     pub devices: Option<String>,
@@ -38,6 +40,7 @@ impl Default for Options {
         Self {
             named: false,
             interface: Ipv4Addr::LOCALHOST.into(),
+            own_user_only: false,
             sysfs: "/sys".into(),
             devices: None,
             gid_index: None,

@@ -3,13 +3,14 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
 use crate::os::Fd;
 use crate::os::copy::prefetch;
-use crate::{Capabilities, Error, ErrorKind, Link, Result, Sleep, Span};
+use crate::{Capabilities, Error, ErrorKind, Link, Result, Sleep, Span, Standing};
 
 /// The kernel's `IOV_MAX`.
 const MAX_SPANS: usize = 1024;
@@ -22,6 +23,12 @@ const WINDOW: u64 = 8 << 20;
 
 /// Within one host, more only lengthens the queue that a small transfer waits in.
 const LOCAL_WINDOW: u64 = 4 << 20;
+
+/// The engine decides when a peer is lost, so the kernel is told to keep trying for half an hour.
+const KERNEL_PATIENCE_MS: u32 = 30 * 60 * 1000;
+
+/// `tcpi_state` of a socket that neither end has closed.
+const ESTABLISHED: u8 = 1;
 
 const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
@@ -38,6 +45,7 @@ impl TcpLink {
     pub fn new(socket: Fd) -> Result<Self> {
         sockopt::set_tcp_nodelay(&socket, true)
             .map_err(|cause| Error::os("cannot set TCP_NODELAY", cause))?;
+        let _ = sockopt::set_tcp_user_timeout(&socket, KERNEL_PATIENCE_MS);
         let [local, remote] =
             [net::getsockname(&socket).ok(), net::getpeername(&socket).ok().flatten()]
                 .map(|address| SocketAddr::try_from(address?).ok());
@@ -68,6 +76,50 @@ impl TcpLink {
         message.msg_iovlen = self.spans.len() as _;
         usize::try_from(call(self.socket.as_raw_fd(), &mut message))
             .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        // A closed socket is the kernel's to give up.
+        if !self.socket.is_inherited() {
+            let _ = sockopt::set_tcp_user_timeout(&self.socket, 0);
+        }
+    }
+}
+
+/// The kernel's `tcp_info`, as far as the peer's window. The C libraries stop short of that.
+#[repr(C)]
+struct TcpInfo {
+    state: u8,
+    _before: [u8; 119],
+    bytes_acked: u64,
+    _between: [u8; 100],
+    send_window: u32,
+}
+
+impl TcpInfo {
+    fn of(socket: &Fd) -> Option<Self> {
+        // An older kernel fills in less, and leaves these values.
+        let mut info = Self {
+            state: ESTABLISHED,
+            _before: [0; _],
+            bytes_acked: 0,
+            _between: [0; _],
+            send_window: u32::MAX,
+        };
+        let (fd, mut len) = (socket.as_raw_fd(), size_of::<Self>() as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes, and any bits are valid.
+        let status = unsafe {
+            libc::getsockopt(
+                fd,
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            )
+        };
+        (status == 0).then_some(info)
     }
 }
 
@@ -140,5 +192,21 @@ impl Link for TcpLink {
             sleep.writable.push(self.socket.as_raw_fd());
         }
         Ok(())
+    }
+
+    fn standing(&self) -> Option<Standing> {
+        let info = TcpInfo::of(&self.socket)?;
+        Some(if info.state != ESTABLISHED {
+            Standing::HungUp
+        } else if info.bytes_acked == 0 || info.send_window == 0 {
+            // This kernel keeps no count; or the peer has unread bytes, so closing would have reset.
+            Standing::Open
+        } else {
+            Standing::Acknowledged(info.bytes_acked)
+        })
+    }
+
+    fn discard_on_drop(&mut self) {
+        let _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
     }
 }

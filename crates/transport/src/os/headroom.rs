@@ -1,7 +1,68 @@
 //! How much memory this process can still take before the kernel kills something.
 
-use std::fs::read_to_string;
+use std::fs::{File, read_to_string};
+use std::io;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use super::Fd;
+
+/// Reading the figures costs more than a small allocation does, so this much goes unchecked.
+const UNCHECKED: u64 = 2 << 20;
+/// Left free for what goes unchecked, and for page tables.
+const MARGIN: u64 = 2 * UNCHECKED;
+/// With this much to spare, dozens of allocations can take one more step at once.
+const ROOMY: u64 = 1 << 30;
+/// A process that is stopped during its turn holds up the others no longer than this.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
+/// What this process has taken since it last found room.
+static TAKEN: AtomicU64 = AtomicU64::new(0);
+
+/// One allocation's right to go on. Where memory is short, allocations take turns, so that several
+/// cannot count on the same free bytes.
+#[derive(Default)]
+pub(super) struct Claim {
+    has_waited: bool,
+    turn: Option<Fd>,
+}
+
+impl Claim {
+    /// Call before each step of some megabytes, with all that is still to be taken.
+    pub fn check(&mut self, wanted: u64) -> io::Result<()> {
+        if wanted < UNCHECKED && TAKEN.fetch_add(wanted, Relaxed) + wanted < UNCHECKED {
+            return Ok(());
+        }
+        let Some(free) = free_bytes() else { return Ok(()) };
+        if !self.has_waited && (wanted..wanted + ROOMY).contains(&free) {
+            self.has_waited = true;
+            self.turn = wait_for_turn();
+            return self.check(wanted);
+        }
+        if free < wanted + MARGIN {
+            return Err(io::Error::other(format!("only {free} bytes are free")));
+        }
+        TAKEN.store(0, Relaxed);
+        Ok(())
+    }
+}
+
+/// Locks a folder that every thread and process of a container shares, and that any may open.
+fn wait_for_turn() -> Option<Fd> {
+    let folder = Fd::open(|| Ok(File::open("/proc")?.into())).ok()?;
+    let start = Instant::now();
+    while flock(&folder, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+        && start.elapsed() < LONGEST_WAIT
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Some(folder)
+}
 
 /// The least that the host and this process's control groups have free, if any of them says.
 pub fn free_bytes() -> Option<u64> {

@@ -1,6 +1,7 @@
 //! Sealed memory files, and mappings of them.
 
 use std::ffi::CStr;
+use std::io;
 use std::ptr::null_mut;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
@@ -39,32 +40,37 @@ impl Mapping {
     /// Makes a zeroed file of at least `len` bytes with all its pages reserved, and maps it for
     /// writing. Nobody can resize the file.
     pub fn create(name: &CStr, len: u64, others_may_write: bool) -> Result<(Self, Fd)> {
-        let short = |cause: String| {
-            Error::failed(format!("cannot allocate {len} bytes of shared memory: {cause}"))
-        };
-        let size = whole_pages(len).ok_or_else(|| short("no address space is so large".into()))?;
-        if let Some(cause) = shortage(size) {
-            return Err(short(cause));
-        }
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = Fd::open(|| Ok(fs::memfd_create(name, flags)?))
-            .map_err(|cause| short(cause.to_string()))?;
-        let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-        seals.set(SealFlags::FUTURE_WRITE, !others_may_write);
+        Self::create_with(name, len, others_may_write, Self::reserve)
+    }
+
+    /// As [`Self::create`], but a page takes memory only once it is touched.
+    pub fn create_sparse(name: &CStr, len: u64) -> Result<(Self, Fd)> {
+        Self::create_with(name, len, true, |_, _| Ok(()))
+    }
+
+    fn create_with(
+        name: &CStr,
+        len: u64,
+        others_may_write: bool,
+        fill: impl FnOnce(&Self, &Fd) -> io::Result<()>,
+    ) -> Result<(Self, Fd)> {
         let build = || {
+            let size = file_size(len)?;
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = Fd::open(|| Ok(fs::memfd_create(name, flags)?))?;
             fs::ftruncate(&file, size as u64)?;
             let mapping = Self::map(&file, size, true)?;
-            mapping.reserve(&file)?;
+            fill(&mapping, &file)?;
+            let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+            seals.set(SealFlags::FUTURE_WRITE, !others_may_write);
             fs::fcntl_add_seals(&file, seals)?;
-            rustix::io::Result::Ok(mapping)
+            io::Result::Ok((mapping, file))
         };
-        match build() {
-            Ok(mapping) => Ok((mapping, file)),
-            Err(cause) => Err(short(match headroom::free_bytes() {
-                Some(free) => format!("{cause}; {free} bytes are free"),
-                None => cause.to_string(),
-            })),
-        }
+        build().map_err(|cause| {
+            let free = cause.raw_os_error().and_then(|_| headroom::free_bytes());
+            let free = free.map(|free| format!("; {free} bytes are free")).unwrap_or_default();
+            Error::failed(format!("cannot allocate {len} bytes of shared memory: {cause}{free}"))
+        })
     }
 
     /// Maps a file from another process, once sure that no access to it can fault.
@@ -108,12 +114,14 @@ impl Mapping {
     }
 
     /// Takes every page now, so that a shortage is an error here and not a SIGBUS later.
-    fn reserve(&self, file: &Fd) -> rustix::io::Result<()> {
+    fn reserve(&self, file: &Fd) -> io::Result<()> {
         let allocate = |start: usize, len: usize| {
             retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start as u64, len as u64))
         };
         let mut huge = true;
+        let mut claim = headroom::Claim::default();
         for start in (0..self.len).step_by(RESERVE_STEP) {
+            claim.check((self.len - start) as u64)?;
             let len = (self.len - start).min(RESERVE_STEP);
             let whole = len - len % HUGE_PAGE;
             if huge && whole > 0 {
@@ -137,6 +145,11 @@ impl Mapping {
     /// Fills the page tables, which is far cheaper than a fault for each page.
     pub fn prefault(&self) {
         self.advise(Advice::LinuxPopulateRead);
+    }
+
+    /// Keeps one touch from making the whole file resident.
+    pub fn avoid_huge_pages(&self) {
+        self.advise(Advice::LinuxNoHugepage);
     }
 
     /// Keeps the mapping out of forked children.
@@ -171,13 +184,13 @@ fn whole_pages(len: u64) -> Option<usize> {
     (size <= isize::MAX as usize).then_some(size)
 }
 
-/// Why a file of `size` bytes cannot be had. The kernel would not refuse: it would send a signal.
-fn shortage(size: usize) -> Option<String> {
-    let size = size as u64;
-    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < size) {
-        return Some(format!("files are limited to {limit} bytes; raise `ulimit -f`"));
+/// The size of a file for `len` bytes. Past the limit the kernel would not refuse, but send a signal.
+fn file_size(len: u64) -> io::Result<usize> {
+    let size = whole_pages(len).ok_or_else(|| io::Error::other("no address space is so large"))?;
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if limit < size as u64 => {
+            Err(io::Error::other(format!("files are limited to {limit} bytes; raise `ulimit -f`")))
+        }
+        _ => Ok(size),
     }
-    // Reading the figures costs more than a small allocation does.
-    let free = (size >= HUGE_PAGE as u64).then(headroom::free_bytes)??;
-    (free < size).then(|| format!("only {free} bytes are free"))
 }

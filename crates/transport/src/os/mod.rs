@@ -5,6 +5,7 @@ mod fd;
 pub mod fork;
 pub mod headroom;
 pub mod mapping;
+pub mod owner;
 mod pages;
 pub mod sync;
 

@@ -58,7 +58,7 @@ impl ShmLink {
     /// `mapping` has [`RINGS_LEN`] bytes.
     pub fn new(side: Side, mut mapping: Mapping, bell: Fd, files: Fd) -> Self {
         mapping.hide_from_children();
-        mapping.prefault();
+        mapping.avoid_huge_pages();
         let bell = Arc::new(bell);
         Self {
             rings: Rings { mapping, side: side as usize },

@@ -23,14 +23,17 @@ pub use window::{Grant, Window};
 use self::link::{RINGS_LEN, ShmLink, Side};
 use self::socket::Label;
 use crate::os::mapping::Mapping;
+use crate::os::owner::{self, Owner};
 use crate::os::{self, Fd};
 use crate::{Address, Error, ErrorKind, Link, Offer, Options, Port, Result, Route, Transport};
 
-pub fn open(_options: &Options) -> Result<Arc<dyn Transport>> {
-    Ok(Arc::new(Shm))
+pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
+    Ok(Arc::new(Shm { own_user_only: options.own_user_only }))
 }
 
-struct Shm;
+struct Shm {
+    own_user_only: bool,
+}
 
 impl Transport for Shm {
     fn ports(&self) -> Vec<Port> {
@@ -60,7 +63,16 @@ impl Transport for Shm {
             ),
             _ => socket_failed(cause),
         })?;
-        let (rings, rings_file) = Mapping::create(c"ferrywire-rings", RINGS_LEN, true)?;
+        // The secret vouches for this end. Nothing but its user vouches for the other.
+        if self.own_user_only
+            && owner::of_unix_peer(&bell).map_err(socket_failed)? != Owner::ThisUser
+        {
+            return Err(Error::failed(
+                "the peer's Unix socket is another user's; give both ends a token \
+                 (FERRYWIRE_TOKEN), or set insecure (FERRYWIRE_INSECURE=1)",
+            ));
+        }
+        let (rings, rings_file) = Mapping::create_sparse(c"ferrywire-rings", RINGS_LEN)?;
         let [files, their_files] = socket::pair().map_err(socket_failed)?;
         socket::send_files(&bell, secret, &[rings_file.as_fd(), their_files.as_fd()])
             .map_err(socket_failed)?;

@@ -32,6 +32,8 @@ pub(crate) struct Identity {
     pub label: Vec<u8>,
     pub is_inbound: bool,
     pub takes_notifications: bool,
+    /// The other engine's, if it has told.
+    pub timeout: Option<std::time::Duration>,
     /// For dialling further sockets.
     pub token: Option<String>,
 }
@@ -204,9 +206,11 @@ impl Driver {
             self.stir();
             self.node.mailbox.ring();
         }
-        for (rail, to) in effects.dials {
-            let (token, purpose) =
-                (self.identity.token.clone(), Purpose::Join { driver: self.clone(), rail });
+        for (rail, to, reach_within) in effects.dials {
+            let (token, purpose) = (
+                self.identity.token.clone(),
+                Purpose::Join { driver: self.clone(), rail, reach_within },
+            );
             let limit = self.node.config.timeout.min(std::time::Duration::from_secs(3));
             self.node.mailbox.dial(Dial {
                 name: to.to_string(),
@@ -218,8 +222,15 @@ impl Driver {
         }
         for errand in effects.errands {
             let driver = self.clone();
-            let run = move || driver.with((errand.call)());
-            if errand.may_block { self.node.errands.start(Box::new(run)) } else { run() }
+            let run = move || {
+                if driver.ended.get().is_none() {
+                    driver.with((errand.call)());
+                }
+            };
+            match errand.queue {
+                Some(queue) => self.node.errands.start(queue, Box::new(run)),
+                None => run(),
+            }
         }
         if effects.established.is_some() || effects.ended.is_some() {
             let attempt = lock(&self.attempt).take();

@@ -46,12 +46,13 @@ impl Engine {
         transport::os::fork::watch();
         let listening = crate::listen::listen(&config)?;
         config.options.interface = listening.interface;
+        config.options.own_user_only = config.token.is_none() && !config.insecure;
         let names = config.transports.as_deref().unwrap_or(&transport::AUTOMATIC);
         let providers = Providers::open(names, &config.options, transport::open)?;
         let node = Node::new(
             config,
             listening.address,
-            listening.sockets,
+            listening.addresses,
             providers,
             Clock::Real(Instant::now()),
         )?;

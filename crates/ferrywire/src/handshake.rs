@@ -4,6 +4,8 @@
 //! 2. The dialler proves that it has the token, by a keyed hash of both openings.
 //! 3. The listener gives its verdict and, only if that is good, its own proof.
 //! 4. Each sends one message with its length: a hello, and then a welcome.
+//!
+//! With no token the proofs are of an empty one, and the verdict is on the other socket's user.
 
 use std::ops::RangeInclusive;
 
@@ -39,6 +41,8 @@ enum Expect {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Event {
+    /// The other end is an engine that this one can talk to, and has yet to prove itself.
+    Opened,
     /// The other end has proved itself.
     Trusted,
     Message(Vec<u8>),
@@ -54,6 +58,8 @@ pub(crate) struct Handshake {
     input: Vec<u8>,
     /// What is to be sent, after an error too.
     pub output: Vec<u8>,
+    /// Set by a listener that will not have the dialler, whatever it proves.
+    pub refusal: Option<Error>,
 }
 
 impl Handshake {
@@ -76,6 +82,7 @@ impl Handshake {
             expect: Expect::Magic,
             input: Vec::new(),
             output,
+            refusal: None,
         }
     }
 
@@ -102,8 +109,11 @@ impl Handshake {
         let (next, event) = match std::mem::replace(&mut self.expect, Expect::Nothing) {
             Expect::Magic if input == MAGIC => (Expect::Opening, None),
             Expect::Magic => return Err(stranger("it is not a ferrywire engine")),
-            Expect::Opening => (self.opening_arrived(&input)?, None),
+            Expect::Opening => (self.opening_arrived(&input)?, Some(Event::Opened)),
             Expect::Verdict if input == [1] => (Expect::Proof, None),
+            Expect::Verdict if self.token.is_none() => {
+                return Err(not_own_user("it admits only its own user's processes"));
+            }
             Expect::Verdict => return Err(denied("the tokens differ")),
             Expect::Proof => (self.proof_arrived(&input)?, Some(Event::Trusted)),
             Expect::Length => {
@@ -155,6 +165,10 @@ impl Handshake {
     }
 
     fn proof_arrived(&mut self, proof: &[u8]) -> Result<Expect> {
+        if let Some(refusal) = self.refusal.take() {
+            self.output.push(0);
+            return Err(refusal);
+        }
         let other = if self.side == Side::Dialler { Side::Listener } else { Side::Dialler };
         let is_good = self.proof_of(other)?.verify_slice(proof).is_ok();
         if self.side == Side::Listener {
@@ -191,6 +205,13 @@ impl Handshake {
 
 fn denied(message: &str) -> Error {
     Error::new(ErrorKind::AccessDenied, message)
+}
+
+pub(crate) fn not_own_user(cause: &str) -> Error {
+    denied(&format!(
+        "{cause}; give both ends the same token (FERRYWIRE_TOKEN), or set insecure \
+         (FERRYWIRE_INSECURE=1) at both to admit anyone"
+    ))
 }
 
 fn stranger(message: &str) -> Error {

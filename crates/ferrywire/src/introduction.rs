@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrywire_host::DeviceList;
 use ferrywire_transport::{Link, Port};
@@ -23,6 +24,22 @@ pub(crate) struct Introduction {
     /// Transports that were wanted and do not work, with the reason.
     pub unusable: Vec<(String, String)>,
     pub sockets: Vec<SocketAddr>,
+    /// It travels in [`Appendix`].
+    #[serde(skip)]
+    pub timeout: Option<Duration>,
+}
+
+/// Follows a hello or a welcome in its message. An engine that does not know of it reads no further.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Appendix {
+    pub timeout: Duration,
+}
+
+/// The two ends of a handshake socket.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub here: IpAddr,
+    pub there: SocketAddr,
 }
 
 /// The dialler's message.
@@ -62,7 +79,65 @@ impl Introduction {
                 .iter()
                 .map(|(name, why)| ((*name).to_owned(), why.clone()))
                 .collect(),
-            sockets: node.sockets.clone(),
+            sockets: node.addresses.sockets(),
+            timeout: Some(node.config.timeout),
+        }
+    }
+
+    /// Readies a peer's introduction for use, and for logs and errors.
+    pub fn take_in(&mut self, appendix: Option<Appendix>, ends: Ends) -> Result<()> {
+        self.timeout = appendix.map(|appendix| appendix.timeout);
+        if self.address.chars().any(is_unprintable) {
+            let message = format!("the address {:?} holds control characters", self.address);
+            return Err(unsupported(message));
+        }
+        let there = ends.there.ip().to_canonical();
+        let is_elsewhere = !there.is_loopback() && there != ends.here.to_canonical();
+        if is_elsewhere && is_loopback(&self.address) {
+            self.address = SocketAddr::new(there, ends.there.port()).to_string();
+        }
+        for (name, ports) in &mut self.transports {
+            *name = printable(name);
+            escape_ports(ports);
+        }
+        for (name, reason) in &mut self.unusable {
+            *name = printable(name);
+            *reason = printable(reason);
+        }
+        Ok(())
+    }
+}
+
+fn is_loopback(address: &str) -> bool {
+    crate::split_address(address).is_ok_and(|(host, _)| match host.parse::<IpAddr>() {
+        Ok(ip) => ip.to_canonical().is_loopback(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    })
+}
+
+/// Control characters, line separators, and the marks that reorder text.
+fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A peer's text, fit for a log line.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_unprintable(character) {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+pub(crate) fn escape_ports(ports: &mut [Port]) {
+    for port in ports {
+        port.name = printable(&port.name);
+        for address in &mut port.addresses {
+            address.class = printable(&address.class);
         }
     }
 }
@@ -83,6 +158,7 @@ impl Admitted {
             label,
             is_inbound: true,
             takes_notifications: theirs.takes_notifications,
+            timeout: theirs.timeout,
             token: None,
         };
         Ok(Self { identity, common })
@@ -127,13 +203,15 @@ impl Request {
                 });
                 PassedOver { name, reason, by_nature: why.is_none() }
             });
-        let plan = Plan { sockets, devices: self.devices, lacking: lacking.collect() };
+        let offered = theirs.sockets.clone();
+        let plan = Plan { sockets, offered, devices: self.devices, lacking: lacking.collect() };
         let identity = Identity {
             id,
             address: theirs.address.clone(),
             label: self.label,
             is_inbound: false,
             takes_notifications: theirs.takes_notifications,
+            timeout: theirs.timeout,
             token: self.token,
         };
         Driver::start(node, identity, socket, common, Some((plan, self.attempt)))
@@ -144,21 +222,55 @@ fn unsupported(message: String) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-/// The address in use, then the peer's others: one on each subnet that this host is on too.
-pub(crate) fn socket_rails(in_use: SocketAddr, offered: &[SocketAddr]) -> Vec<SocketAddr> {
-    let mut rails = vec![in_use];
-    if offered.len() < 2 || in_use.ip().is_loopback() {
-        return rails;
-    }
-    let interfaces = ferrywire_host::interfaces();
-    let subnets = || interfaces.iter().flat_map(|interface| &interface.addresses);
-    let is_own = |ip: IpAddr| subnets().any(|subnet| subnet.address == ip);
-    for interface in interfaces.iter().filter(|interface| !interface.loopback) {
-        let reaches =
-            |to: &SocketAddr| interface.addresses.iter().any(|subnet| subnet.contains(to.ip()));
-        if !rails.iter().any(reaches) {
-            rails.extend(offered.iter().find(|to| reaches(to) && !is_own(to.ip())));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn introduction(address: &str, text: &str) -> Introduction {
+        let class = ferrywire_transport::Address { bytes: [0; 16], prefix: 0, class: text.into() };
+        let port = Port { name: text.into(), speed: 0, addresses: vec![class] };
+        Introduction {
+            address: address.into(),
+            takes_notifications: true,
+            transports: vec![(text.into(), vec![port])],
+            unusable: vec![(text.into(), text.into())],
+            sockets: Vec::new(),
+            timeout: None,
         }
     }
-    rails
+
+    fn from(there: &str) -> Ends {
+        Ends { here: [192, 0, 2, 1].into(), there: there.parse().unwrap() }
+    }
+
+    #[test]
+    fn only_a_loopback_address_from_another_host_is_replaced() {
+        for (claimed, came_from, name) in [
+            ("127.0.0.1:7", "192.0.2.2:9", "192.0.2.2:9"),
+            ("[::1]:7", "[::ffff:192.0.2.2]:9", "192.0.2.2:9"),
+            ("localhost:7", "[2001:db8::2]:9", "[2001:db8::2]:9"),
+            ("127.0.0.1:7", "192.0.2.1:9", "127.0.0.1:7"),
+            ("127.0.0.1:7", "127.0.0.1:9", "127.0.0.1:7"),
+            ("decode-3:7", "192.0.2.2:9", "decode-3:7"),
+        ] {
+            let mut theirs = introduction(claimed, "");
+            theirs.take_in(None, from(came_from)).unwrap();
+            assert_eq!(theirs.address, name);
+        }
+    }
+
+    #[test]
+    fn control_characters_are_refused_in_an_address_and_escaped_elsewhere() {
+        for text in ["\x1b[2J", "a\nb", "\u{9b}", "\u{202e}"] {
+            let refusal = introduction(text, "").take_in(None, from("192.0.2.2:9")).unwrap_err();
+            assert!(!refusal.to_string().contains(text), "{refusal}");
+
+            let mut theirs = introduction("host:7", text);
+            theirs.take_in(None, from("192.0.2.2:9")).unwrap();
+            let ((transport, ports), (name, reason)) = (&theirs.transports[0], &theirs.unusable[0]);
+            for shown in [transport, &ports[0].name, &ports[0].addresses[0].class, name, reason] {
+                assert_eq!(*shown, text.escape_default().to_string());
+            }
+        }
+    }
 }

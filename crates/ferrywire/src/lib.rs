@@ -27,6 +27,7 @@
 
 #![warn(missing_docs)]
 
+mod addresses;
 mod atomic;
 mod batch;
 mod budget;

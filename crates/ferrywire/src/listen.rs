@@ -1,11 +1,12 @@
 //! The listening sockets, and the address by which peers find them.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use ferrywire_transport::os::Fd;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::addresses::Addresses;
 use crate::settings::Config;
 use crate::text::{join_address, resolve};
 use crate::{Error, Result};
@@ -14,8 +15,7 @@ pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketF
 
 pub(crate) struct Listening {
     pub listeners: Vec<Fd>,
-    /// Every address that reaches them, with no wildcard.
-    pub sockets: Vec<SocketAddr>,
+    pub addresses: Addresses,
     /// What [`Engine::address`](crate::Engine::address) gives.
     pub address: String,
     /// The engine's own interface.
@@ -61,37 +61,11 @@ fn bind_one(host: &str, port: u16, config: &Config) -> Result<(Fd, SocketAddr)> 
     Err(cannot(failure))
 }
 
-/// The addresses that a wildcard stands for, real NICs first. Loopback only if there is no other.
-fn expand(wildcard: SocketAddr) -> Vec<SocketAddr> {
-    let mut interfaces = ferrywire_host::interfaces();
-    interfaces.retain(|interface| interface.running && !interface.loopback);
-    interfaces.sort_by_key(|interface| {
-        ["docker", "virbr", "br-", "cni"].iter().any(|kind| interface.name.starts_with(kind))
-    });
-    let is_usable = |ip: &IpAddr| match ip {
-        IpAddr::V4(_) => true,
-        IpAddr::V6(ip) => wildcard.is_ipv6() && !ip.is_unicast_link_local(),
-    };
-    let addresses = interfaces.iter().flat_map(|interface| &interface.addresses);
-    let mut ips: Vec<_> = addresses.map(|subnet| subnet.address).filter(is_usable).collect();
-    ips.sort_by_key(|ip| ip.is_ipv4() != wildcard.is_ipv4());
-    if ips.is_empty() {
-        ips.push(if wildcard.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            std::net::Ipv6Addr::LOCALHOST.into()
-        });
-    }
-    ips.into_iter().map(|ip| SocketAddr::new(ip, wildcard.port())).collect()
-}
-
 pub(crate) fn listen(config: &Config) -> Result<Listening> {
-    let (mut listeners, mut sockets) = (Vec::new(), Vec::new());
-    for (host, port) in &config.listen {
-        let (listener, bound) = bind_one(host, *port, config)?;
-        listeners.push(listener);
-        sockets.extend(if bound.ip().is_unspecified() { expand(bound) } else { vec![bound] });
-    }
+    let bound = config.listen.iter().map(|(host, port)| bind_one(host, *port, config));
+    let (listeners, bound) = bound.collect::<Result<(Vec<_>, Vec<_>)>>()?;
+    let addresses = Addresses::new(bound);
+    let sockets = addresses.sockets();
     let advertised_ip = config.advertise.as_ref().and_then(|(host, _)| host.parse::<IpAddr>().ok());
     let main =
         sockets.iter().find(|socket| Some(socket.ip()) == advertised_ip).unwrap_or(&sockets[0]);
@@ -101,5 +75,5 @@ pub(crate) fn listen(config: &Config) -> Result<Listening> {
         }
         None => main.to_string(),
     };
-    Ok(Listening { listeners, interface: main.ip(), sockets, address })
+    Ok(Listening { listeners, interface: main.ip(), addresses, address })
 }

@@ -1,6 +1,5 @@
 //! What an engine's handles, connections and background thread share.
 
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
@@ -10,6 +9,7 @@ use ferrywire_transport::Memory;
 use ferrywire_transport::os::fork;
 use ferrywire_transport::os::sync::{lock, write};
 
+use crate::addresses::Addresses;
 use crate::budget::Budget;
 use crate::connection::warn_of_dropped;
 use crate::directory::Directory;
@@ -59,7 +59,7 @@ pub(crate) struct Node {
     pub config: Config,
     pub address: String,
     /// Where TCP rails can be dialled.
-    pub sockets: Vec<SocketAddr>,
+    pub addresses: Addresses,
     pub clock: Clock,
     pub errands: Errands,
     pub inbox: Inbox,
@@ -86,7 +86,7 @@ impl Node {
     pub fn new(
         config: Config,
         address: String,
-        sockets: Vec<SocketAddr>,
+        addresses: Addresses,
         providers: Providers,
         clock: Clock,
     ) -> Result<Arc<Self>> {
@@ -94,7 +94,7 @@ impl Node {
             mailbox: Mailbox::new(matches!(clock, Clock::Real(_)))?,
             config,
             address,
-            sockets,
+            addresses,
             clock,
             errands: Errands::default(),
             inbox: Inbox::default(),

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use ferrywire_transport::{self as transport, Link, Transport};
 
+use crate::addresses::Addresses;
 use crate::connecting::Attempt;
 use crate::connection::Turn;
 use crate::introduction::{Admitted, Introduction, Request};
@@ -24,8 +25,13 @@ pub fn engine(
     let config = settings.check()?;
     let names = config.transports.as_deref().unwrap_or(&transport::AUTOMATIC);
     let providers = Providers::open(names, &config.options, |name, _| open(name))?;
-    let node =
-        Node::new(config, address.to_owned(), Vec::new(), providers, Clock::Virtual(nanoseconds))?;
+    let node = Node::new(
+        config,
+        address.to_owned(),
+        Addresses::default(),
+        providers,
+        Clock::Virtual(nanoseconds),
+    )?;
     Ok(Engine { node, thread: Mutex::default() })
 }
 

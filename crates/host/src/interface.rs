@@ -64,7 +64,7 @@ pub fn interfaces() -> Vec<Interface> {
 }
 
 /// The interfaces without their speeds, which some drivers take milliseconds to report.
-pub(crate) fn addressed() -> Vec<Interface> {
+pub fn addressed() -> Vec<Interface> {
     let mut head = std::ptr::null_mut();
     // SAFETY: `head` is a place for the list's address.
     if unsafe { libc::getifaddrs(&mut head) } != 0 {

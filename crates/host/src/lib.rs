@@ -17,7 +17,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use gid::{Gid, GidScope, GidType};
-pub use interface::{Interface, Subnet, interfaces};
+pub use interface::{Interface, Subnet, addressed, interfaces};
 pub use lists::DeviceList;
 pub use port::{Device, Fabric, Port};
 pub use select::{Choice, Selection, Verdict};

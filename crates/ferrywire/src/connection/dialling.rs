@@ -8,8 +8,10 @@ use ferrywire_transport::{self as transport, Port, Route};
 use super::control::{Control, Declined};
 use super::linking::{MOST_RAILS, Offered};
 use super::pairing::{self, Anchor};
-
+use super::spares::Spare;
 use super::{Connection, Plan};
+use crate::introduction::escape_ports;
+use crate::providers::TCP;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
@@ -58,6 +60,7 @@ pub struct Dialler {
     /// Some slot may have something to do.
     pub is_due: bool,
     slots: Vec<Slot>,
+    pub spares: Vec<Spare>,
     last_rail: u32,
     is_in_use: bool,
     asked_for_ports: bool,
@@ -100,6 +103,7 @@ impl Dialler {
                 .map(|&to| Slot::new(Target::Socket(to), live()))
                 .collect(),
             plan,
+            spares: Vec::new(),
             trying: None,
             is_due: true,
             last_rail: 0,
@@ -112,6 +116,65 @@ impl Dialler {
 
     pub fn drop_port_slots(&mut self) {
         self.slots.retain(|slot| matches!(slot.target, Target::Socket(_)));
+    }
+
+    pub fn new_rail_id(&mut self) -> u32 {
+        self.last_rail += 1;
+        self.last_rail
+    }
+
+    /// Whether this rail is still wanted.
+    pub fn expects(&self, rail: u32) -> bool {
+        let spares = self.spares.iter().map(Spare::rail);
+        self.slots.iter().map(Slot::rail).chain(spares).any(|id| id == Some(rail))
+    }
+
+    /// The TCP rails that are up, each with its address.
+    pub fn live_sockets(&self) -> impl Iterator<Item = (u32, SocketAddr)> {
+        self.slots.iter().filter_map(|slot| match (&slot.state, slot.target) {
+            (State::Live { rail, .. }, Target::Socket(to)) => Some((*rail, to)),
+            _ => None,
+        })
+    }
+
+    pub fn fill_slot(&mut self, slot: u16, rail: u32, now: Duration) {
+        self.slots[usize::from(slot)].state = State::Live { rail, since: now };
+    }
+
+    /// Has every TCP rail that is not up dialled by `latest`.
+    pub fn hurry_sockets(&mut self, latest: Duration) {
+        let is_socket = |slot: &Slot| matches!(slot.target, Target::Socket(_));
+        self.wake(is_socket);
+        for slot in self.slots.iter_mut().filter(|slot| is_socket(slot)) {
+            if let State::Waiting { until } = &mut slot.state {
+                *until = latest.min(*until);
+            }
+        }
+    }
+
+    /// Gives each of these addresses a slot: a new one, or one whose own address has gone.
+    pub fn aim_sockets(&mut self, wanted: &[SocketAddr]) {
+        let is_stale = |slot: &Slot| {
+            slot.rail().is_none() && !wanted.iter().any(|&to| slot.target == Target::Socket(to))
+        };
+        for target in wanted.iter().map(|&to| Target::Socket(to)) {
+            if self.slots.iter().any(|slot| slot.target == target) {
+                continue;
+            }
+            let has_room = self.slots.len() < MOST_RAILS / 2;
+            match self.slots.iter_mut().skip(1).find(|slot| is_stale(slot)) {
+                Some(slot) => *slot = Slot::new(target, State::Dormant),
+                None if has_room => self.slots.push(Slot::new(target, State::Dormant)),
+                None => {}
+            }
+        }
+        if self.is_in_use {
+            self.hurry_sockets(Duration::ZERO);
+        }
+    }
+
+    fn spare_of(&mut self, rail: u32) -> Option<&mut Spare> {
+        self.spares.iter_mut().find(|spare| spare.rail() == Some(rail))
     }
 
     fn wake(&mut self, which: impl Fn(&Slot) -> bool) {
@@ -254,15 +317,15 @@ impl Connection {
 
     fn dial_slot(&mut self, index: usize, now: Duration) {
         let (route, longest) = (self.next_route(index), self.longest_delay());
+        let reach_within = self.is_peer_silent().then(|| self.urgent_retry());
         let Some(dialler) = &mut self.dialler else { return };
-        dialler.last_rail += 1;
-        let (rail, slot) = (dialler.last_rail, &mut dialler.slots[index]);
+        let (rail, slot) = (dialler.new_rail_id(), &mut dialler.slots[index]);
         slot.state = State::Dialling { rail, offer: None };
         if let Target::Socket(to) = slot.target {
             if std::mem::replace(&mut slot.next_route, 1) > 0 {
                 return slot.set_back(now, longest);
             }
-            return self.effects().dials.push((rail, to));
+            return self.effects().dials.push((rail, to, reach_within));
         }
         let provider = dialler.trying.and_then(|choice| self.common[choice].provider.clone());
         let (Some(route), Some(provider)) = (route, provider) else {
@@ -308,7 +371,11 @@ impl Connection {
     /// An attempt at a rail came to nothing. The slot goes on to its next route.
     pub(super) fn dial_failed(&mut self, rail: u32, failure: Declined) {
         let is_selecting = self.selected.is_none();
+        let soon = self.node.clock.now() + self.urgent_retry() / 4;
         let Some(dialler) = &mut self.dialler else { return };
+        if let Some(spare) = dialler.spare_of(rail) {
+            return spare.retry_at(soon);
+        }
         let Some(slot) = dialler.slot_of(rail) else { return };
         tracing::debug!(
             "peer {}: a rail did not come up: {}",
@@ -347,6 +414,9 @@ impl Connection {
     pub(super) fn probe_answered(&mut self, index: usize) {
         let rail = &self.rails[index];
         let Some(dialler) = self.dialler.as_mut().filter(|_| !rail.is_up) else { return };
+        if let Some(spare) = dialler.spare_of(rail.id) {
+            return spare.answered(self.node.clock.now());
+        }
         let Some(number) = dialler.slots.iter().position(|slot| slot.rail() == Some(rail.id))
         else {
             return;
@@ -368,7 +438,11 @@ impl Connection {
         self.tell(&Control::Ports(ports.unwrap_or_default()));
     }
 
-    pub(super) fn ports_arrived(&mut self, ports: Vec<Port>) {
+    pub(super) fn ports_arrived(&mut self, mut ports: Vec<Port>) {
+        if self.selected == Some(TCP) {
+            return self.sockets_offered(&ports);
+        }
+        escape_ports(&mut ports);
         let Some(dialler) = &mut self.dialler else { return };
         dialler.asked_for_ports = false;
         if let Some(choice) = dialler.trying.map(|index| &mut self.common[index])

@@ -51,6 +51,7 @@ impl Connection {
             verdicts: self.ordered.verdicts.iter().copied().collect(),
             received: self.ordered.received_messages(),
         });
+        self.discard_stalled_bytes();
         // A rail that is fenced but not yet dropped could land data after the fence's answer.
         self.rails.retain(|rail| rail.fault.is_none());
         // The spare socket goes last: the peer then finds every other rail's last frames there.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrywire_transport::{self as transport, ErrorKind as LinkError};
+use ferrywire_transport::{self as transport, ErrorKind as LinkError, Link};
 
 use super::Connection;
 use super::control::Control;
@@ -26,8 +26,11 @@ pub struct Failover {
     pub records: BTreeMap<u16, RailStats>,
     /// The first fault since every rail last worked.
     pub first_fault: Option<String>,
-    /// Faults to report at the next tick, unless the peer turns out to be gone.
-    pub unreported: Vec<String>,
+    /// Faults by rail. One is a failover only once the peer has acknowledged its fence.
+    unreported: Vec<(u32, String)>,
+    /// Failed sockets, which are not touched again. They stay open until the fence is acknowledged,
+    /// or the peer might take their closing for this end's exit.
+    parked: Vec<(u32, Box<dyn Link>)>,
 }
 
 impl Connection {
@@ -91,6 +94,7 @@ impl Connection {
 
     #[cold]
     pub(super) fn drop_faulty_rails(&mut self) {
+        self.review_hold();
         let hung_up =
             |rail: &Rail| rail.fault.as_ref().is_some_and(|f| f.cause.kind() == LinkError::HungUp);
         if self.goodbye.is_some() || self.rails.iter().any(hung_up) {
@@ -147,12 +151,16 @@ impl Connection {
             if blameless {
                 tracing::debug!("peer {}: {account}", self.peer());
             } else {
-                self.counters.failovers += 1;
                 self.failover.first_fault.get_or_insert_with(|| account.clone());
-                self.failover.unreported.push(account);
+                self.failover.unreported.push((id, account));
             }
         }
-        drop(rail);
+        if was_up && rail.is_socket() && cause.kind() != LinkError::HungUp {
+            rail.link.discard_on_drop();
+            self.failover.parked.push((id, rail.link));
+        } else {
+            drop(rail);
+        }
         self.ordered.rail_lost(id);
         self.tell_then(&Control::Fence { rail: id, blameless }, OnAnswer::Fenced(id));
         self.rail_gone(id, was_up, blameless, &format!("{name}: {cause}"));
@@ -160,7 +168,7 @@ impl Connection {
 
     pub(super) fn record_down(&mut self, rail: &Rail, failures: u64) {
         if let Some(record) = self.failover.records.get_mut(&rail.slot) {
-            record.up = false;
+            record.up = self.rails.iter().any(|other| other.is_up && other.slot == rail.slot);
             record.failures += failures;
             record.bytes += rail.bytes;
         }
@@ -168,6 +176,12 @@ impl Connection {
 
     /// The peer has dropped its end of a rail, so what was on it may be sent again.
     pub(super) fn replay(&mut self, rail: u32) {
+        self.failover.parked.retain(|(id, _)| *id != rail);
+        for (_, account) in self.failover.unreported.extract_if(.., |(id, _)| *id == rail) {
+            self.counters.failovers += 1;
+            let peer = &self.identity.address;
+            tracing::warn!("peer {peer}: {account}; its work moves to the other rails");
+        }
         let fenced: Vec<_> = self.failover.unfenced.extract_if(.., |(id, _)| *id == rail).collect();
         for (_, chunk) in fenced.into_iter().rev() {
             if let Some(data) = &mut self.operations[chunk.operation].data {
@@ -180,5 +194,7 @@ impl Connection {
 
     pub(super) fn forget_unfenced(&mut self) {
         self.failover.unfenced.clear();
+        self.failover.unreported.clear();
+        self.failover.parked.clear();
     }
 }

@@ -167,6 +167,14 @@ impl Intake {
         })
     }
 
+    /// Throws away the rest of the bulk, if it is the peer's write.
+    pub fn refuse_write(&mut self) {
+        if let Some(bulk) = self.bulk.as_mut().filter(|bulk| bulk.purpose == Purpose::PeersWrite) {
+            self.spans.set(std::iter::empty());
+            bulk.landing = Landing::Nowhere(Refusal::Closed);
+        }
+    }
+
     /// Throws away the rest of the bulk, if it is landing in this region.
     pub fn withdraw(&mut self, region: u64) {
         if self.is_landing_in(region)

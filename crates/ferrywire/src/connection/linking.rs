@@ -7,6 +7,7 @@ use ferrywire_transport::{self as transport, Link, Offer, Route};
 use super::Connection;
 use super::control::{Control, Declined};
 use super::rail::Rail;
+use crate::errands::Queue;
 use crate::providers::{Provider, TCP};
 
 pub const MOST_RAILS: usize = 1024;
@@ -15,7 +16,8 @@ type Sequel = Box<dyn FnOnce(&mut Connection)>;
 
 /// A provider's call, to be made outside the connection's lock.
 pub struct Errand {
-    pub may_block: bool,
+    /// `None` if the call never blocks.
+    pub queue: Option<Queue>,
     /// Gives what is then to be done under the lock.
     pub call: Box<dyn FnOnce() -> Sequel + Send>,
 }
@@ -31,10 +33,15 @@ impl Connection {
     fn send_errand<T: 'static>(
         &mut self,
         provider: &Arc<Provider>,
+        local_port: usize,
         call: impl FnOnce(&Provider) -> transport::Result<T> + Send + 'static,
         sequel: impl FnOnce(&mut Self, Arc<Provider>, Result<T, Declined>) + Send + 'static,
     ) {
-        let (provider, may_block) = (provider.clone(), provider.transport.may_block());
+        let provider = provider.clone();
+        let queue = provider.transport.may_block().then(|| match self.selected {
+            None => Queue::First,
+            Some(_) => Queue::Port(local_port.try_into().unwrap_or(u8::MAX)),
+        });
         let call = move || -> Sequel {
             let outcome = call(&provider).map_err(|cause| declined(&cause));
             Box::new(move |connection| {
@@ -45,7 +52,7 @@ impl Connection {
                 }
             })
         };
-        self.effects().errands.push(Errand { may_block, call: Box::new(call) });
+        self.effects().errands.push(Errand { queue, call: Box::new(call) });
     }
 
     pub(super) fn offer_rail(&mut self, rail: u32, provider: &Arc<Provider>, route: Route) {
@@ -58,16 +65,21 @@ impl Connection {
             lane,
         };
         let make = move |provider: &Provider| Ok((provider.transport.offer(&route)?, route));
-        self.send_errand(provider, make, move |connection, provider, made| match made {
-            Ok(((half, offer), route)) => {
-                let transport = provider.name.to_owned();
-                if let Some(place) = connection.offer_for(rail) {
-                    *place = Some(Offered { half, provider, route });
-                    connection.tell(&Control::Offer { rail, transport, route: theirs, offer });
+        self.send_errand(
+            provider,
+            local_port,
+            make,
+            move |connection, provider, made| match made {
+                Ok(((half, offer), route)) => {
+                    let transport = provider.name.to_owned();
+                    if let Some(place) = connection.offer_for(rail) {
+                        *place = Some(Offered { half, provider, route });
+                        connection.tell(&Control::Offer { rail, transport, route: theirs, offer });
+                    }
                 }
-            }
-            Err(failure) => connection.dial_failed(rail, failure),
-        });
+                Err(failure) => connection.dial_failed(rail, failure),
+            },
+        );
     }
 
     pub(super) fn offer_arrived(&mut self, rail: u32, name: &str, route: Route, offer: Vec<u8>) {
@@ -80,9 +92,10 @@ impl Connection {
             return self.tell(&Control::Answer { rail, answer: Err(refusal) });
         };
         self.answering += 1;
+        let local_port = route.local_port;
         let make =
             move |provider: &Provider| Ok((provider.transport.answer(&route, &offer)?, route));
-        self.send_errand(&provider, make, move |connection, provider, made| {
+        self.send_errand(&provider, local_port, make, move |connection, provider, made| {
             connection.answering -= 1;
             let answer = made.map(|((link, answer), route)| {
                 connection.add_rail(rail, provider.name, Some(route), link);
@@ -100,6 +113,7 @@ impl Connection {
             };
         self.send_errand(
             &provider,
+            route.local_port,
             move |_| half.complete(&answer),
             move |connection, provider, made| match made {
                 Ok(link) if connection.offer_for(rail).is_some() => {
@@ -120,7 +134,11 @@ impl Connection {
     pub fn socket_joined(&mut self, rail: u32, link: Result<Box<dyn Link>, String>) {
         match link {
             _ if self.ended.is_some() || self.rails.len() >= MOST_RAILS => return,
-            Ok(link) => self.add_rail(rail, TCP, None, link),
+            Ok(_) if self.dialler.as_ref().is_some_and(|dialler| !dialler.expects(rail)) => return,
+            Ok(link) => {
+                self.pause.peer_is_there();
+                self.add_rail(rail, TCP, None, link);
+            }
             Err(reason) => self.dial_failed(rail, Declined { by_nature: false, reason }),
         }
         self.activity += 1;

@@ -13,6 +13,7 @@ mod failover;
 mod flushes;
 mod health;
 mod intake;
+mod interfaces;
 mod linking;
 mod messages;
 mod operation;
@@ -21,6 +22,7 @@ mod ordered;
 mod outbox;
 mod pace;
 mod pairing;
+mod pause;
 mod queries;
 mod queue;
 mod rail;
@@ -29,6 +31,7 @@ mod regions;
 mod schedule;
 mod selection;
 mod spans;
+mod spares;
 mod submit;
 pub mod wire;
 
@@ -61,8 +64,8 @@ const PROMPT_STREAK: u8 = 8;
 pub struct Effects {
     pub wakers: Vec<Waker>,
     pub copies: Vec<Arc<CopyJob>>,
-    /// Sockets to dial, each with its rail's id.
-    pub dials: Vec<(u32, SocketAddr)>,
+    /// Sockets to dial, each with its rail's id and, if it is urgent, the time to reach the host.
+    pub dials: Vec<(u32, SocketAddr, Option<std::time::Duration>)>,
     pub errands: Vec<linking::Errand>,
     pub established: Option<&'static str>,
     pub ended: Option<Error>,
@@ -104,6 +107,9 @@ pub struct Connection {
     regions: regions::Regions,
     failover: failover::Failover,
     health: health::Health,
+    pause: pause::Pause,
+    /// This host's interfaces, when TCP rails were last planned.
+    interfaces: Option<crate::addresses::Interfaces>,
     prompt_streak: u8,
     /// The last turn took requests, and nothing has been submitted since.
     awaits_reply: bool,
@@ -150,6 +156,8 @@ impl Connection {
             regions: Default::default(),
             failover: Default::default(),
             health: Default::default(),
+            pause: Default::default(),
+            interfaces: None,
             prompt_streak: 0,
             awaits_reply: false,
             counters: Counters::default(),
@@ -160,6 +168,7 @@ impl Connection {
             ended: None,
         };
         connection.bring_up(0, 0);
+        connection.expect_tick();
         connection
     }
 
@@ -168,6 +177,9 @@ impl Connection {
     pub fn turn(&mut self, turn: Turn) {
         if std::mem::take(&mut self.awaits_reply) {
             self.prompt_streak = 0;
+        }
+        if self.pause.is_holding() {
+            self.review_hold();
         }
         let mut index = 0;
         while let Some(rail) = self.rails.get(index) {
@@ -232,7 +244,8 @@ impl Connection {
                             self.activity += 1;
                             if sent > 1024 || rail.outbox.bytes() > 0 {
                                 self.work += 1;
-                                rail.pulse.moved = true;
+                                // A socket takes bytes whether or not they can be delivered.
+                                rail.pulse.moved |= !rail.is_socket();
                             }
                         }
                         Err(cause) => rail.fail(cause),
@@ -245,6 +258,9 @@ impl Connection {
 
     /// Asks every link for a wake-up. The sleep's limit is zero if there is work already.
     pub fn prepare_sleep(&mut self, sleep: &mut Sleep) {
+        if self.pause.is_holding() {
+            return sleep.at_most(pause::REVIEW_EVERY);
+        }
         for rail in &mut self.rails {
             let is_sending = rail.outbox.bytes() > 0;
             if let Err(cause) = rail.link.prepare_sleep(is_sending, sleep) {

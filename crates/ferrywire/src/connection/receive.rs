@@ -58,16 +58,24 @@ impl Connection {
         }
         // A second read follows at once when the first has only opened a frame.
         for _ in 0..2 {
+            let was_in_bulk = self.rails[index].intake.is_in_bulk();
+            // Bulk lands as it is read, and a frame once it is handled.
+            if self.pause.is_holding() || (was_in_bulk && self.notice_pause()) {
+                break;
+            }
             let rail = &mut self.rails[index];
-            let was_in_bulk = rail.intake.is_in_bulk();
-            if rail.intake.fill(&mut *rail.link)? == 0 {
+            let count = rail.intake.fill(&mut *rail.link)?;
+            if count == 0 {
                 break;
             }
             self.activity += 1;
-            rail.pulse.heard = true;
+            rail.pulse.hear(count);
             if was_in_bulk {
                 rail.pulse.moved = true;
                 self.work += 1;
+            }
+            if self.notice_pause() {
+                break;
             }
             if let Err(violation) = self.handle_frames(index) {
                 return Ok(Err(violation));
@@ -111,7 +119,7 @@ impl Connection {
     }
 
     #[inline]
-    fn handle_frames(&mut self, index: usize) -> Handled {
+    pub(super) fn handle_frames(&mut self, index: usize) -> Handled {
         // Handling a frame may end the connection, and with it the rails.
         while let Some(rail) = self.rails.get_mut(index).filter(|rail| rail.fault.is_none()) {
             if rail.intake.is_in_bulk() {
@@ -148,7 +156,7 @@ impl Connection {
         }
         self.work += u64::from(!matches!(header.kind, Kind::Ack | Kind::Ping));
         match header.kind {
-            Kind::Ack => {}
+            Kind::Ack => self.rails[index].pulse.replied = true,
             Kind::Ping => self.reply(index, Ok(0)),
             Kind::Value => self.answered(index, Ok(take_u64(&mut inline)?))?,
             Kind::Refuse => {
@@ -284,6 +292,9 @@ impl Connection {
     /// The region that a table may reach. The initiator is never trusted.
     #[inline]
     fn admit(&self, table: &Table<'_>, writes: bool) -> Result<&Arc<RegionCore>, Refusal> {
+        if self.pause.is_abandoned {
+            return Err(Refusal::Closed);
+        }
         let region = self.regions.served(table.region, writes)?;
         if table.extent > region.memory.len { Err(Refusal::OutOfRange) } else { Ok(region) }
     }
@@ -341,6 +352,9 @@ impl Connection {
 
     #[inline]
     fn apply_ordered(&mut self, header: Header, mut inline: &[u8]) -> Result<Verdict, Violation> {
+        if self.pause.is_abandoned && matches!(header.kind, Kind::Notify | Kind::Atomic) {
+            return Ok(Err(Refusal::Closed));
+        }
         let written =
             if header.code & AFTER_WRITE != 0 { self.write_inline(&mut inline)? } else { Ok(0) };
         match (header.kind, written) {

@@ -24,8 +24,10 @@ pub struct Choice {
 
 /// What only the dialling end knows.
 pub struct Plan {
-    /// The address of the handshake socket, then one for each further TCP rail.
+    /// The address of the handshake socket, then any others that are known to be TCP rails.
     pub sockets: Vec<SocketAddr>,
+    /// Every address on which the peer listens.
+    pub offered: Vec<SocketAddr>,
     /// Limits the local ports.
     pub devices: Option<DeviceList>,
     /// Transports that this end would have preferred, and why the peer cannot use them.
@@ -117,6 +119,7 @@ impl Connection {
         self.adopt(index);
         if name == TCP {
             self.plan_rails();
+            self.watch_interfaces();
         }
         self.tell_then(&Control::Selected { transport: name.to_owned() }, OnAnswer::Established);
     }

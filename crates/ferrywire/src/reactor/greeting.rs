@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ferrywire_transport::Link;
 use ferrywire_transport::os::Fd;
+use ferrywire_transport::os::owner::{self, Owner};
 use ferrywire_transport::tcp::TcpLink;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -17,9 +18,9 @@ use super::poller::{Poller, Token};
 use crate::connecting::Attempt;
 use crate::connection::control::encode;
 use crate::driver::Driver;
-use crate::handshake::{Event, Handshake, Side, VERSIONS};
+use crate::handshake::{Event, Handshake, Side, VERSIONS, not_own_user};
 use crate::introduction::{
-    Admitted, Hello, Introduction, MAX_LABEL, Request, Welcome, socket_rails,
+    Admitted, Appendix, Ends, Hello, Introduction, MAX_LABEL, Request, Welcome, printable,
 };
 use crate::listen::{SOCKET_FLAGS, socket_for};
 use crate::node::Node;
@@ -28,6 +29,8 @@ use crate::{Error, ErrorKind, Result};
 /// Past this many, a newcomer takes the place of the oldest that has had its chance.
 const MOST_GUESTS: usize = 256;
 const GUEST_CHANCE: Duration = Duration::from_millis(500);
+/// The least time between two warnings that connections cannot be accepted.
+const WARN_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Dial {
     /// As the caller gave it.
@@ -41,16 +44,28 @@ pub(crate) struct Dial {
 
 pub(crate) enum Purpose {
     Connect(Request),
-    Join { driver: Arc<Driver>, rail: u32 },
+    Join {
+        driver: Arc<Driver>,
+        rail: u32,
+        /// How long the other host gets to take the connection, if less than the whole limit.
+        reach_within: Option<Duration>,
+    },
 }
 
 impl Purpose {
     pub fn fail(self, error: Error) {
         match self {
             Self::Connect(request) => request.attempt.resolve(Err(error)),
-            Self::Join { driver, rail } => {
+            Self::Join { driver, rail, .. } => {
                 driver.with(|connection| connection.socket_joined(rail, Err(error.to_string())))
             }
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        match self {
+            Self::Connect(request) => request.attempt.is_resolved(),
+            Self::Join { driver, .. } => driver.ended.get().is_some(),
         }
     }
 }
@@ -78,6 +93,7 @@ pub struct Lobby {
     listeners: Vec<Fd>,
     /// A listener is not armed, for want of room or of descriptors.
     is_paused: bool,
+    warned_at: Option<Instant>,
     greetings: BTreeMap<u64, Greeting>,
     last_key: u64,
     /// Connections that are past their handshake, and their callers' deadlines.
@@ -90,6 +106,7 @@ impl Lobby {
             node,
             listeners,
             is_paused: true,
+            warned_at: None,
             greetings: BTreeMap::new(),
             last_key: 0,
             deadlines: Vec::new(),
@@ -128,7 +145,7 @@ impl Lobby {
                     if cause.kind() != io::ErrorKind::ConnectionAborted
                         && !self.evict_a_guest() =>
                 {
-                    tracing::warn!("cannot accept a connection: {cause}");
+                    self.warn_of_shortage(&cause);
                     self.is_paused = true;
                     return;
                 }
@@ -136,6 +153,13 @@ impl Lobby {
             }
         }
         poller.arm(&self.listeners[index], EventFlags::IN, Token::Listener(index));
+    }
+
+    fn warn_of_shortage(&mut self, cause: &dyn std::fmt::Display) {
+        if self.warned_at.is_none_or(|at| at.elapsed() >= WARN_EVERY) {
+            self.warned_at = Some(Instant::now());
+            tracing::warn!("cannot accept a connection: {cause}");
+        }
     }
 
     fn evict_a_guest(&mut self) -> bool {
@@ -235,6 +259,7 @@ impl Lobby {
             None if error.kind() == ErrorKind::PeerLost => {
                 tracing::debug!("dropped a connection from {other_end}: {error}")
             }
+            None if error.kind() == ErrorKind::System => self.warn_of_shortage(&error),
             None => tracing::warn!("refused a connection from {other_end}: {error}"),
         }
     }
@@ -253,12 +278,11 @@ impl Lobby {
             (Some(Outcome::Join(driver, rail)), _) => join(driver, rail, link),
             (Some(Outcome::Welcomed(welcome)), Some(Dial { name, limit, purpose, .. })) => {
                 match (welcome, purpose) {
-                    (Welcome::Joined, Purpose::Join { driver, rail }) => join(driver, rail, link),
+                    (Welcome::Joined, Purpose::Join { driver, rail, .. }) => {
+                        join(driver, rail, link)
+                    }
                     (Welcome::New { introduction, connection }, Purpose::Connect(request)) => {
-                        let (attempt, sockets) = (
-                            request.attempt.clone(),
-                            socket_rails(other_end, &introduction.sockets),
-                        );
+                        let (attempt, sockets) = (request.attempt.clone(), vec![other_end]);
                         match link.map_err(lost).and_then(|link| {
                             request.start(&self.node, (connection, &introduction), link, sockets)
                         }) {
@@ -273,7 +297,7 @@ impl Lobby {
                     (Welcome::Refused(reason), purpose) => {
                         purpose.fail(Error::new(
                             ErrorKind::Unsupported,
-                            format!("cannot connect to {name}: {reason}"),
+                            format!("cannot connect to {name}: {}", printable(&reason)),
                         ));
                     }
                     (_, purpose) => purpose.fail(lost(format!("{name} answered another question"))),
@@ -284,7 +308,15 @@ impl Lobby {
     }
 
     pub fn tick(&mut self, now: Instant, poller: &Poller) {
+        self.greetings.retain(|_, greeting| {
+            !greeting.dial.as_ref().is_some_and(|dial| dial.purpose.is_abandoned())
+        });
         let limit_of = |greeting: &Greeting| match &greeting.dial {
+            Some(Dial { purpose: Purpose::Join { reach_within: Some(limit), .. }, .. })
+                if net::getpeername(&greeting.socket).is_err() =>
+            {
+                *limit
+            }
             // Later addresses get their share of the time.
             Some(dial) => dial.limit / (dial.addresses.len() as u32 + 1),
             None => self.node.config.timeout,
@@ -335,22 +367,76 @@ impl Greeting {
             };
             self.has_spoken = true;
             match (self.handshake.feed(&buffer[..count])?, &self.dial) {
-                (Some(Event::Trusted), Some(dial)) => {
-                    self.handshake.send(&encode(&hello(node, &dial.purpose)))
-                }
+                (Some(Event::Opened), _) => match self.check_user(node) {
+                    // The dialler is told in the verdict, once its proof has been read.
+                    Err(error)
+                        if self.dial.is_none() && error.kind() == ErrorKind::AccessDenied =>
+                    {
+                        self.handshake.refusal = Some(error);
+                    }
+                    checked => checked?,
+                },
+                (Some(Event::Trusted), Some(dial)) => self.say(node, &hello(node, &dial.purpose)),
                 (Some(Event::Message(bytes)), Some(_)) => {
-                    self.outcome = Some(Outcome::Welcomed(decode(&bytes)?))
+                    let (mut welcome, appendix) = decode(&bytes)?;
+                    if let Welcome::New { introduction, .. } = &mut welcome {
+                        introduction.take_in(appendix, self.ends()?)?;
+                    }
+                    self.outcome = Some(Outcome::Welcomed(welcome));
                 }
                 (Some(Event::Message(bytes)), None) => {
-                    let (welcome, outcome) = match welcome(node, decode(&bytes)?) {
+                    let (welcome, outcome) = match welcome(node, decode(&bytes)?, self.ends()?) {
                         Ok((welcome, outcome)) => (welcome, Ok(outcome)),
                         Err(error) => (Welcome::Refused(error.to_string()), Err(error)),
                     };
-                    self.handshake.send(&encode(&welcome));
+                    self.say(node, &welcome);
                     self.outcome = Some(outcome?);
                 }
                 _ => {}
             }
+        }
+    }
+
+    fn say(&mut self, node: &Node, message: &impl serde::Serialize) {
+        self.handshake.send(&encode(&(message, Appendix { timeout: node.config.timeout })));
+    }
+
+    /// As the kernel has them: dialling a wildcard reaches loopback.
+    fn ends(&self) -> Result<Ends> {
+        let read = || {
+            let here = SocketAddr::try_from(net::getsockname(&self.socket)?)?.ip();
+            let there = net::getpeername(&self.socket)?.ok_or(Errno::NOTCONN)?.try_into()?;
+            io::Result::Ok(Ends { here, there })
+        };
+        read().map_err(lost)
+    }
+
+    /// With no token, a socket within this host must be this user's. The other end has spoken, so
+    /// it has accepted the socket and owns it.
+    fn check_user(&self, node: &Node) -> Result<()> {
+        let is_guarded = match &self.dial {
+            None => node.config.options.own_user_only,
+            Some(dial) => {
+                let is_loopback = self.ends()?.there.ip().to_canonical().is_loopback();
+                is_loopback && dial.token.is_none() && !node.config.insecure
+            }
+        };
+        if !is_guarded {
+            return Ok(());
+        }
+        let unknown = "cannot tell which user it belongs to";
+        match owner::of_tcp_peer(&self.socket) {
+            Ok(Owner::ThisUser) => Ok(()),
+            Ok(Owner::Other(uid)) => {
+                Err(not_own_user(&format!("it belongs to another user (uid {uid})")))
+            }
+            Ok(Owner::Closed) => Err(lost("it closed the connection during the handshake")),
+            Ok(Owner::Unknown) => Err(not_own_user(unknown)),
+            Err(cause) => match Errno::from_io_error(&cause) {
+                Some(Errno::NOTCONN) => Err(lost(cause)),
+                Some(Errno::MFILE | Errno::NFILE) => Err(Error::system(unknown, cause)),
+                _ => Err(not_own_user(&format!("{unknown} ({cause})"))),
+            },
         }
     }
 
@@ -373,16 +459,21 @@ fn hello(node: &Node, purpose: &Purpose) -> Hello {
         Purpose::Connect(request) => {
             Hello::New { introduction: Introduction::of(node), label: request.label.clone() }
         }
-        Purpose::Join { driver, rail } => {
+        Purpose::Join { driver, rail, .. } => {
             Hello::Join { connection: driver.identity.id, rail: *rail }
         }
     }
 }
 
-fn welcome(node: &Node, hello: Hello) -> Result<(Welcome, Outcome)> {
+fn welcome(
+    node: &Node,
+    (hello, appendix): (Hello, Option<Appendix>),
+    ends: Ends,
+) -> Result<(Welcome, Outcome)> {
     match hello {
         Hello::New { label, .. } if label.len() > MAX_LABEL => Err(lost("its label is oversized")),
-        Hello::New { introduction, label } => {
+        Hello::New { mut introduction, label } => {
+            introduction.take_in(appendix, ends)?;
             let admitted = Admitted::new(node, &introduction, label)?;
             Ok((
                 Welcome::New { introduction: Introduction::of(node), connection: admitted.id() },
@@ -401,8 +492,10 @@ fn welcome(node: &Node, hello: Hello) -> Result<(Welcome, Outcome)> {
     }
 }
 
-fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(|_| lost("its introduction is malformed"))
+fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<(T, Option<Appendix>)> {
+    let (message, rest) =
+        postcard::take_from_bytes(bytes).map_err(|_| lost("its introduction is malformed"))?;
+    Ok((message, postcard::from_bytes(rest).ok()))
 }
 
 fn lost(cause: impl ToString) -> Error {

@@ -22,6 +22,7 @@ use self::busy::{Busy, Need};
 use self::greeting::Lobby;
 use self::placement::Placement;
 use self::poller::{Poller, Token};
+use crate::connection::Connection;
 use crate::node::{Node, engine_closed};
 use crate::wait::{SPIN, Spinner, shares_core};
 use crate::{Error, Result};
@@ -127,8 +128,11 @@ impl Reactor {
             self.stir(serial);
         }
         if now >= self.next_tick {
-            self.next_tick = now + TICK.min(self.node.config.timeout / 10).max(TICK / 10);
-            self.node.peers().iter().for_each(|peer| peer.tick());
+            let peers = self.node.peers();
+            let timeouts = peers.iter().filter_map(|peer| peer.identity.timeout);
+            let shortest = timeouts.fold(self.node.config.timeout, Duration::min);
+            self.next_tick = now + (shortest / 10).clamp(TICK / 10, TICK);
+            peers.iter().for_each(|peer| peer.tick());
             self.lobby.tick(now, &self.poller);
             self.node.loans.prune();
         }
@@ -164,6 +168,9 @@ impl Reactor {
         for token in ready {
             match token {
                 Token::Mailbox => self.node.mailbox.silence(),
+                Token::Resumed => {
+                    self.node.peers().iter().for_each(|peer| peer.with(Connection::resumed));
+                }
                 Token::Listener(index) => self.lobby.accept(index, &self.poller),
                 Token::Greeting(key) => self.lobby.advance(key, &self.poller),
                 Token::Peer(serial) => self.stir(serial),

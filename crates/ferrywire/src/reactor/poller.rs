@@ -17,6 +17,8 @@ use super::Mailbox;
 #[derive(Clone, Copy)]
 pub enum Token {
     Mailbox,
+    /// The process was stopped, and runs again.
+    Resumed,
     Listener(usize),
     Greeting(u64),
     Peer(u64),
@@ -25,7 +27,7 @@ pub enum Token {
 impl Token {
     fn pack(self) -> EventData {
         EventData::new_u64(match self {
-            Self::Mailbox => 0,
+            Self::Mailbox | Self::Resumed => 0,
             Self::Listener(index) => (index as u64) << 2 | 1,
             Self::Greeting(key) => key << 2 | 2,
             Self::Peer(serial) => serial << 2 | 3,
@@ -78,7 +80,6 @@ impl Poller {
         }
     }
 
-    /// An interrupted wait is an early one.
     pub fn wait(&self, limit: Duration) -> Vec<Token> {
         let mut limit = Timespec::try_from(limit).unwrap_or_default();
         // `epoll_wait` counts in milliseconds, and a lease is shorter.
@@ -89,9 +90,11 @@ impl Poller {
             limit = Timespec::default();
         }
         let mut events = [MaybeUninit::<Event>::uninit(); 256];
-        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&limit)) else {
-            return Vec::new();
-        };
-        ready.iter().map(|event| Token::unpack(event.data)).collect()
+        match epoll::wait(&self.epoll, &mut events, Some(&limit)) {
+            Ok((ready, _)) => ready.iter().map(|event| Token::unpack(event.data)).collect(),
+            // This thread blocks signals, so only a stop interrupts it.
+            Err(Errno::INTR) => vec![Token::Resumed],
+            Err(_) => Vec::new(),
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use ferrywire_transport::{
     Capabilities, Direction, Error, ErrorKind, Link, Local, Post, RemoteKey, Result, Sleep, Slices,
-    Span,
+    Span, Standing,
 };
 
-use super::network::{Packet, PathId, Run, Shared, gather, scatter};
+use super::network::{Condition, Packet, PathId, Run, Shared, gather, scatter};
 use super::provider::Registered;
 
 /// One end of a cable.
@@ -194,6 +194,21 @@ impl Link for ReliableLink {
         let completed = std::mem::take(&mut end.completed);
         self.posts.drain(..completed);
         end.error.clone().filter(|_| completed == 0).map_or(Ok(completed), Err)
+    }
+
+    fn standing(&self) -> Option<Standing> {
+        let network = self.plug.network.lock();
+        let cable = &network.cables[&self.plug.cable];
+        let PathId::Socket(_) = cable.path else { return None };
+        let (here, there) = (&cable.ends[self.plug.side], &cable.ends[1 - self.plug.side]);
+        let is_up = network.paths[&cable.path].condition == Condition::Up;
+        Some(if here.has_hung_up || here.error.is_some() || (is_up && there.is_dropped) {
+            Standing::HungUp
+        } else if is_up {
+            Standing::Open
+        } else {
+            Standing::Acknowledged(0)
+        })
     }
 
     fn prepare_sleep(&mut self, _sending: bool, _sleep: &mut Sleep) -> Result<()> {

@@ -117,6 +117,8 @@ pub struct Cable {
     pub path: PathId,
     pub class: String,
     pub ends: [End; 2],
+    /// Until when its retransmission timer keeps it silent.
+    pub backed_off_until: Duration,
 }
 
 pub struct Network {
@@ -173,7 +175,8 @@ impl Network {
     pub fn lay(&mut self, path: PathId, class: &str) -> u64 {
         let id = self.next_id();
         *self.dials.entry(path).or_default() += 1;
-        self.cables.insert(id, Cable { path, class: class.to_owned(), ends: Default::default() });
+        let (class, backed_off_until) = (class.to_owned(), Duration::ZERO);
+        self.cables.insert(id, Cable { path, class, ends: Default::default(), backed_off_until });
         id
     }
 
@@ -234,6 +237,14 @@ impl Network {
         }
     }
 
+    /// Keeps every socket that exists now silent for this long, as TCP's back-off does after a cut.
+    pub fn back_off(&mut self, time: Duration) {
+        let is_socket = |cable: &&mut Cable| matches!(cable.path, PathId::Socket(_));
+        for cable in self.cables.values_mut().filter(is_socket) {
+            cable.backed_off_until = self.now + time;
+        }
+    }
+
     pub fn unplug(&mut self, id: u64, side: usize) {
         self.end(id, side).is_dropped = true;
         if let PathId::Socket(_) = self.cables[&id].path {
@@ -249,7 +260,7 @@ impl Network {
         let &(at, _) = cable.ends[from].wire.front()?;
         let is_rdma = matches!(cable.path, PathId::Ports(..));
         if self.passes(cable, from) && !(is_rdma && cable.ends[1 - from].is_dropped) {
-            return Some((at, true));
+            return Some((at.max(cable.backed_off_until), true));
         }
         let is_reported =
             is_rdma && self.limits.retries_run_out && cable.ends[from].error.is_none();

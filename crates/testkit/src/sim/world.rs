@@ -20,6 +20,8 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Layout {
     pub transports: &'static str,
     pub timeout: Duration,
+    /// Host 1's, where that is another.
+    pub listener_timeout: Option<Duration>,
     pub limits: Limits,
     pub ports: [Vec<Port>; 2],
     /// What reaches what.
@@ -41,6 +43,7 @@ impl Layout {
         Self {
             transports,
             timeout: Duration::from_secs(10),
+            listener_timeout: None,
             limits: Limits::default(),
             ports: [host(0), host(1)],
             paths: paths.map(|id| (id, Path::default())).collect(),
@@ -57,6 +60,7 @@ pub struct World {
     pub frozen: [bool; 2],
     network: Shared,
     clock: Arc<AtomicU64>,
+    tick: Duration,
     next_tick: Duration,
 }
 
@@ -71,11 +75,13 @@ impl World {
             Shared::new(seed, layout.limits, layout.paths, layout.ports),
             Arc::<AtomicU64>::default(),
         );
-        let settings = Settings::new()
-            .transports(layout.transports)
-            .timeout(layout.timeout)
-            .notifications(true);
+        let timeouts = [layout.timeout, layout.listener_timeout.unwrap_or(layout.timeout)];
+        let tick = TICK.min(timeouts[0].min(timeouts[1]) / 10);
         let engine = |side: usize| {
+            let settings = Settings::new()
+                .transports(layout.transports)
+                .timeout(timeouts[side])
+                .notifications(true);
             simulation::engine(&settings, &format!("host{side}"), clock.clone(), |name| {
                 let distances = if side == 0 { layout.distances.clone() } else { Vec::new() };
                 let nics = Nics {
@@ -91,8 +97,15 @@ impl World {
         let engines = [engine(0)?, engine(1)?];
         let (connecting, peers) =
             simulation::connect(engines.each_ref(), socket(&network, 0), sockets)?;
-        let mut world =
-            Self { engines, peers, frozen: [false; 2], network, clock, next_tick: Duration::ZERO };
+        let mut world = Self {
+            engines,
+            peers,
+            frozen: [false; 2],
+            network,
+            clock,
+            tick,
+            next_tick: Duration::ZERO,
+        };
         world.run_until(layout.timeout * 2, |world| {
             world.peers[0].is_closed() || !world.peers[0].transport().is_empty()
         });
@@ -106,6 +119,15 @@ impl World {
 
     pub fn set(&mut self, path: PathId, condition: Condition) {
         self.network.lock().set(path, condition);
+    }
+
+    /// Cuts every path for `time`. The sockets then stay silent for as long again.
+    pub fn cut_for(&mut self, time: Duration) {
+        let paths: Vec<_> = self.network.lock().paths.keys().copied().collect();
+        paths.iter().for_each(|&path| self.set(path, Condition::Silent));
+        self.run_for(time);
+        paths.iter().for_each(|&path| self.set(path, Condition::Up));
+        self.network.lock().back_off(time);
     }
 
     pub fn replace_port(&mut self, host: usize, index: usize, port: Port) {
@@ -175,7 +197,7 @@ impl World {
         }
         if self.now() >= self.next_tick {
             awake().for_each(simulation::tick);
-            self.next_tick = self.now() + TICK;
+            self.next_tick = self.now() + self.tick;
         }
         for (rail, to) in simulation::dials(&self.engines[0]) {
             self.dial(rail, to.port().into());

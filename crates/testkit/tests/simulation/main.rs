@@ -1,5 +1,6 @@
 //! The guarantees on a simulated network. `SEEDS=7` replays one schedule, and `SEEDS=0..200000` runs many.
 
+mod patience;
 mod rails;
 mod speed;
 

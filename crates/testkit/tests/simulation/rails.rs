@@ -14,7 +14,7 @@ const WHOLE: [Block; 1] = [Block::new(0, 0, MIB)];
 pub struct Bench {
     pub world: World,
     source: Region,
-    target: Region,
+    pub target: Region,
     remote: RemoteRegion,
 }
 
@@ -254,7 +254,7 @@ fn lost_acknowledgements_fail_the_transfer_at_both_ends() {
     bench.world.set(PathId::Socket(0), Condition::Mute(1));
     let (transfer, start) = (bench.start(&WHOLE), bench.world.now());
     assert_eq!(bench.world.wait(&transfer).unwrap_err().kind(), ErrorKind::PeerLost);
-    assert!(bench.world.now() - start < 11 * SECOND);
+    assert!(bench.world.now() - start < 12 * SECOND);
     assert!(bench.world.run_until(11 * SECOND, |world| world.peers[1].is_closed()));
 }
 

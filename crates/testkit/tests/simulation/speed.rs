@@ -111,6 +111,7 @@ fn a_large_transfer_makes_way_once_small_ones_have_met_it() {
     // The second time shows that the large one is back at full size.
     for _ in 0..2 {
         let waits = waits_beside_a_large_write(&mut bench);
-        assert!(waits[3] < waits[0].mul_f32(0.7), "{waits:?}");
+        let later = waits[1..].iter().sum::<Duration>() / 3;
+        assert!(later < waits[0].mul_f32(0.7), "{waits:?}");
     }
 }

@@ -16,7 +16,7 @@ use crate::connecting::Attempt;
 use crate::connection::{
     CREDIT_STEP, Choice, Connection, Effects, OperationId, Plan, Turn, charge,
 };
-use crate::mapped::{CopyJob, Step};
+use crate::mapped::{CopyJob, Step, release_windows};
 use crate::node::Node;
 use crate::reactor::{Dial, Purpose};
 use crate::{Error, Peer, PeerStats};
@@ -231,6 +231,9 @@ impl Driver {
                 Some(queue) => self.node.errands.start(queue, Box::new(run)),
                 None => run(),
             }
+        }
+        if !effects.closed_windows.is_empty() {
+            release_windows(&self.node, effects.closed_windows);
         }
         if effects.established.is_some() || effects.ended.is_some() {
             let attempt = lock(&self.attempt).take();

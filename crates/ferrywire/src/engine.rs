@@ -16,6 +16,7 @@ use crate::connecting::Attempt;
 use crate::driver::Effort;
 use crate::inbox::Sleeper;
 use crate::introduction::{MAX_LABEL, Request};
+use crate::loans::Scope;
 use crate::memory::{Keeper, RegionCore, host_memory};
 use crate::node::{Clock, Node, engine_closed};
 use crate::providers::Providers;
@@ -74,30 +75,30 @@ impl Engine {
         let segment = Arc::new(segment);
         let memory =
             Memory { segment: Some(segment.clone()), ..host_memory(segment.address(), len) };
-        self.publish(name, memory, Keeper::Engine(Box::new(segment)), access)
+        let keeper = Keeper::Engine(Box::new(segment.clone()));
+        let region =
+            self.publish(RegionCore::new(self.node.next_id(), name, memory, keeper), access)?;
+        self.node.allocations.add(&segment, name);
+        Ok(region)
     }
 
     /// Makes a region of `bytes`, where they are.
     pub fn register(&self, name: &str, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
         self.node.check_name(name)?;
         let memory = host_memory(bytes.as_mut_ptr(), bytes.len() as u64);
-        self.publish(name, memory, Keeper::Engine(Box::new(bytes)), access)
+        let keeper = Keeper::Engine(Box::new(bytes));
+        self.publish(RegionCore::new(self.node.next_id(), name, memory, keeper), access)
     }
 
-    fn publish(
-        &self,
-        name: &str,
-        mut memory: Memory,
-        keeper: Keeper,
-        access: Access,
-    ) -> Result<Region> {
-        memory.writable = access == Access::ReadWrite;
-        if memory.writable && !memory.locally_writable {
+    fn publish(&self, mut region: RegionCore, access: Access) -> Result<Region> {
+        region.memory.writable = access == Access::ReadWrite;
+        if region.memory.writable && !region.memory.locally_writable {
             return Err(Error::invalid(format!(
-                "the memory of {name:?} is read-only, so peers cannot write it"
+                "the memory of {:?} is read-only, so peers cannot write it; register it as not writable",
+                region.name
             )));
         }
-        Ok(Region { core: self.node.publish(name, memory, keeper)?, node: self.node.clone() })
+        Ok(Region { core: self.node.publish(region)?, node: self.node.clone() })
     }
 
     /// Makes a new connection to the engine at `address`.
@@ -190,7 +191,7 @@ impl Engine {
             let _ = thread.join();
         }
         self.node.close(&engine_closed());
-        self.node.loans.recall(|_| true)
+        self.node.loans.recall(Scope::All)
     }
 
     #[inline]
@@ -221,6 +222,12 @@ impl Engine {
 /// What only faces need.
 #[doc(hidden)]
 impl Engine {
+    /// Makes a region of memory that is given by address.
+    ///
+    /// Where that lies in memory from [`allocate`](Self::allocate), peers on this host map it if
+    /// they could reach the whole allocation anyway: because the allocated region is open under a
+    /// name that is not secret, or because this region and its siblings (`base#...`) cover it.
+    ///
     /// # Safety
     /// The memory stays valid until the region is closed or, if it has an owner, while that lives.
     pub unsafe fn register_raw(
@@ -230,8 +237,9 @@ impl Engine {
         access: Access,
     ) -> Result<Region> {
         self.node.check_name(name)?;
-        let (memory, keeper) = memory.locate()?;
-        self.publish(name, memory, keeper, access)
+        let mut region = memory.locate(self.node.next_id(), name)?;
+        region.memory.segment = self.node.allocations.holding(&region.memory);
+        self.publish(region, access)
     }
 
     /// Host memory for the local side of transfers. No peer finds it, no NIC is told of it, and it

@@ -28,6 +28,7 @@
 #![warn(missing_docs)]
 
 mod addresses;
+mod allocations;
 mod atomic;
 mod batch;
 mod budget;
@@ -76,6 +77,8 @@ pub use lookup::{Listing, Lookup};
 #[doc(hidden)]
 pub use names::secret_name;
 pub use peer::{Part, Peer, Then};
+#[doc(hidden)]
+pub use region::inspect_host_memory;
 pub use region::{Access, RawMemory, Region};
 pub use remote::RemoteRegion;
 pub use settings::Settings;

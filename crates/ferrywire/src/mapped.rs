@@ -1,7 +1,9 @@
 //! Transfers to and from a same-host peer's mapped memory, which are plain copies.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use ferrywire_transport::os::checked_copy::{self, Suspect};
 use ferrywire_transport::os::copy::{copy, gather, stream};
 use ferrywire_transport::os::sync::lock;
 use ferrywire_transport::shm::Window;
@@ -10,6 +12,8 @@ use ferrywire_transport::{Direction, Move, Position, Slices};
 use crate::batch::Batch;
 use crate::connection::OperationId;
 use crate::memory::RegionCore;
+use crate::node::Node;
+use crate::wait::nap_until;
 use crate::{Block, Error};
 
 /// The most that a submitting call copies itself, and that a thread copies in one step.
@@ -47,9 +51,23 @@ pub(crate) unsafe fn copy_blocks(
         let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
         Move { from, to, len: block.len as usize }
     });
-    if let Some(device) = window.device().or(local.memory.device.as_ref()) {
-        let moves: Vec<_> = moves.filter(|piece| piece.len > 0).collect();
+    if local.is_file_backed {
+        // A GPU's driver would touch the file's pages itself.
+        if window.is_on_device() {
+            return Err(Interruption::Unmapped);
+        }
+        let side =
+            if direction == Direction::Write { Suspect::Source } else { Suspect::Destination };
         // SAFETY: the caller's contract, and both gates keep the memory alive.
+        unsafe { checked_copy::copy(moves, side) }.map_err(|cause| {
+            Interruption::Failed(Error::system("cannot copy the local region", cause))
+        })?;
+    } else if window.is_on_device() || local.memory.device.is_some() {
+        let device =
+            if window.is_on_device() { window.device() } else { local.memory.device.clone() };
+        let device = device.ok_or(Interruption::Unmapped)?;
+        let moves: Vec<_> = moves.filter(|piece| piece.len > 0).collect();
+        // SAFETY: as above.
         unsafe { device.copy(&moves) }
             .map_err(|cause| Interruption::Failed(Error::system(&device.describe(), cause)))?;
     } else if total >= BYPASS_CACHE_FROM {
@@ -73,6 +91,27 @@ pub(crate) unsafe fn copy_blocks(
         }
     }
     Ok(())
+}
+
+/// Releases its windows when dropped, so also if the engine closes before its turn has come.
+struct Release(Vec<Arc<Window>>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        // Only this process's threads should be inside, each for one step, but the peer can write
+        // the count.
+        nap_until(Duration::from_secs(1), || {
+            self.0.retain(|window| !window.release());
+            self.0.is_empty()
+        });
+    }
+}
+
+/// Lets go of a peer's memory, whatever handles the program still holds. Freeing the last mapping
+/// of a large region takes seconds, so another thread does it.
+pub(crate) fn release_windows(node: &Node, windows: Vec<Arc<Window>>) {
+    let release = Release(windows);
+    node.errands.start(Box::new(move || drop(release)));
 }
 
 /// A large copy, which the waiting thread and the background thread share step by step.

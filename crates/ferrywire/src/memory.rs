@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
+use ferrywire_transport::os::checked_copy::{self, Suspect};
 use ferrywire_transport::os::copy::copy;
 use ferrywire_transport::os::sync::lock;
 use ferrywire_transport::shm::Gate;
@@ -35,6 +36,8 @@ pub(crate) struct RegionCore {
     pub keeper: Keeper,
     /// The engine made it for one operation, so it counts as queued work.
     pub is_copy: bool,
+    /// Its pages can vanish with their file, so only the kernel may touch them.
+    pub is_file_backed: bool,
 }
 
 /// GPU words are updated by copying out and in, which only a lock makes atomic.
@@ -80,6 +83,7 @@ impl RegionCore {
             memory,
             keeper,
             is_copy: false,
+            is_file_backed: false,
         }
     }
 
@@ -127,7 +131,7 @@ impl RegionCore {
     ) -> transport::Result<()> {
         let moves = self.moves(pieces, to);
         // SAFETY: the caller's contract.
-        unsafe { self.copy_all(moves) }
+        unsafe { self.copy_all(moves, Suspect::Source) }
     }
 
     /// Copies from `from` into pieces of the region.
@@ -142,7 +146,9 @@ impl RegionCore {
     ) -> transport::Result<()> {
         let moves = self.moves(pieces, from.cast_mut());
         // SAFETY: the caller's contract.
-        unsafe { self.copy_all(moves.map(|(here, there, len)| (there, here, len))) }
+        unsafe {
+            self.copy_all(moves.map(|(here, there, len)| (there, here, len)), Suspect::Destination)
+        }
     }
 
     /// Appends pieces of the region, `total` bytes in all, to `buffer`.
@@ -180,26 +186,36 @@ impl RegionCore {
         })
     }
 
+    /// `side` is the side of the moves that lies in this region.
     #[inline]
     unsafe fn copy_all(
         &self,
         moves: impl Iterator<Item = (*mut u8, *mut u8, usize)>,
+        side: Suspect,
     ) -> transport::Result<()> {
-        let Some(device) = &self.memory.device else {
+        if !self.needs_staging() {
             // SAFETY: the contract of `gather` or `scatter`.
             moves.for_each(|(from, to, len)| unsafe { copy(from, to, len) });
             return Ok(());
-        };
-        let moves: Vec<_> = moves
-            .filter(|&(_, _, len)| len > 0)
-            .map(|(from, to, len)| Move {
-                from: from.expose_provenance(),
-                to: to.expose_provenance(),
-                len,
-            })
-            .collect();
+        }
+        let moves = moves.filter(|&(_, _, len)| len > 0).map(|(from, to, len)| Move {
+            from: from.expose_provenance(),
+            to: to.expose_provenance(),
+            len,
+        });
         // SAFETY: the contract of `gather` or `scatter`.
-        unsafe { device.copy(&moves) }
+        unsafe {
+            match &self.memory.device {
+                Some(device) => device.copy(&moves.collect::<Vec<_>>()),
+                None => checked_copy::copy(moves, side),
+            }
+        }
+    }
+
+    /// Whether links must not be given its addresses, as the CPU cannot safely touch them.
+    #[inline]
+    pub fn needs_staging(&self) -> bool {
+        self.memory.device.is_some() || self.is_file_backed
     }
 
     /// Whether an atomic's word is in range and aligned.
@@ -212,6 +228,9 @@ impl RegionCore {
     /// # Safety
     /// [`Self::holds_word`] holds, and the memory is alive, and writable if the atomic writes.
     pub unsafe fn apply(&self, offset: u64, atomic: Atomic) -> transport::Result<u64> {
+        if self.is_file_backed {
+            checked_copy::probe_word(self.at(offset).expose_provenance(), atomic.writes())?;
+        }
         if self.memory.device.is_none() {
             // SAFETY: the caller's contract.
             return Ok(unsafe { atomic.apply(self.at(offset)) });

@@ -13,6 +13,11 @@ pub fn secret_name() -> Result<String> {
     Ok(format!("{SECRET_PREFIX}{:032x}", u128::from_le_bytes(crate::random()?)))
 }
 
+/// The whole that a name is part of.
+pub(crate) fn base_of(name: &str) -> Option<&str> {
+    name.rsplit_once('#').map(|(base, _)| base)
+}
+
 /// The secret that a name starts with, if it has one.
 pub(crate) fn secret_of(name: &str) -> Option<&str> {
     let digits = name.strip_prefix(SECRET_PREFIX)?.get(..SECRET_DIGITS)?;

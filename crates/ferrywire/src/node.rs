@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrywire_transport::Memory;
 use ferrywire_transport::os::fork;
 use ferrywire_transport::os::sync::{lock, write};
 
 use crate::addresses::Addresses;
+use crate::allocations::Allocations;
 use crate::budget::Budget;
 use crate::connection::warn_of_dropped;
 use crate::directory::Directory;
 use crate::driver::Driver;
 use crate::errands::Errands;
 use crate::inbox::Inbox;
-use crate::loans::Loans;
-use crate::memory::{Keeper, RegionCore};
+use crate::loans::{Loans, Scope};
+use crate::memory::RegionCore;
 use crate::providers::Providers;
 use crate::reactor::Mailbox;
 use crate::settings::Config;
@@ -65,6 +65,7 @@ pub(crate) struct Node {
     pub inbox: Inbox,
     pub queued: Arc<Budget>,
     pub unmatched: Arc<Budget>,
+    pub allocations: Allocations,
     pub loans: Loans,
     pub mailbox: Mailbox,
     providers: Mutex<Arc<Providers>>,
@@ -100,6 +101,7 @@ impl Node {
             inbox: Inbox::default(),
             queued: Budget::new(QUEUED_LIMIT),
             unmatched: Budget::new(UNMATCHED_LIMIT),
+            allocations: Allocations::default(),
             loans: Loans::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
@@ -192,8 +194,9 @@ impl Node {
         Ok(())
     }
 
-    pub fn publish(&self, name: &str, memory: Memory, keeper: Keeper) -> Result<Arc<RegionCore>> {
-        let region = Arc::new(RegionCore::new(self.next_id(), name, memory, keeper));
+    pub fn publish(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
+        let region = Arc::new(region);
+        let name = &region.name;
         let registrations = self.providers().register(name, &region.memory)?;
         region.distances.get_or_init(|| {
             registrations.iter().map(|one| Some(one.as_ref()?.distances())).collect()
@@ -209,6 +212,11 @@ impl Node {
         lock(&self.regions).find(name).cloned()
     }
 
+    /// Whether a peer that has found this region may be given its memory to map.
+    pub fn may_lend(&self, region: &RegionCore) -> bool {
+        self.allocations.may_lend(region, &lock(&self.regions))
+    }
+
     /// Up to `count` names that sort after `after`.
     pub fn region_names(&self, after: &str, count: usize) -> Vec<String> {
         lock(&self.regions).after(after).take(count).map(|region| region.name.clone()).collect()
@@ -217,7 +225,7 @@ impl Node {
     /// Each step may be repeated, so a second caller also returns only once the region is quiet.
     pub fn close_region(&self, region: &Arc<RegionCore>) -> Result<()> {
         self.withdraw(region);
-        self.loans.recall(|loan| loan.region == region.id)
+        self.loans.recall(Scope::Region(region.id))
     }
 
     fn withdraw(&self, region: &Arc<RegionCore>) {

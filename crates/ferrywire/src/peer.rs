@@ -10,6 +10,7 @@ use ferrywire_transport::shm::Window;
 use crate::batch::{Batch, measure};
 use crate::connection::{Connection, EAGER, Follow, Job, Payload, Ticket};
 use crate::driver::{Driver, Effort};
+use crate::loans::Scope;
 use crate::mapped::{Interruption, STEP_BYTES, copy_blocks};
 use crate::memory::{RegionCore, try_copy};
 use crate::remote::RemoteCore;
@@ -263,7 +264,7 @@ impl Peer {
         let why = Error::closed(format!("the connection to peer {} is closed", identity.address));
         self.driver.with(|connection| connection.close(why));
         nap_until(Duration::MAX, || !self.driver.with(|connection| connection.is_copying()));
-        node.loans.recall(|loan| loan.connection == identity.id)
+        node.loans.recall(Scope::Connection(identity.id))
     }
 
     #[inline]

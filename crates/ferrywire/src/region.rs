@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ferrywire_transport::os::address_space::{self, Traits};
 use ferrywire_transport::shm::Entered;
 use ferrywire_transport::{DeviceMemory, Memory, gpu};
 
@@ -53,7 +54,9 @@ impl RawMemory {
         self
     }
 
-    pub(crate) fn locate(self) -> Result<(Memory, Keeper)> {
+    /// Finds out what the memory really is. Its owner may not know: a tensor over a read-only
+    /// mapping looks like any other.
+    pub(crate) fn locate(self, id: u64, name: &str) -> Result<RegionCore> {
         let Self { mut memory, keeper } = self;
         let (address, len) = (memory.address, memory.len);
         if (address == 0 && len > 0) || !fits(address as u64, len, u64::MAX) {
@@ -63,8 +66,26 @@ impl RawMemory {
             memory.device = gpu::locate(address, len)
                 .map_err(|cause| Error::system("cannot tell whose memory this is", cause))?;
         }
-        Ok((memory, keeper))
+        let mut is_file_backed = false;
+        if memory.device.is_none() {
+            let traits = inspect_host_memory(address, len)?;
+            memory.locally_writable &= traits.is_writable;
+            is_file_backed = traits.is_file_backed;
+        }
+        Ok(RegionCore { is_file_backed, ..RegionCore::new(id, name, memory, keeper) })
     }
+}
+
+/// Says what a range of host memory is. It is an error if some of it cannot even be read.
+pub fn inspect_host_memory(address: usize, len: u64) -> Result<Traits> {
+    let traits = address_space::inspect(address, len)
+        .map_err(|cause| Error::system("cannot read this process's mappings", cause))?;
+    traits.ok_or_else(|| {
+        Error::invalid(format!(
+            "the {len} bytes at {address:#x} are not all readable memory of this process, and no \
+             GPU driver knows them"
+        ))
+    })
 }
 
 /// Memory that transfers start from or land in, and that peers find by name.

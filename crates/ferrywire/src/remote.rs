@@ -54,7 +54,7 @@ impl RemoteCore {
     /// Applies a checked atomic through the mapping, if there is an open one of host memory.
     #[inline]
     pub fn apply_mapped(&self, offset: u64, atomic: Atomic) -> Option<u64> {
-        let window = self.window.as_ref().filter(|window| window.device().is_none())?;
+        let window = self.window.as_ref().filter(|window| !window.is_on_device())?;
         let word = window.address().wrapping_add(offset as usize);
         let _inside = window.gate().enter()?;
         let is_aligned = word.addr() & (usize::from(atomic.width) - 1) == 0;

@@ -168,7 +168,8 @@ pub trait Link: Send {
     fn discard_on_drop(&mut self) {}
 
     /// Lets the peer map `memory`, where this link and that memory allow it. The ticket travels
-    /// to the peer's [`Link::map`].
+    /// to the peer's [`Link::map`]. The peer can then reach the whole of the memory's segment, with
+    /// that segment's rights.
     fn share(&mut self, _memory: &Memory) -> Result<Option<(Vec<u8>, Grant)>> {
         Ok(None)
     }

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use crate::Result;
+use crate::os::Pages;
 use crate::shm::Segment;
 
 /// A region's memory. The engine keeps it valid while any registration of it lives.
@@ -15,7 +16,7 @@ pub struct Memory {
     pub writable: bool,
     /// Whether this process may: false for a read-only mapping.
     pub locally_writable: bool,
-    /// Set when the engine allocated it, so that a same-host peer can map it.
+    /// Set when it lies in memory that the engine allocated, so that a same-host peer can map it.
     pub segment: Option<Arc<Segment>>,
     /// Set when it is on a GPU, where the CPU must not touch it.
     pub device: Option<Arc<dyn DeviceMemory>>,
@@ -38,9 +39,15 @@ pub enum DeviceRoute<'a> {
     PeerMemory,
 }
 
-/// Pinned host memory through which GPU memory reaches a stream.
+/// Host memory through which a region reaches a stream. It is pinned if the region is on a GPU.
 pub trait Staging: Send {
     fn address(&self) -> *mut u8;
+}
+
+impl Staging for Pages {
+    fn address(&self) -> *mut u8 {
+        self.span().address
+    }
 }
 
 /// A range of one GPU's memory.

@@ -17,21 +17,24 @@ pub struct Stall {
 
 impl Connection {
     pub(super) fn watch_for_stall(&mut self, elapsed: Duration) {
-        let ended = self.operations.ended();
-        let is_moving = self.operations.running() == 0
-            || ended != self.stall.ended
+        let is_stalled = self.operations.running() > 0 && !self.is_moving();
+        let lasted = if is_stalled { self.stall.lasted + elapsed } else { Duration::ZERO };
+        self.stall = Stall { ended: self.operations.ended(), lasted };
+    }
+
+    fn is_moving(&self) -> bool {
+        self.operations.ended() != self.stall.ended
             || !self.schedule.is_idle()
             || self.ordered.awaits_answer()
             || self.rails.iter().any(|rail| rail.chunks().next().is_some())
-            || self.driver.upgrade().is_some_and(|driver| driver.has_copies());
-        let lasted = if is_moving { Duration::ZERO } else { self.stall.lasted + elapsed };
-        self.stall = Stall { ended, lasted };
+            || self.driver.upgrade().is_some_and(|driver| driver.has_copies())
     }
 
     /// Whether this side's transfers, or those that use one region, are worth waiting for. They
     /// are not once they have all waited `timeout` for a reader or a receive.
     pub fn is_draining(&mut self, region: Option<u64>) -> bool {
-        if self.operations.running() == 0 || self.stall.lasted >= self.node.config.timeout {
+        let has_stalled = self.stall.lasted >= self.node.config.timeout && !self.is_moving();
+        if self.operations.running() == 0 || has_stalled {
             return false;
         }
         let Some(region) = region else { return true };

@@ -5,6 +5,7 @@ use super::control::{self, Goodbye};
 use super::operation::Role;
 use super::ordered::remembered;
 use super::wire::{Header, Kind};
+use crate::loans::Scope;
 use crate::{Error, ErrorKind};
 
 impl Connection {
@@ -86,13 +87,14 @@ impl Connection {
             return;
         }
         self.ended = Some(why.clone());
-        self.node.loans.revoke(|loan| loan.connection == self.identity.id);
+        self.node.loans.revoke(Scope::Connection(self.identity.id));
         for rail in std::mem::take(&mut self.rails).into_iter().filter(|rail| rail.is_up) {
             self.record_down(&rail, 0);
         }
         self.failover.records.values_mut().for_each(|record| record.up = false);
         self.forget_unfenced();
-        self.regions.end();
+        let windows = self.regions.end();
+        self.effects().closed_windows.extend(windows);
         self.messages.end();
         (self.ordered, self.schedule) = Default::default();
         (self.provider, self.dialler, self.has_faults) = (None, None, false);

@@ -124,7 +124,7 @@ impl Intake {
                 self.spans.set([stage.span(total)].into_iter());
                 Ok(Landing::Stage(region, stage, pieces.collect()))
             }
-            Err(cause) => Err(device_refusal(&cause)),
+            Err(cause) => Err(copy_refusal(&cause)),
         });
         let (total, landing) = (total as usize, landing.unwrap_or_else(Landing::Nowhere));
         self.bulk = Some(Bulk { purpose, total, left: total, landing });
@@ -154,7 +154,7 @@ impl Intake {
                 // SAFETY: the contract of `expect`, and the stage is full.
                 let copied = unsafe { region.scatter(pieces.into_iter(), from) };
                 self.stages.give_back(stage);
-                copied.map_err(|cause| device_refusal(&cause))
+                copied.map_err(|cause| copy_refusal(&cause))
             }
         };
         Some((bulk.purpose, landed))
@@ -187,7 +187,7 @@ impl Intake {
 }
 
 /// The wire carries no words, so the cause is logged where it arose.
-pub fn device_refusal(cause: &transport::Error) -> Refusal {
-    tracing::error!("a GPU copy failed: {cause}");
-    Refusal::Device
+pub fn copy_refusal(cause: &transport::Error) -> Refusal {
+    tracing::error!("a region cannot be copied: {cause}");
+    Refusal::CopyFailed
 }

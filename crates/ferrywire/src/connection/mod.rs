@@ -40,6 +40,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 pub use draining::warn_of_dropped;
+use ferrywire_transport::shm::Window;
 use ferrywire_transport::{Link, Sleep};
 pub use messages::{EAGER, Payload};
 pub use operation::{Follow, OperationId, Ticket};
@@ -66,6 +67,8 @@ pub struct Effects {
     pub copies: Vec<Arc<CopyJob>>,
     /// Sockets to dial, each with its rail's id and, if it is urgent, the time to reach the host.
     pub dials: Vec<(u32, SocketAddr, Option<std::time::Duration>)>,
+    /// Mappings of the peer's memory that it has taken back, or that have lost their peer.
+    pub closed_windows: Vec<Arc<Window>>,
     pub errands: Vec<linking::Errand>,
     pub established: Option<&'static str>,
     pub ended: Option<Error>,

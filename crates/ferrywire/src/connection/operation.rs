@@ -341,9 +341,11 @@ impl Connection {
             Refusal::ReadOnly => {
                 (ErrorKind::AccessDenied, format!("peer {peer} does not let {region} be written"))
             }
-            Refusal::Device => (
+            Refusal::CopyFailed => (
                 ErrorKind::System,
-                format!("a GPU copy failed at peer {peer}; its log has the cause"),
+                format!(
+                    "peer {peer} cannot copy {region}: its GPU or its mapped file has failed, and its log has the cause"
+                ),
             ),
         };
         Error::new(kind, message)

@@ -6,7 +6,7 @@ use ferrywire_transport::{self as transport, Direction, Slices};
 
 use super::Connection;
 use super::control::Control;
-use super::intake::{Purpose, device_refusal};
+use super::intake::{Purpose, copy_refusal};
 use super::ordered::{Lane, charge};
 use super::rail::{Chunk, MAX_WINDOW, Request};
 use super::wire::{
@@ -270,8 +270,7 @@ impl Connection {
         }
         let landed = local.and_then(|local| {
             // SAFETY: as above, and `inline` is as long as the pieces.
-            unsafe { local.scatter(pieces, inline.as_ptr()) }
-                .map_err(|cause| device_refusal(&cause))
+            unsafe { local.scatter(pieces, inline.as_ptr()) }.map_err(|cause| copy_refusal(&cause))
         });
         self.read_ended(index, landed);
         Ok(())
@@ -283,7 +282,7 @@ impl Connection {
             Some(local) if refusal == Refusal::Closed => local.closed_error(),
             _ => Error::system(
                 "cannot write the local region",
-                "a GPU copy failed; the log has the cause",
+                "its GPU or its mapped file has failed, and the log has the cause",
             ),
         });
         self.chunk_ended(index, chunk, failure);
@@ -329,7 +328,7 @@ impl Connection {
         let written = self.admit(&table, true).and_then(|region| {
             // SAFETY: `admit` checked the range and the right, and the payload is as long.
             unsafe { region.scatter(table.pieces(), payload.as_ptr()) }
-                .map_err(|cause| device_refusal(&cause))
+                .map_err(|cause| copy_refusal(&cause))
         });
         self.counters.bytes_served += if written.is_ok() { table.total } else { 0 };
         Ok(written.map(|()| 0))
@@ -342,7 +341,7 @@ impl Connection {
                 (rail.outbox.begin(Header::new(Kind::Data)), (table.count(), table.total));
             // SAFETY: `admit` checked the range.
             unsafe { draft.finish_with(&region, table.pieces(), size, rail.can.copy_below) }
-                .map_err(|cause| device_refusal(&cause))
+                .map_err(|cause| copy_refusal(&cause))
         });
         match sent {
             Ok(()) => self.counters.bytes_served += table.total,
@@ -376,7 +375,7 @@ impl Connection {
             return Err(Refusal::OutOfRange);
         }
         // SAFETY: the range, the alignment and the right are checked.
-        unsafe { region.apply(offset, atomic) }.map_err(|cause| device_refusal(&cause))
+        unsafe { region.apply(offset, atomic) }.map_err(|cause| copy_refusal(&cause))
     }
 
     /// `written` is the verdict on the data in the same frame, if there was any.

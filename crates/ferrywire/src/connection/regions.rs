@@ -48,9 +48,11 @@ impl Regions {
         self.keyed.remove(&id);
     }
 
-    pub fn end(&mut self) {
+    /// Gives the mappings to release.
+    pub fn end(&mut self) -> Vec<Arc<Window>> {
         self.remote.values().for_each(|remote| remote.closed.store(true, Release));
-        *self = Self::default();
+        let remote = std::mem::take(self).remote;
+        remote.values().filter_map(|remote| remote.window.clone()).collect()
     }
 }
 
@@ -82,16 +84,16 @@ impl Connection {
     }
 
     /// Lets a same-host peer map a region. Without a mapping, transfers take the stream.
-    fn lend(&mut self, region: &RegionCore) -> Option<(u32, Vec<u8>)> {
-        let selected = self.selected.filter(|_| !region.name.is_empty())?;
+    fn lend(&mut self, region: &Arc<RegionCore>) -> Option<(u32, Vec<u8>)> {
+        let selected =
+            self.selected.filter(|_| !region.name.is_empty() && self.node.may_lend(region))?;
         let rail = self.rails.iter_mut().find(|rail| rail.works() && rail.transport == selected)?;
         let shared = rail.link.share(&region.memory).inspect_err(|cause| {
             tracing::warn!("the region {:?} cannot be mapped by peers: {cause}", region.name);
         });
         let (ticket, grant) = shared.ok()??;
         self.node.loans.add(Loan {
-            region: region.id,
-            region_name: region.name.clone(),
+            region: region.clone(),
             connection: self.identity.id,
             peer_address: self.identity.address.clone(),
             grant,
@@ -135,6 +137,9 @@ impl Connection {
         let Some(remote) = self.regions.remote.remove(&id) else { return };
         self.regions.described -= remote.description.weight();
         remote.closed.store(true, Release);
+        if let Some(window) = &remote.window {
+            self.effects().closed_windows.push(window.clone());
+        }
         if remote.description.name.is_empty() {
             return;
         }

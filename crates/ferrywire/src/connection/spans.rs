@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferrywire_transport::os::Pages;
 use ferrywire_transport::{self as transport, Span, Staging};
 
 use crate::memory::RegionCore;
@@ -47,10 +48,11 @@ impl Spans {
     }
 }
 
-/// Pinned memory that stands in for a GPU region on a stream.
+/// Memory that stands in, on a stream, for a region that the CPU must not touch.
 pub struct Stage {
     buffer: Box<dyn Staging>,
     capacity: usize,
+    is_pinned: bool,
 }
 
 impl Stage {
@@ -68,12 +70,23 @@ impl Stages {
 
     /// A stage of at least `len` bytes, if the region needs one.
     pub fn take(&mut self, region: &Arc<RegionCore>, len: u64) -> transport::Result<Option<Stage>> {
-        let Some(device) = &region.memory.device else { return Ok(None) };
-        if let Some(index) = self.0.iter().position(|stage| stage.capacity as u64 >= len) {
+        if !region.needs_staging() {
+            return Ok(None);
+        }
+        let is_pinned = region.memory.device.is_some();
+        let fits = |stage: &Stage| stage.capacity as u64 >= len && stage.is_pinned >= is_pinned;
+        if let Some(index) = self.0.iter().rposition(fits) {
             return Ok(Some(self.0.swap_remove(index)));
         }
+        // Only the pages that are used take memory, unless they are pinned.
         let capacity = (len as usize).next_power_of_two().max(256 << 10);
-        Ok(Some(Stage { buffer: device.staging(capacity)?, capacity }))
+        let buffer = match &region.memory.device {
+            Some(device) => device.staging(capacity)?,
+            None => Box::new(
+                Pages::new(capacity).map_err(|cause| transport::Error::os("staging", cause))?,
+            ),
+        };
+        Ok(Some(Stage { buffer, capacity, is_pinned }))
     }
 
     pub fn give_back(&mut self, stage: Stage) {

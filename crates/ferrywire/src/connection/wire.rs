@@ -63,7 +63,7 @@ pub enum Refusal {
     Closed = 1,
     OutOfRange = 2,
     ReadOnly = 3,
-    Device = 4,
+    CopyFailed = 4,
 }
 
 impl Refusal {
@@ -71,7 +71,7 @@ impl Refusal {
     pub const INBOX_FULL: Self = Self::OutOfRange;
 
     pub fn from_byte(byte: u8) -> Option<Self> {
-        let all = [Self::Closed, Self::OutOfRange, Self::ReadOnly, Self::Device];
+        let all = [Self::Closed, Self::OutOfRange, Self::ReadOnly, Self::CopyFailed];
         all.get(usize::from(byte).wrapping_sub(1)).copied()
     }
 }

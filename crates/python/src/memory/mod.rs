@@ -1,7 +1,6 @@
 //! Finds the memory of a caller's object, and keeps it alive and in place.
 
 pub mod dlpack;
-mod mappings;
 
 use std::sync::Arc;
 
@@ -80,8 +79,8 @@ impl Pinned {
     /// Memory that the caller keeps valid, as the drop-ins' callers do.
     pub fn at_address(py: Python<'_>, address: usize, len: u64) -> PyResult<Self> {
         let device = locate(py, address, len)?;
-        let writable =
-            device.is_some() || waiting::detached(py, || mappings::is_writable(address, len))?;
+        let writable = device.is_some()
+            || waiting::detached(py, || ferrywire::inspect_host_memory(address, len))?.is_writable;
         Ok(Self { address, len, shape: vec![len], read_only: !writable, device, owner: None })
     }
 

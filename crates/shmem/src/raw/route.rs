@@ -67,9 +67,10 @@ impl Pe {
         })?;
         if place.segment == HEAP
             && let Some(window) = region.window().filter(|w| w.len() >= self.heap_len as u64)
+            && let Some(address) = window.keep()
         {
             // `region` keeps the window mapped for as long as `self` lives.
-            self.heaps[rank].store(window.address(), Ordering::Release);
+            self.heaps[rank].store(address, Ordering::Release);
         }
         Ok(Remote { peer, region, offset: place.offset as u64 })
     }

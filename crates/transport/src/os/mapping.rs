@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
@@ -23,7 +24,7 @@ const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 /// Pages are reserved this many bytes at a time, as a signal undoes a whole call.
 const RESERVE_STEP: usize = 8 * HUGE_PAGE;
 
-/// A shared mapping of a whole memory file.
+/// A shared mapping of a memory file.
 pub struct Mapping {
     address: *mut u8,
     len: usize,
@@ -59,7 +60,7 @@ impl Mapping {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             let file = Fd::open(|| Ok(fs::memfd_create(name, flags)?))?;
             fs::ftruncate(&file, size as u64)?;
-            let mapping = Self::map(&file, size, true)?;
+            let mapping = Self::map(&file, 0, size, true)?;
             fill(&mapping, &file)?;
             let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
             seals.set(SealFlags::FUTURE_WRITE, !others_may_write);
@@ -75,6 +76,16 @@ impl Mapping {
 
     /// Maps a file from another process, once sure that no access to it can fault.
     pub fn adopt(file: &Fd, len: u64, writable: bool) -> Result<Self> {
+        Ok(Self::adopt_part(file, len, 0..len, writable)?.0)
+    }
+
+    /// As [`adopt`](Self::adopt), for part of a file of `len` bytes. Also gives the part's address.
+    pub fn adopt_part(
+        file: &Fd,
+        len: u64,
+        part: Range<u64>,
+        writable: bool,
+    ) -> Result<(Self, *mut u8)> {
         let seals = fs::fcntl_get_seals(file).unwrap_or(SealFlags::empty());
         // Huge-page files take seals too, but fault when their pool is empty.
         let is_plain = fs::fstatfs(file).is_ok_and(|about| about.f_type == TMPFS_MAGIC);
@@ -82,16 +93,21 @@ impl Mapping {
             return Err(Error::failed("the peer's shared memory is not sealed against resizing"));
         }
         let found = fs::fstat(file).map_err(|cause| Error::os("fstat", cause))?.st_size;
-        match whole_pages(len) {
-            Some(size) if size as u64 == found as u64 => Self::map(file, size, writable)
-                .map_err(|cause| Error::os("cannot map the peer's shared memory", cause)),
-            _ => Err(Error::failed(format!(
+        let size = whole_pages(len).filter(|&size| size as u64 == found as u64);
+        let first = part.start - part.start % HUGE_PAGE as u64;
+        let fits = size.is_some() && part.start <= part.end && part.end <= len;
+        let Some(size) = fits.then(|| whole_pages(part.end - first)).flatten() else {
+            return Err(Error::failed(format!(
                 "the peer's shared memory has {found} bytes where {len} were announced"
-            ))),
-        }
+            )));
+        };
+        let mapping = Self::map(file, first, size, writable)
+            .map_err(|cause| Error::os("cannot map the peer's shared memory", cause))?;
+        let address = mapping.address.wrapping_add((part.start - first) as usize);
+        Ok((mapping, address))
     }
 
-    fn map(file: &Fd, len: usize, writable: bool) -> rustix::io::Result<Self> {
+    fn map(file: &Fd, offset: u64, len: usize, writable: bool) -> rustix::io::Result<Self> {
         let mut rights = ProtFlags::READ;
         rights.set(ProtFlags::WRITE, writable);
         // Huge pages need an aligned address, which is cut from a larger reservation.
@@ -108,7 +124,7 @@ impl Mapping {
                 }
             }
             let mapping = Self { address: address.cast(), len, only_in: None };
-            mm::mmap(address, len, rights, MapFlags::SHARED | MapFlags::FIXED, file, 0)?;
+            mm::mmap(address, len, rights, MapFlags::SHARED | MapFlags::FIXED, file, offset)?;
             Ok(mapping)
         }
     }
@@ -150,6 +166,14 @@ impl Mapping {
     /// Keeps one touch from making the whole file resident.
     pub fn avoid_huge_pages(&self) {
         self.advise(Advice::LinuxNoHugepage);
+    }
+
+    /// Lets go of the file. The addresses stay valid, and hold zeros.
+    pub fn detach(&self) {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the range is this mapping, to which no reference is ever made.
+        let _ = unsafe { mm::mmap_anonymous(self.address.cast(), self.len, rights, flags) };
     }
 
     /// Keeps the mapping out of forked children.

@@ -1,5 +1,7 @@
 //! What providers and the engine need of the operating system.
 
+pub mod address_space;
+pub mod checked_copy;
 pub mod copy;
 mod fd;
 pub mod fork;

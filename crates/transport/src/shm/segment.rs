@@ -9,7 +9,7 @@ pub struct Segment {
     mapping: Mapping,
     pub(super) file: Fd,
     pub(super) len: u64,
-    pub(super) peers_may_write: bool,
+    peers_may_write: bool,
 }
 
 impl Segment {
@@ -22,5 +22,15 @@ impl Segment {
     #[inline]
     pub fn address(&self) -> *mut u8 {
         self.mapping.address()
+    }
+
+    /// The addresses of the bytes that were asked for.
+    pub fn range(&self) -> std::ops::Range<usize> {
+        let start = self.address().addr();
+        start..start + self.len as usize
+    }
+
+    pub fn peers_may_write(&self) -> bool {
+        self.peers_may_write
     }
 }

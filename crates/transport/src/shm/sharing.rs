@@ -28,8 +28,18 @@ struct Ticket {
     label: Label,
     len: u64,
     writable: bool,
-    /// The IPC handle of GPU memory.
-    device: Option<Vec<u8>>,
+    source: Source,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Source {
+    File,
+    /// An IPC handle.
+    Device(Vec<u8>),
+    PartOfFile {
+        offset: u64,
+        file_len: u64,
+    },
 }
 
 pub struct Sharing {
@@ -56,22 +66,23 @@ impl Sharing {
     }
 
     fn try_share(&mut self, memory: &Memory) -> Result<Option<(Vec<u8>, Grant)>> {
-        let (file, device) = match (&memory.segment, &memory.device) {
+        let (file, source) = match (&memory.segment, &memory.device) {
             // An IPC handle cannot be made read-only.
-            (_, Some(device)) if memory.writable => (None, Some(device.export()?)),
-            // A file gives all of itself, with the rights that it was sealed with.
-            (Some(segment), None)
-                if (segment.address() as usize, segment.len, segment.peers_may_write)
-                    == (memory.address, memory.len, memory.writable) =>
-            {
-                (Some(segment.file.as_fd()), None)
+            (_, Some(device)) if memory.writable => (None, Source::Device(device.export()?)),
+            (Some(segment), None) if memory.writable <= segment.peers_may_write() => {
+                let offset = (memory.address - segment.range().start) as u64;
+                let source = match memory.len == segment.len {
+                    true => Source::File,
+                    false => Source::PartOfFile { offset, file_len: segment.len },
+                };
+                (Some(segment.file.as_fd()), source)
             }
             _ => return Ok(None),
         };
         let (gate, gate_file) = SharedGate::create()?;
         self.shared += 1;
         let label = self.shared.to_le_bytes();
-        let ticket = Ticket { label, len: memory.len, writable: memory.writable, device };
+        let ticket = Ticket { label, len: memory.len, writable: memory.writable, source };
         let ticket =
             postcard::to_stdvec(&ticket).map_err(|cause| Error::failed(cause.to_string()))?;
         let files: Vec<_> = [gate_file.as_fd()].into_iter().chain(file).collect();
@@ -82,19 +93,22 @@ impl Sharing {
 
     pub fn map(&mut self, ticket: &[u8]) -> Result<Window> {
         let malformed = || Error::failed("the peer's ticket for shared memory is malformed");
-        let Ticket { label, len, writable, device } =
+        let Ticket { label, len, writable, source } =
             postcard::from_bytes(ticket).map_err(|_| malformed())?;
         let files = self.claim(label)?;
         let gate = Arc::new(SharedGate::adopt(files.first().ok_or_else(malformed)?)?);
-        let (address, backing) = match (device, files.get(1)) {
-            (Some(handle), None) => {
+        let adopt = |file, file_len, offset: u64| -> Result<_> {
+            let part = offset..offset.saturating_add(len);
+            let (mapping, address) = Mapping::adopt_part(file, file_len, part, writable)?;
+            Ok((address as usize, Backing::Host(mapping)))
+        };
+        let (address, backing) = match (source, files.get(1)) {
+            (Source::Device(handle), None) => {
                 let (address, device) = gpu::import(&handle, len)?;
-                (address, Backing::Device(device))
+                (address, Backing::Device(Some(device).into()))
             }
-            (None, Some(file)) => {
-                let mapping = Mapping::adopt(file, len, writable)?;
-                (mapping.address() as usize, Backing::Host(mapping))
-            }
+            (Source::File, Some(file)) => adopt(file, len, 0)?,
+            (Source::PartOfFile { offset, file_len }, Some(file)) => adopt(file, file_len, offset)?,
             _ => return Err(malformed()),
         };
         if self.mapped.len() == self.mapped.capacity() {
@@ -102,7 +116,7 @@ impl Sharing {
             self.mapped.reserve(self.mapped.len());
         }
         self.mapped.push(Arc::downgrade(&gate));
-        Ok(Window { address, len, writable, backing, gate })
+        Ok(Window { address, len, writable, backing, gate, is_kept: false.into() })
     }
 
     /// The files that were sent ahead of a ticket.

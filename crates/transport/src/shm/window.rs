@@ -1,11 +1,12 @@
 //! A region mapped by a peer: the peer's [`Window`] and the owner's [`Grant`].
 
-use std::sync::atomic::{Ordering, fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Gate;
 use super::socket::{self, Farewell};
 use crate::os::mapping::Mapping;
+use crate::os::sync::lock;
 use crate::os::{Fd, copy};
 use crate::{DeviceMemory, Move, Result};
 
@@ -40,7 +41,8 @@ impl SharedGate {
 
 pub(super) enum Backing {
     Host(Mapping),
-    Device(Arc<dyn DeviceMemory>),
+    /// Emptied when the window is released.
+    Device(Mutex<Option<Arc<dyn DeviceMemory>>>),
 }
 
 /// A peer's region in this process's address space. Touch it only from inside its gate.
@@ -50,6 +52,7 @@ pub struct Window {
     pub(super) writable: bool,
     pub(super) backing: Backing,
     pub(super) gate: Arc<SharedGate>,
+    pub(super) is_kept: AtomicBool,
 }
 
 impl Window {
@@ -72,13 +75,41 @@ impl Window {
         self.writable
     }
 
-    /// Set when the memory is on a GPU, where the CPU must not touch it.
+    /// Whether the memory is on a GPU, where the CPU must not touch it.
     #[inline]
-    pub fn device(&self) -> Option<&Arc<dyn DeviceMemory>> {
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.backing, Backing::Device(_))
+    }
+
+    /// That GPU's memory, until the window is released.
+    pub fn device(&self) -> Option<Arc<dyn DeviceMemory>> {
         match &self.backing {
             Backing::Host(_) => None,
-            Backing::Device(device) => Some(device),
+            Backing::Device(device) => lock(device).clone(),
         }
+    }
+
+    /// The address, for one who touches the memory from outside the gate. The window is then never
+    /// released. `None` if it is closed already.
+    pub fn keep(&self) -> Option<*mut u8> {
+        let _inside = self.gate().enter()?;
+        self.is_kept.store(true, Ordering::Relaxed);
+        Some(self.address())
+    }
+
+    /// Closes the window and lets go of the peer's memory. False while a copier is still inside.
+    pub fn release(&self) -> bool {
+        self.gate().close();
+        if !self.gate().is_empty() {
+            return false;
+        }
+        match &self.backing {
+            _ if self.is_kept.load(Ordering::Relaxed) => {}
+            // The addresses stay valid, as the peer can write the gate and so open it again.
+            Backing::Host(mapping) => mapping.detach(),
+            Backing::Device(device) => drop(lock(device).take()),
+        }
+        true
     }
 
     #[inline]
@@ -88,7 +119,7 @@ impl Window {
 
     /// Fills the page tables, so that the first transfer is as fast as later ones.
     pub fn prefault(&self) {
-        if let Backing::Host(mapping) = &self.backing {
+        if let (Backing::Host(mapping), false) = (&self.backing, self.gate().is_closed()) {
             mapping.prefault();
         }
     }
@@ -122,7 +153,7 @@ impl Window {
     #[inline]
     fn locate(&self, offset: u64, len: usize) -> Option<*mut u8> {
         let fits = offset.checked_add(len as u64)? <= self.len;
-        (fits && self.device().is_none()).then(|| self.address().wrapping_add(offset as usize))
+        (fits && !self.is_on_device()).then(|| self.address().wrapping_add(offset as usize))
     }
 
     #[inline]

@@ -36,18 +36,19 @@ fn a_window_reaches_exactly_its_region_until_it_is_revoked() {
 }
 
 #[test]
-fn a_file_is_never_shared_with_more_rights_than_its_region_gives() {
+fn a_window_has_its_regions_range_and_rights() {
     let (mut owner, mut peer) = shm_pair();
     let (_grant, window) = share(&mut *owner, &mut *peer, &allocated(8, false));
     assert!(!put(&window, 0, &[1]) && get(&window, 0, 8).is_some());
-    let whole = allocated(8192, true);
-    for part in [
-        Memory { writable: false, ..whole.clone() },
-        Memory { len: 4096, ..whole.clone() },
-        Memory { segment: None, ..whole.clone() },
-    ] {
-        assert!(owner.share(&part).unwrap().is_none());
-    }
+    assert!(owner.share(&Memory { writable: true, ..allocated(8, false) }).unwrap().is_none());
+
+    let (whole, offset) = (allocated(5 << 20, true), (3 << 20) + 5);
+    let part = Memory { address: whole.address + offset as usize, len: 9, ..whole.clone() };
+    let (_grant, window) = share(&mut *owner, &mut *peer, &part);
+    assert!(put(&window, 0, &[7; 9]) && !put(&window, 9, &[7]));
+    let around = [offset - 1, offset, offset + 8, offset + 9].map(|at| byte(&whole, at));
+    assert_eq!(around, [0, 7, 7, 0]);
+    assert!(owner.share(&Memory { segment: None, ..whole }).unwrap().is_none());
 }
 
 #[test]

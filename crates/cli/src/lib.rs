@@ -1,5 +1,4 @@
-//! The `ferrywire` command, as a library so that the Python package can carry it too.
-//! Internal to ferrywire: no stable API.
+//! The `ferrywire` command. Internal to ferrywire: no stable API.
 
 pub mod bench;
 pub mod cc;
@@ -72,10 +71,7 @@ fn dispatch(command: Command) -> Result<Outcome, Failure> {
 /// Sends the engine's events to standard error: warnings, or what `FERRYWIRE_LOG` asks for.
 fn start_logging() -> Result<(), Failure> {
     let level = ferrywire::log_level()?.unwrap_or(LevelFilter::WARN);
-    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr);
-    // Its own complaint about a closed pipe would panic.
-    let logger = logger.with_target(false).log_internal_errors(false);
-    // Inside Python a subscriber may be in place already, and then stays.
-    let _ = logger.try_init();
+    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(|| output::Log);
+    logger.with_target(false).init();
     Ok(())
 }

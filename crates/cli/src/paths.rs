@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
         let path = part.locate().inspect_err(|cause| output::note(format_args!("{name}: {cause}")));
         let path = path.ok().map(|path| path.display().to_string());
         match &path {
-            Some(path) if !args.json && args.part.is_some() => output::line(path)?,
+            Some(path) if !args.json && args.part.is_some() => output::verbatim(path)?,
             Some(path) if !args.json => output::line(format_args!("{name:<14} {path}"))?,
             _ => {}
         }

@@ -22,6 +22,24 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
     bare.split(',').map(unquote).filter(|item| !item.is_empty())
 }
 
+/// `text` with whatever could move a cursor, start a line or reorder one written as an escape.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match is_unprintable(character) {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Control characters, Unicode's line separators, and the marks that set the direction of text.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 pub fn flag(text: &str) -> Option<bool> {
     match unquote(text).to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Some(true),

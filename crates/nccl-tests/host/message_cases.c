@@ -16,7 +16,13 @@ static void flush(void *comm, const buffer *it, size_t at, int len) {
     if (request) OK(await_result(request, NULL));
 }
 
-static void receives_may_be_longer_or_shorter_than_their_sends(ring it) {
+/* NCCL's RDMA transport cuts a message to its receive. Its sockets refuse one that is longer. */
+static bool is_cut_short(void) {
+    const char *transport = getenv("FERRYWIRE_TRANSPORTS");
+    return strcmp(transport, "shm") && strcmp(transport, "tcp");
+}
+
+static void a_receive_may_be_longer_than_its_send_and_on_rdma_shorter(ring it) {
     const size_t pairs[][2] = {
         {1, 1},         {8, largest},           {EAGER, EAGER},       {EAGER, EAGER + 1},
         {9, 8},         {EAGER + 1, EAGER + 1}, {EAGER + 1, largest}, {largest - 3, largest - 3},
@@ -30,14 +36,39 @@ static void receives_may_be_longer_or_shorter_than_their_sends(ring it) {
         void *receive = post_recv(it.recv, &in, GUARD - 1, room, round % 2);
         int reported = await_length(post_send(it.send, &out, 1, sent, round % 2));
         CHECK(reported == (int)sent || reported == (int)landed);
-        EQUAL(await_length(receive), landed);
-        flush(it.recv, &in, GUARD - 1, landed);
-        CHECK(buffer_holds(&in, GUARD - 1, landed, round));
+        if (sent > room && !is_cut_short()) {
+            EQUAL(await_result(receive, NULL), INVALID_USAGE);
+            CHECK(warned("message truncated"));
+        } else {
+            EQUAL(await_length(receive), landed);
+            flush(it.recv, &in, GUARD - 1, landed);
+            CHECK(buffer_holds(&in, GUARD - 1, landed, round));
+        }
         CHECK(buffer_untouched(&in, 0, GUARD - 1));
         CHECK(buffer_untouched(&in, GUARD - 1 + landed, in.len - (GUARD - 1 + landed)));
     }
     net_buffer_free(it.send, &out);
     net_buffer_free(it.recv, &in);
+}
+
+static void a_long_message_fails_its_group_at_once(void) {
+    const size_t rooms[] = {8, EAGER + 1};
+    ring it = ring_open();
+    buffer out = net_buffer(it.send, 2 * EAGER), in = net_buffer(it.recv, 4 * EAGER);
+    for (int round = 0; round < COUNT(rooms); round++) {
+        void *data[] = {in.data, in.data + 2 * EAGER}, *mrs[] = {in.mr, in.mr}, *receive;
+        size_t sizes[] = {8, rooms[round]};
+        OK(net_irecv(it.recv, 2, data, sizes, (int[]){0, 1}, mrs, &receive));
+        OK(await_result(post_send(it.send, &out, 0, rooms[round] + 1, 1), NULL));
+        EQUAL(await_result(receive, NULL), INVALID_USAGE);
+        CHECK(warned("with tag 1"));
+        /* The group's other sender is not left waiting. */
+        EQUAL(await_length(post_send(it.send, &out, 0, 8, 0)), 8);
+    }
+    barrier();
+    net_buffer_free(it.send, &out);
+    net_buffer_free(it.recv, &in);
+    ring_close(it);
 }
 
 static void sends_may_all_be_posted_before_any_receive(ring it) {
@@ -190,8 +221,15 @@ static void wrong_buffers_are_refused_and_nothing_is_posted(ring it) {
     EQUAL(net_reg_mr(it.send, NULL, 8, PTR_HOST, &mr), INVALID_ARGUMENT);
     EQUAL(net_reg_mr(it.send, own.data, 8, 9, &mr), INVALID_ARGUMENT);
     /* RCCL passes -1 for a buffer of several segments. */
-    EQUAL(net_reg_dmabuf(it.send, own.data, 8, 0, -1, &mr), INVALID_ARGUMENT);
-    if (memory == HOST_MEMORY) EQUAL(net_reg_mr(it.send, own.data, 8, PTR_CUDA, &mr), INVALID_USAGE);
+    if (version != FLAGCX) EQUAL(net_reg_dmabuf(it.send, own.data, 8, 0, -1, &mr), INVALID_ARGUMENT);
+    if (memory == HOST_MEMORY) {
+        /* With no driver, FlagCX wants success and no handle, and then copies through the host. */
+        int result = version == FLAGCX ? SUCCESS : INVALID_USAGE;
+        mr = &mr;
+        EQUAL(net_reg_mr(it.send, own.data, 8, PTR_CUDA, &mr), result);
+        CHECK(!mr);
+        EQUAL(net_reg_dmabuf(it.send, own.data, 8, 0, STDIN_FILENO, &mr), result);
+    }
     if (memory == GPU_DMABUF) {
         uint64_t offset;
         int fd = buffer_export(&own, &offset);
@@ -227,7 +265,12 @@ static void a_service_thread_registers_beside_the_progress_thread(ring it) {
 static void messages_keep_to_the_contract(void) {
     OK(net_init());
     ring it = ring_open();
-    receives_may_be_longer_or_shorter_than_their_sends(it);
+    /* A receive that failed keeps its place, so this one has a connection to itself. */
+    ring own = ring_open();
+    a_receive_may_be_longer_than_its_send_and_on_rdma_shorter(own);
+    barrier();
+    ring_close(own);
+    if (!is_cut_short()) a_long_message_fails_its_group_at_once();
     sends_may_all_be_posted_before_any_receive(it);
     empty_messages_need_no_memory_handle(it);
     grouped_receives_match_by_tag_in_posting_order(it);

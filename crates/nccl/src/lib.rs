@@ -5,9 +5,7 @@
 //! communicators and registrations share, and which ends with the last of them.
 
 mod abi;
-mod config;
 mod connect;
-mod devices;
 mod domain;
 mod failure;
 mod handle;

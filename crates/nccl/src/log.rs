@@ -5,6 +5,7 @@ use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::sync::Mutex;
 
+use ferrywire_host::text::printable;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
@@ -74,8 +75,9 @@ impl Subscriber for Forwarder {
     fn event(&self, event: &Event<'_>) {
         let mut line = Line("NET/ferrywire:".to_owned());
         event.record(&mut line);
+        let line = printable(&line.0);
         let Some(logger) = lock(&SINK).logger else {
-            let _ = writeln!(std::io::stderr(), "{}", line.0);
+            let _ = writeln!(std::io::stderr(), "{line}");
             return;
         };
         let metadata = event.metadata();
@@ -83,8 +85,8 @@ impl Subscriber for Forwarder {
             Level::ERROR | Level::WARN => (WARN, !0),
             _ => (INFO, INIT_AND_NET),
         };
-        let c_text = |text: &str| CString::new(text.replace('\0', " ")).unwrap_or_default();
-        let (file, text) = (c_text(metadata.file().unwrap_or("")), c_text(&line.0));
+        let c_text = |text: &str| CString::new(text).unwrap_or_default();
+        let (file, text) = (c_text(metadata.file().unwrap_or("")), c_text(&line));
         let number = metadata.line().unwrap_or(0) as c_int;
         // SAFETY: the host passed this logger to `init`, and the format takes one string.
         unsafe { logger(level, subsystems, file.as_ptr(), number, c"%s".as_ptr(), text.as_ptr()) };

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrywire::Settings;
+use ferrywire_host::variables::Environment;
+use ferrywire_nccl_setup::{Device, Medium, Setup};
+use ferrywire_transport::gpu;
 
-use crate::config::Variables;
 use crate::connect::{Dial, ListenComm};
-use crate::devices::{self, Device, Medium};
 use crate::domain::Domain;
 use crate::failure::{Failure, Result};
 use crate::handle::Handle;
@@ -17,7 +18,7 @@ use crate::net::{Protocol, SendComm};
 
 /// One for each family of tables, so that hosts that share a process do not end each other's work.
 pub struct Plugin {
-    prefixes: &'static [&'static str],
+    environment: fn() -> Environment,
     state: Mutex<State>,
 }
 
@@ -29,14 +30,10 @@ pub struct Description {
     pub takes_dma_buf: bool,
 }
 
-struct Setup {
-    settings: Settings,
-    protocol: Option<Protocol>,
-    physical: Vec<Device>,
-}
-
 struct State {
     setup: Option<Setup>,
+    /// The protocol that the user insists on.
+    protocol: Option<Protocol>,
     /// The members of each virtual device.
     fused: Vec<Vec<usize>>,
     /// The virtual devices date from before the last `init`. A host that has reloaded the library
@@ -51,9 +48,10 @@ struct State {
 }
 
 impl Plugin {
-    pub const fn new(prefixes: &'static [&'static str]) -> Self {
+    pub const fn new(environment: fn() -> Environment) -> Self {
         let state = State {
             setup: None,
+ protocol: None,
             fused: Vec::new(),
             fused_are_old: false,
             contexts: 0,
@@ -61,7 +59,7 @@ impl Plugin {
             dials: BTreeMap::new(),
             last_dial: 0,
         };
-        Self { prefixes, state: Mutex::new(state) }
+        Self { environment, state: Mutex::new(state) }
     }
 
     /// Reads the variables and finds the devices, unless they are in use.
@@ -69,7 +67,7 @@ impl Plugin {
         let state = &mut *lock(&self.state);
         state.domains.retain(|_, domain| domain.strong_count() > 0);
         if state.contexts == 0 && state.domains.is_empty() {
-            state.set_up(self.prefixes)?;
+            state.set_up(&(self.environment)())?;
         }
         state.contexts += usize::from(will_finalize);
         Ok(())
@@ -92,12 +90,12 @@ impl Plugin {
 
     pub fn device_count(&self) -> Result<usize> {
         let state = lock(&self.state);
-        Ok(state.setup()?.physical.len() + if state.fused_are_old { 0 } else { state.fused.len() })
+        Ok(state.setup()?.devices.len() + if state.fused_are_old { 0 } else { state.fused.len() })
     }
 
     pub fn describe(&self, index: i32) -> Result<Description> {
         let state = lock(&self.state);
-        let (Setup { physical, settings, .. }, members) = (state.setup()?, state.members(index)?);
+        let (Setup { devices: physical, settings, .. }, members) = (state.setup()?, state.members(index)?);
         let mut device = physical[members[0]].clone();
         for other in members[1..].iter().map(|&member| &physical[member]) {
             device.name = format!("{}+{}", device.name, other.name);
@@ -105,14 +103,14 @@ impl Plugin {
             device.rail = device.rail.filter(|_| device.rail == other.rail);
             device.plane = device.plane.filter(|_| device.plane == other.plane);
         }
-        let (takes_gpu_memory, takes_dma_buf) = devices::gpu_support(&device, settings);
+        let (takes_gpu_memory, takes_dma_buf) = gpu_support(&device, settings);
         Ok(Description { device, members, takes_gpu_memory, takes_dma_buf })
     }
 
     /// Appends a device that stripes over physical ones, and returns its index.
     pub fn fuse(&self, members: &[i32]) -> Result<usize> {
         let state = &mut *lock(&self.state);
-        let physical = &state.setup()?.physical;
+        let physical = &state.setup()?.devices;
         let link_layer = |member: usize| match physical[member].medium {
             Medium::Rdma { is_ethernet, .. } => is_ethernet,
             Medium::Interface => true,
@@ -169,22 +167,21 @@ impl Plugin {
 }
 
 impl State {
-    fn set_up(&mut self, prefixes: &[&str]) -> Result<()> {
-        let read = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
-        let variables = Variables { prefixes, read: &read };
+    fn set_up(&mut self, environment: &Environment) -> Result<()> {
         let earlier = self.setup.take();
-        let (mut settings, protocol) = (variables.settings()?, variables.protocol()?);
-        let physical = devices::discover(&variables, &mut settings)?;
+        self.protocol = Protocol::asked(environment)?;
+        let setup = Setup::read(environment, Settings::new()).map_err(Failure::usage)?;
+        setup.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         // A transport that cannot open fails here, while the host can still choose another plugin.
-        Domain::open(devices::settings_for(&[&physical[0]], settings.clone(), None), protocol)?;
+        Domain::open(setup.settings_for(&[&setup.devices[0]], None), self.protocol)?;
 
-        let names: Vec<_> = physical.iter().map(|device| device.name.as_str()).collect();
+        let names: Vec<_> = setup.devices.iter().map(|device| device.name.as_str()).collect();
         tracing::info!("version {}, using {}", env!("CARGO_PKG_VERSION"), names.join(", "));
-        if earlier.is_none_or(|earlier| earlier.physical != physical) {
+        if earlier.is_none_or(|earlier| earlier.devices != setup.devices) {
             self.fused.clear();
         }
         self.fused_are_old = true;
-        self.setup = Some(Setup { settings, protocol, physical });
+        self.setup = Some(setup);
         Ok(())
     }
 
@@ -193,7 +190,7 @@ impl State {
     }
 
     fn members(&self, index: i32) -> Result<Vec<usize>> {
-        let physical = self.setup()?.physical.len();
+        let physical = self.setup()?.devices.len();
         let members = usize::try_from(index).ok().and_then(|index| match index {
             _ if index < physical => Some(vec![index]),
             _ => self.fused.get(index - physical).cloned(),
@@ -202,17 +199,25 @@ impl State {
     }
 
     fn domain(&mut self, index: i32, class: Option<u8>) -> Result<Arc<Domain>> {
-        let (Setup { settings, protocol, physical }, members) =
-            (self.setup()?, self.members(index)?);
-        let devices: Vec<_> = members.iter().map(|&member| &physical[member]).collect();
+        let (setup, members) = (self.setup()?, self.members(index)?);
+        let devices: Vec<_> = members.iter().map(|&member| &setup.devices[member]).collect();
         let class = class.filter(|_| devices[0].medium != Medium::Interface);
         let key = (members, class);
         if let Some(domain) = self.domains.get(&key).and_then(Weak::upgrade) {
             return Ok(domain);
         }
-        let settings = devices::settings_for(&devices, settings.clone(), class);
-        let domain = Arc::new(Domain::open(settings, *protocol)?);
+        let domain = Arc::new(Domain::open(setup.settings_for(&devices, class), self.protocol)?);
         self.domains.insert(key, Arc::downgrade(&domain));
         Ok(domain)
     }
+}
+
+/// Whether `device` can move GPU memory at all, and whether it can by dma-buf.
+fn gpu_support(device: &Device, settings: &Settings) -> (bool, bool) {
+    let gpus = if gpu::loaded() { gpu::list().unwrap_or_default() } else { Vec::new() };
+    let Some(first) = gpus.first() else { return (false, false) };
+    let by_dma_buf = gpus.iter().all(|gpu| gpu.supports_dmabuf());
+    let sysfs = settings.options().unwrap_or_default().sysfs;
+    let by_copy = device.medium == Medium::Interface;
+    (by_copy || by_dma_buf || gpu::peer_memory_module(&sysfs, first.vendor()).is_some(), by_dma_buf)
 }

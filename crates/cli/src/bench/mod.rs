@@ -140,10 +140,10 @@ fn settings(args: &Args) -> Settings {
     // The two ends talk by notifications, whatever the environment says.
     let mut settings = Settings::new().notifications(true);
     if let Some(transport) = &args.transport {
-        settings = settings.transports(transport);
+        settings = settings.set_from("transports", transport, "--transport");
     }
     if let Some(devices) = &args.devices {
-        settings = settings.devices(devices);
+        settings = settings.set_from("devices", devices, "--devices");
     }
     settings
 }

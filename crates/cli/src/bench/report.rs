@@ -63,7 +63,7 @@ impl Table {
             self.print_lines(row)?;
         }
         if let Some(report) = &row.mismatch {
-            output::note(format_args!("ferrywire: {}: {report}", row.case));
+            output::long_note(format_args!("ferrywire: {}: {report}", row.case));
         }
         Ok(())
     }

@@ -43,10 +43,10 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
     let mut settings = Settings::new();
     if let Some(folder) = &args.sysfs {
         check_tree(folder)?;
-        settings = settings.set("sysfs", folder.display());
+        settings = settings.set_from("sysfs", folder.display(), "--sysfs");
     }
     if let Some(devices) = &args.devices {
-        settings = settings.devices(&devices.to_string());
+        settings = settings.set_from("devices", devices, "--devices");
     }
     let (survey, matrix) = {
         let _diverted = transports::DivertedOutput::new();
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
     if args.json {
         output::json(&report)?;
     } else {
-        output::line(text::render(&report))?;
+        text::render(&report).iter().try_for_each(output::line)?;
     }
     Ok(if report.has_errors() { Outcome::Failed } else { Outcome::Fine })
 }

@@ -1,5 +1,6 @@
 //! The report, which is both the JSON document and the source of the text.
 
+use ferrywire_host::variables::Fallback;
 use ferrywire_host::{Choice, DeviceList};
 use serde::Serialize;
 
@@ -8,6 +9,7 @@ use super::gpus;
 use super::pairs::{Matrix, Pair};
 use super::survey::Survey;
 use super::transports::Transport;
+use super::variables::name_in;
 use crate::Failure;
 
 #[derive(Serialize)]
@@ -19,6 +21,7 @@ pub struct Report {
     pub within_host: Option<&'static str>,
     pub between_hosts: Option<&'static str>,
     pub lists: Vec<List>,
+    pub variables: Vec<Variable>,
     pub findings: Vec<Finding>,
     pub pairs: Vec<Pair>,
 }
@@ -60,6 +63,17 @@ pub struct List {
     pub selects: Vec<String>,
 }
 
+/// A setting that a part takes from another project's variable.
+#[derive(Serialize)]
+pub struct Variable {
+    pub name: String,
+    /// The name, with the file and line if it is set in one.
+    pub source: String,
+    pub applies_to: &'static str,
+    pub setting: &'static str,
+    pub value: String,
+}
+
 impl Report {
     pub fn new(survey: &Survey, matrix: Option<Result<Matrix, Failure>>) -> Self {
         let starts = survey.settings_allow_an_engine();
@@ -70,6 +84,7 @@ impl Report {
             within_host: survey.transports.within_host().filter(|_| starts),
             between_hosts: survey.transports.between_hosts().filter(|_| starts),
             lists: lists(survey),
+variables: variables(survey),
             findings: findings::all(survey, matrix.as_ref()),
             pairs: matrix.and_then(Result::ok).map(|matrix| matrix.pairs).unwrap_or_default(),
         }
@@ -131,15 +146,29 @@ fn lists(survey: &Survey) -> Vec<List> {
         applies_to: "every part, ahead of its own list",
         selects: selects(&survey.devices),
     });
-    let others = survey.variables.lists.iter().map(|list| List {
-        setting: list.variable.into(),
-        value: survey.variables.get(list.variable).unwrap_or_default().into(),
-        applies_to: list.part,
-        selects: match &list.resolved {
-            Ok(it) if it.devices.is_empty() && !it.interfaces.is_empty() => it.interfaces.clone(),
-            Ok(it) => selects(&it.devices),
-            Err(_) => Vec::new(),
-        },
+    let others = survey.variables.parts.iter().filter_map(|part| {
+        let (typed, resolved) = part.lists.first()?;
+        Some(List {
+            setting: name_in(&typed.source).into(),
+            value: typed.text.clone(),
+            applies_to: part.name,
+            selects: match resolved {
+                Ok(it) if it.devices.is_empty() && !it.interfaces.is_empty() => it.interfaces.clone(),
+                Ok(it) => selects(&it.devices),
+                Err(_) => Vec::new(),
+            },
+        })
     });
     own.into_iter().chain(others).collect()
+}
+
+fn variables(survey: &Survey) -> Vec<Variable> {
+    let mut all = Vec::new();
+    for part in &survey.variables.parts {
+        for Fallback { setting, value, source } in part.settings(&survey.settings, &survey.host) {
+            let name = name_in(&source).to_owned();
+            all.push(Variable { name, source, applies_to: part.name, setting, value });
+        }
+    }
+    all
 }

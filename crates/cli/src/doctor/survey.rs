@@ -7,7 +7,7 @@ use ferrywire_transport::{ErrorKind, Options};
 
 use super::gpus::{self, Gpus};
 use super::transports::{self, Transports};
-use super::variables::Variables;
+use super::variables::{Part, Variables};
 
 /// What RoCE's headers take of an Ethernet frame, at most.
 const ROCE_HEADERS: u32 = 96;
@@ -58,6 +58,12 @@ impl Survey {
         let contradicts_host =
             self.transports.wants_rdma() && self.selection.check(&self.options.sources).is_err();
         self.settings.validate().is_ok() && !is_refused && !contradicts_host
+    }
+
+    /// The list that steers `part`: ferrywire's own, or else the part's.
+    pub fn devices_of<'a>(&'a self, part: &'a Part) -> &'a DeviceList {
+        let list = part.list().filter(|_| self.devices.is_empty());
+        list.map_or(&self.devices, |resolved| &resolved.devices)
     }
 
     /// The ports that the device list allows.

@@ -1,22 +1,25 @@
 //! The report as text of at most 80 columns, alike on a terminal and in a pipe.
 
+use ferrywire_host::text::printable;
+
 use super::findings::Severity;
-use super::report::Report;
+use super::report::{Report, Variable};
 
 const WIDTH: usize = 80;
 /// The failed pairs to explain. The rest are in the JSON.
 const MOST_REASONS: usize = 4;
 
-pub fn render(report: &Report) -> String {
+pub fn render(report: &Report) -> Vec<String> {
     let mut page = Page::default();
     ports(report, &mut page);
     gpus(report, &mut page);
     lists(report, &mut page);
+    variables(report, &mut page);
     transports(report, &mut page);
     pairs(report, &mut page);
     findings(report, &mut page);
     verdict(report, &mut page);
-    page.0.join("\n")
+    page.0
 }
 
 fn ports(report: &Report, page: &mut Page) {
@@ -78,6 +81,16 @@ fn lists(report: &Report, page: &mut Page) {
         let selects =
             if list.selects.is_empty() { "nothing".into() } else { list.selects.join(", ") };
         page.wrap("    ", &format!("selects {selects} for {}", list.applies_to));
+    }
+}
+
+fn variables(report: &Report, page: &mut Page) {
+    for alike in report.variables.chunk_by(|a, b| a.applies_to == b.applies_to) {
+        page.heading(&format!("Settings for {}", alike[0].applies_to));
+        for variable in alike {
+            let Variable { setting, value, source, .. } = variable;
+            page.wrap("  ", &format!("{setting} is {value}, from {source}"));
+        }
     }
 }
 
@@ -167,7 +180,8 @@ fn yes_or_no(yes: bool) -> &'static str {
     if yes { "yes" } else { "no" }
 }
 
-fn table(rows: Vec<Vec<String>>) -> Vec<String> {
+fn table(mut rows: Vec<Vec<String>>) -> Vec<String> {
+    rows.iter_mut().flatten().for_each(|cell| *cell = printable(cell));
     let width = |column| rows.iter().filter_map(|row| row.get(column)).map(String::len).max();
     let line = |row: &Vec<String>| {
         let cells = row.iter().enumerate();
@@ -192,7 +206,8 @@ impl Page {
     fn wrap(&mut self, lead: &str, text: &str) {
         let (mut line, room) = (String::new(), WIDTH - lead.len());
         let mut lines = Vec::new();
-        for piece in pieces(text, room) {
+        let text = printable(text);
+        for piece in pieces(&text, room) {
             if !line.is_empty()
                 && line.trim_end().chars().count() + piece.trim_end().chars().count() >= room
             {

@@ -1,78 +1,97 @@
-//! The grammars that may be JSON: SGLang's map by GPU and Mooncake's matrix by memory location.
+//! Mooncake's `device_name`: a plain list, Mooncake's matrix by memory location, or SGLang's map by
+//! GPU. Either map may be in a `.json` file.
 
 use std::collections::BTreeMap;
+use std::io::Read;
+
+use jsonc_parser::ParseOptions;
+use serde_json::Value;
 
 use super::own::Item;
 use super::{DeviceList, Resolved, items, resolve, unquote};
 use crate::{Error, Host, Result};
 
-/// SGLang's `--disaggregation-ib-device`: a list, a map from GPU index to list, or a `.json` file
-/// that holds the map. With no GPU given, the result has the devices of them all.
-pub fn sglang(text: &str, gpu: Option<u32>, host: &Host) -> Result<Resolved> {
-    let Some(json) = json_of(text)? else { return resolve(DeviceList::parse(text)?, host) };
-    let wrong = |cause: String| {
-        Error(format!(r#"{cause}; a map looks like {{"0": "mlx5_0,mlx5_1", "1": "mlx5_2"}}"#))
-    };
-    let map: BTreeMap<u32, String> = serde_json::from_str(&quote_keys(&json))
-        .map_err(|cause| wrong(format!("{:?} is no map from GPU to list: {cause}", json.trim())))?;
-    let lists: Vec<_> = match gpu {
-        Some(gpu) => {
-            vec![map.get(&gpu).ok_or_else(|| wrong(format!("the map has no GPU {gpu}")))?]
-        }
-        None => map.values().collect(),
-    };
-    resolve(named(lists.into_iter().flat_map(|list| items(list)))?, host)
-}
+const MAP: &str = r#"a map by GPU looks like {"0": "mlx5_0,mlx5_1", "1": "mlx5_2"}"#;
+const MATRIX: &str = r#"a NIC matrix looks like {"cpu:0": [["mlx5_0"], ["mlx5_1"]]}"#;
+const MAX_FILE: u64 = 1 << 20;
 
-/// Mooncake's `device_name`: a list, or a matrix of preferred and fallback NICs for each memory
-/// location such as `cpu:0`. With no location given, or one that the matrix lacks, every row counts.
-pub fn mooncake(text: &str, location: Option<&str>, host: &Host) -> Result<Resolved> {
-    let Some(json) = json_of(text)? else { return resolve(DeviceList::parse(text)?, host) };
-    let mut matrix: BTreeMap<String, (Vec<String>, Vec<String>)> = serde_json::from_str(&json)
-        .map_err(|cause| {
-            let example = r#"{"cpu:0": [["mlx5_0"], ["mlx5_1"]]}"#;
-            Error(format!("{:?} is no NIC matrix such as {example}: {cause}", json.trim()))
-        })?;
-    if let Some(location) = location.filter(|location| matrix.contains_key(*location)) {
-        matrix.retain(|row, _| row == location);
-    }
-    let works = |name: &String| {
-        host.ports.iter().any(|p| p.device.name == *name && !p.ranked_gids(None).is_empty())
-    };
-    let names = matrix.values().flat_map(|(preferred, fallback)| {
-        let spare = if preferred.iter().any(works) { &[] } else { fallback.as_slice() };
-        preferred.iter().chain(spare).map(|name| name.trim())
-    });
-    resolve(named(names)?, host)
-}
-
-fn named<'a>(names: impl Iterator<Item = &'a str>) -> Result<DeviceList> {
-    Ok(DeviceList::new(false, names.map(Item::parse).collect::<Result<Vec<_>>>()?))
-}
-
-/// The JSON that `text` is or names, if it is no plain list.
-fn json_of(text: &str) -> Result<Option<String>> {
+/// An engine has one set of devices, so the rows of a map are merged, with a warning if they differ.
+pub fn device_name(text: &str, host: &Host) -> Result<Resolved> {
     let text = unquote(text);
-    if text.ends_with(".json") {
-        let unreadable = |cause| Error(format!("cannot read the device map {text}: {cause}"));
-        let json = std::fs::read_to_string(text).map_err(unreadable)?;
-        // Some editors start a file with a byte-order mark.
-        return Ok(Some(json.trim_start_matches('\u{feff}').to_owned()));
+    let (subject, json) = if text.to_ascii_lowercase().ends_with(".json") {
+        (format!("the device map {text:?}"), read(text)?)
+    } else if text.starts_with('{') {
+        (format!("{text:?}"), text.to_owned())
+    } else {
+        return resolve(DeviceList::parse(text)?, host);
+    };
+    let wrong = |cause: String| Error(format!("{subject}: {cause}"));
+    let rows = parse(&json).map_err(|cause| {
+        // Only a matrix has brackets.
+        wrong(format!("{cause}; {}", if json.contains('[') { MATRIX } else { MAP }))
+    })?;
+
+    let by_gpu = rows.keys().any(|key| is_gpu(key)) || rows.values().all(Value::is_string);
+    let mut lists = Vec::new();
+    for (key, row) in rows {
+        let names = if by_gpu { of_gpu(&key, row) } else { of_location(&key, row, host) };
+        lists.push(names.map_err(wrong)?);
     }
-    Ok(text.starts_with('{').then(|| text.to_owned()))
+    let all = lists.iter().flatten().map(|name| Item::parse(name.trim()));
+    let all = DeviceList::new(false, all.collect::<Result<Vec<_>>>()?);
+    if all.is_empty() {
+        return Err(wrong("it names no device".into()));
+    }
+    let mut resolved = resolve(all, host)?;
+    if lists.iter().any(|list| *list != lists[0]) {
+        resolved.warnings.push(format!(
+            "the rows of the map are merged: this engine uses {}, and takes those nearest to each \
+             buffer",
+            resolved.devices
+        ));
+    }
+    Ok(resolved)
 }
 
-/// Turns a Python dictionary, with bare keys or single quotes, into JSON.
-fn quote_keys(text: &str) -> String {
+fn read(path: &str) -> Result<String> {
+    let unreadable = |cause| Error(format!("cannot read the device map {path:?}: {cause}"));
     let mut json = String::new();
-    let (mut in_string, mut in_number) = (false, false);
-    for c in text.chars().map(|c| if c == '\'' { '"' } else { c }) {
-        if in_number != (!in_string && c.is_ascii_digit()) {
-            in_number = !in_number;
-            json.push('"');
-        }
-        in_string ^= c == '"';
-        json.push(c);
+    let file = std::fs::File::open(path).map_err(unreadable)?;
+    if file.take(MAX_FILE).read_to_string(&mut json).map_err(unreadable)? as u64 == MAX_FILE {
+        return Err(Error(format!("the device map {path:?} must be shorter than 1 MiB")));
     }
-    json
+    // Some editors start a file with a byte-order mark.
+    Ok(json.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Takes JSON5, and the bare numbers that are keys in a Python dictionary.
+fn parse(json: &str) -> std::result::Result<BTreeMap<String, Value>, String> {
+    let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
+    jsonc_parser::parse_to_serde_value(json, &options).map_err(|cause| cause.to_string())
+}
+
+fn is_gpu(key: &str) -> bool {
+    key.trim().parse::<u32>().is_ok()
+}
+
+fn of_gpu(key: &str, row: Value) -> std::result::Result<Vec<String>, String> {
+    match row {
+        _ if !is_gpu(key) => Err(format!("the key {key:?} is no GPU's number; {MAP}")),
+        Value::String(list) => Ok(items(&list).map(str::to_owned).collect()),
+        _ => Err(format!("GPU {key} has {row} where a string should be; {MAP}")),
+    }
+}
+
+/// The preferred NICs and, if none of them works, the others.
+fn of_location(key: &str, row: Value, host: &Host) -> std::result::Result<Vec<String>, String> {
+    let (mut preferred, others): (Vec<String>, Vec<String>) = serde_json::from_value(row)
+        .map_err(|_| format!("{key:?} must have two lists of names; {MATRIX}"))?;
+    let works = |name: &String| {
+        let mut ports = host.ports.iter().filter(|port| port.device.name == name.trim());
+        ports.any(|port| !port.ranked_gids(None).is_empty())
+    };
+    if !preferred.iter().any(works) {
+        preferred.extend(others);
+    }
+    Ok(preferred)
 }

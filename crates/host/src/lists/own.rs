@@ -1,11 +1,12 @@
 //! ferrywire's grammar: `[^]name[:port],...` with exact names.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use super::{items, matches_nothing, unquote};
 use crate::{Error, Host, Result};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Item {
     pub name: String,
     pub port: Option<u8>,
@@ -66,12 +67,8 @@ impl DeviceList {
     }
 
     pub(super) fn new(excludes: bool, repeating: impl IntoIterator<Item = Item>) -> Self {
-        let mut items = Vec::new();
-        for item in repeating {
-            if !items.contains(&item) {
-                items.push(item);
-            }
-        }
+        let mut seen = HashSet::new();
+        let items: Vec<_> = repeating.into_iter().filter(|it| seen.insert(it.clone())).collect();
         Self { excludes: excludes && !items.is_empty(), items }
     }
 

@@ -45,6 +45,10 @@ impl Environment {
         Self { has_process: true, ..Self::default() }
     }
 
+    pub(super) fn of_process_over(entries: BTreeMap<String, Typed>) -> Self {
+        Self { entries, ..Self::of_process() }
+    }
+
     /// These names and values alone.
     pub fn of<N: ToString, T: ToString>(pairs: impl IntoIterator<Item = (N, T)>) -> Self {
         let entries = pairs.into_iter().map(|(name, text)| {
@@ -66,14 +70,21 @@ impl Environment {
     }
 
     fn first_set(&self, variable: &Variable) -> Option<Typed> {
+        self.first_set_with_row(variable).map(|(typed, _)| typed)
+    }
+
+    fn first_set_with_row<'a>(&self, variable: &'a Variable) -> Option<(Typed, &'a Variable)> {
         let flagcx = variable.name.strip_prefix("NCCL_").filter(|_| self.is_flagcx);
-        let flagcx = flagcx.and_then(|rest| self.named(&format!("FLAGCX_{rest}")));
-        let mut set = flagcx.into_iter().chain(variable.names().filter_map(|it| self.named(it)));
-        set.find(|typed| !variable.grammar.means_unset(&typed.text))
+        let flagcx = flagcx.map(|rest| format!("FLAGCX_{rest}"));
+        let mut names = flagcx.as_deref().into_iter().chain(variable.names().map(|name| name as &str));
+        names.find_map(|name| {
+            let (typed, row) = (self.named(name)?, find(name).unwrap_or(variable));
+            (!row.grammar.means_unset(&typed.text)).then_some((typed, row))
+        })
     }
 
     fn read(&self, variable: &Variable) -> Result<Option<Reading>> {
-        let Some(Typed { source, text }) = self.first_set(variable) else { return Ok(None) };
+        let Some((Typed { source, text }, variable)) = self.first_set_with_row(variable) else { return Ok(None) };
         match variable.grammar.parse(&text) {
             Some(value) => Ok(Some(Reading { source, value })),
             None => Err(Error(format!("{source} is {text:?}; it takes {}", variable.takes()))),

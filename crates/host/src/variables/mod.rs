@@ -21,6 +21,7 @@ mod libraries;
 mod mooncake;
 mod mori;
 mod nccl;
+mod nccl_conf;
 mod nixl;
 mod openshmem;
 mod own;
@@ -34,6 +35,7 @@ pub use libraries::LIBRARIES;
 pub use mooncake::MOONCAKE;
 pub use mori::MORI;
 pub use nccl::NCCL;
+pub use nccl_conf::NcclConf;
 pub use nixl::NIXL;
 pub use openshmem::OPENSHMEM;
 pub use own::{ENGINE, PROCESS};
@@ -63,7 +65,7 @@ impl Ecosystem {
 /// A row of the table.
 pub struct Variable {
     pub name: &'static str,
-    /// Read in this order if `name` is not set.
+    /// Read in this order if `name` is not set. One that has a row of its own is read by that.
     pub other_names: &'static [&'static str],
     pub grammar: Grammar,
     /// For the manual, in Markdown.

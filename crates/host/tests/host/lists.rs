@@ -86,15 +86,15 @@ fn an_empty_item_never_matches_everything() {
 #[test]
 fn spaces_are_trimmed_except_by_nccl() {
     let host = host_with(&["ib0", "ib1"]);
-    assert_reads(lists::sglang("ib0, ib1", Some(0), &host), "ib0,ib1", &[]);
+    assert_reads(lists::device_name("ib0, ib1", &host), "ib0,ib1", &[]);
     assert_reads(lists::nccl("ib0, ib1", &host), "ib0", &["does not trim", "write ib0,ib1"]);
 }
 
 #[test]
 fn mooncake_names_are_exact_and_none_means_all() {
     let host = host_with(&["ibp12s0", "ibp12s0f1", "ibp75s0"]);
-    assert_reads(lists::mooncake("ibp12s0,ibp75s0", None, &host), "ibp12s0,ibp75s0", &[]);
-    assert_reads(lists::mooncake("", None, &host), "", &[]);
+    assert_reads(lists::device_name("ibp12s0,ibp75s0", &host), "ibp12s0,ibp75s0", &[]);
+    assert_reads(lists::device_name("", &host), "", &[]);
 }
 
 #[test]
@@ -117,44 +117,65 @@ fn semicolons_separate_the_lists_of_local_pes() {
 
 #[test]
 fn a_repeated_name_is_one_device() {
-    assert_reads(lists::sglang("mlx5_3,mlx5_3", None, &TWELVE), "mlx5_3", &[]);
+    assert_reads(lists::device_name("mlx5_3,mlx5_3", &TWELVE), "mlx5_3", &[]);
 }
 
 #[test]
-fn sglang_maps_gpus_to_lists_that_may_share_nics() {
-    let map = r#"{"0":"mlx5_0,mlx5_1","1":"mlx5_0,mlx5_1"}"#;
-    for gpu in [Some(0), Some(1), None] {
-        assert_reads(lists::sglang(map, gpu, &TWELVE), "mlx5_0,mlx5_1", &[]);
+fn the_rows_of_a_map_are_merged_and_that_is_said() {
+    let alike = r#"{"0":"mlx5_0,mlx5_1","1":"mlx5_0, mlx5_1"}"#;
+    assert_reads(lists::device_name(alike, &TWELVE), "mlx5_0,mlx5_1", &[]);
+    let apart = r#"{"0":"mlx5_0","1":"mlx5_3"}"#;
+    assert_reads(lists::device_name(apart, &TWELVE), "mlx5_0,mlx5_3", &["merged", "mlx5_0,mlx5_3"]);
+}
+
+#[test]
+fn a_map_is_read_as_people_type_it() {
+    for map in [
+        r#"{"0": "mlx5_0", "10": "mlx5_3",}"#,
+        r#"{0: "mlx5_0", 10:"mlx5_3"}"#,
+        "{0: 'mlx5_0,', 10: ' mlx5_3'}",
+        "'{\"0\": \"mlx5_0\", // the first\r\n \"10\": \"mlx5_3\"}'",
+        "{'cpu:0': [['mlx5_0',], []], /* far */ 'cpu:1': [['mlx5_3'], ['mlx5_4']],}",
+    ] {
+        assert_reads(lists::device_name(map, &TWELVE), "mlx5_0,mlx5_3", &["merged"]);
     }
-    assert_says(lists::sglang(map, Some(2), &TWELVE).unwrap_err(), &["no GPU 2"]);
 }
 
 #[test]
-fn sglangs_map_may_have_bare_keys() {
-    let host = host_with(&["ib0", "ib1", "ib2", "ib3", "ib4"]);
-    let map = r#"{0: "ib0, ib1", 1: "ib2, ib3", 2: "ib4"}"#;
-    assert_reads(lists::sglang(map, Some(1), &host), "ib2,ib3", &[]);
-    assert_reads(lists::sglang("{10: 'ib4'}", Some(10), &host), "ib4", &[]);
+fn a_maps_error_is_that_of_the_grammar_that_was_meant() {
+    for (map, cause, grammar) in [
+        (r#"{"0": "mlx5_0" "1": "mlx5_3"}"#, "comma", "by GPU"),
+        (r#"{"0": "mlx5_0""#, "line 1", "by GPU"),
+        (r#"{"0": ["mlx5_0"]}"#, "GPU 0 has [", "by GPU"),
+        (r#"{"gpu0": "mlx5_0"}"#, "\"gpu0\" is no GPU", "by GPU"),
+        (r#"{"0": "mlx9"}"#, "\"mlx9\" matches no device", "this host has"),
+        (r#"{"cpu:0": [["mlx5_0"] []]}"#, "comma", "NIC matrix"),
+        (r#"{"cpu:0": ["mlx5_0"]}"#, "two lists", "NIC matrix"),
+        ("{}", "names no device", ""),
+    ] {
+        assert_says(lists::device_name(map, &TWELVE).unwrap_err(), &[cause, grammar]);
+    }
+    lists::device_name(&format!("{{0: {}", "[".repeat(100_000)), &TWELVE).unwrap_err();
 }
 
 #[test]
-fn sglangs_map_may_be_in_a_file_that_must_exist() {
-    let tree = Tree::empty();
-    let file = tree.path().join("nics.json").to_str().unwrap().to_owned();
-    assert_says(lists::sglang(&file, Some(0), &TWELVE).unwrap_err(), &["cannot read", &file]);
-    for mark in ["", "\u{feff}"] {
-        tree.write("nics.json", &format!("{mark}{{\r\n\"0\": \"mlx5_4\"}}"));
-        assert_reads(lists::sglang(&file, Some(0), &TWELVE), "mlx5_4", &[]);
+fn a_map_may_be_in_a_file_that_must_exist() {
+    for name in ["nics.json", "NICS.JSON"] {
+        let tree = Tree::empty();
+        let file = tree.path().join(name).to_str().unwrap().to_owned();
+        assert_says(lists::device_name(&file, &TWELVE).unwrap_err(), &["cannot read", &file]);
+        for mark in ["", "\u{feff}"] {
+            tree.write(name, &format!("{mark}{{\r\n\"0\": \"mlx5_4\"}}"));
+            assert_reads(lists::device_name(&file, &TWELVE), "mlx5_4", &[]);
+        }
     }
 }
 
 #[test]
 fn mooncakes_matrix_falls_back_only_when_no_preferred_nic_works() {
-    let matrix = r#"{"cpu:0":[["mlx5_0"],["mlx5_1"]],"cuda:0":[["mlx5_2"],["mlx5_3"]]}"#;
-    assert_reads(lists::mooncake(matrix, Some("cpu:0"), &TWELVE), "mlx5_0", &[]);
-    assert_reads(lists::mooncake(matrix, Some("cuda:0"), &TWELVE), "mlx5_2,mlx5_3", &[]);
-    assert_reads(lists::mooncake(matrix, None, &TWELVE), "mlx5_0,mlx5_2,mlx5_3", &[]);
-    assert_says(lists::mooncake(r#"{"cpu:0":1}"#, None, &TWELVE).unwrap_err(), &["NIC matrix"]);
+    let read = |matrix| lists::device_name(matrix, &TWELVE);
+    assert_reads(read(r#"{"cpu:0":[["mlx5_0"],["mlx5_1"]]}"#), "mlx5_0", &[]);
+    assert_reads(read(r#"{"cuda:0":[["mlx5_2"],["mlx5_3"]]}"#), "mlx5_2,mlx5_3", &[]);
 }
 
 #[test]
@@ -190,9 +211,8 @@ fn a_list_that_matches_nothing_is_an_error_that_lists_the_devices() {
     let (host, list) = (host_with(&["bnxt_re0"]), "rdma0,rdma1");
     for result in [
         lists::nccl(list, &host),
-        lists::mooncake(list, None, &host),
+        lists::device_name(list, &host),
         lists::mooncake_filter(list, "", &host),
-        lists::sglang(list, None, &host),
         lists::mori(list, &host),
         lists::rocshmem(list, None, &host),
         lists::ucx(list, &host),
@@ -254,9 +274,8 @@ proptest! {
         let host = &*TWELVE;
         let resolved = [
             lists::nccl(&text, host),
-            lists::mooncake(&text, None, host),
+            lists::device_name(&text, host),
             lists::mooncake_filter("", &text, host),
-            lists::sglang(&text, Some(1), host),
             lists::rocshmem(&text, Some(1), host),
             lists::ucx(&text, host),
         ];

@@ -1,5 +1,6 @@
 mod gids;
 mod lists;
+mod nccl_conf;
 mod selection;
 mod text;
 mod topology;

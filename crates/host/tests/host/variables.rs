@@ -71,6 +71,13 @@ fn an_error_names_the_variable_that_was_set() {
 }
 
 #[test]
+fn a_variable_that_two_parts_read_has_one_meaning() {
+    let environment = Environment::of([("NCCL_IB_GID_INDEX", "010")]);
+    assert_eq!(environment.number("NCCL_IB_GID_INDEX"), Ok(Some(8)));
+    assert_eq!(environment.number("MC_GID_INDEX"), Ok(Some(8)));
+}
+
+#[test]
 fn nccls_values_at_the_edges_mean_what_they_do_to_nccl() {
     for (name, text, asked) in [
         ("NCCL_IB_GID_INDEX", "-1", None),

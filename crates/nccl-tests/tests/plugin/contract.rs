@@ -10,6 +10,7 @@ use crate::{Job, NET_CASES, NET_TABLES, PROTOCOLS, RMA_TABLES};
 fn every_net_table_keeps_the_contract() {
     let report = Job::over("shm").protocol("rdma").small().run(NET_TABLES, NET_CASES);
     assert_eq!(report.out.matches("messages_keep_to_the_contract").count(), 8);
+    Job::over("tcp").small().run(NET_TABLES, "messages");
 }
 
 #[test]

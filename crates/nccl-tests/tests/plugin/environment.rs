@@ -89,6 +89,7 @@ fn a_wrong_variable_fails_init_with_its_name() {
         ("NCCL_SOCKET_IFNAME", "=absent0", "selects no running interface"),
         ("NCCL_SOCKET_FAMILY", "ipv4", "AF_INET or AF_INET6"),
         ("NCCL_IB_TC", "256", "from 0 to 255"),
+        ("NCCL_IB_GID_INDEX", "auto", "from 0 to 255"),
         ("NCCL_IB_PKEY", "9", "no partition key 9"),
         ("FERRYWIRE_NCCL_PROTOCOL", "write", "auto, sendrecv or rdma"),
         ("FERRYWIRE_TRANSPORTS", "rdma", "a list of shm"),

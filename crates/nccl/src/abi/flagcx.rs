@@ -2,9 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
+use ferrywire_transport::gpu;
+
 use super::net_tables::{CLOSE, Close, DATA_V10, DataV10, Flush, SetupV6, setup_v6};
 use super::properties::{V8, devices, get_properties};
-use super::{FLAGCX, NAME, Name, PLUGINS, Ptr, Unused, answer, net, required};
+use super::{FLAGCX, NAME, Name, PLUGINS, PTR_CUDA, Ptr, Unused, answer, net, required};
 use crate::failure::{Code, Failure, guard};
 
 #[repr(C)]
@@ -49,6 +51,17 @@ extern "C" fn init() -> Code {
     net::init_once(FLAGCX, None)
 }
 
+/// FlagCX registers a user's buffer on any accelerator, whatever the properties say, and hangs after
+/// an error. Success with no handle makes it copy through host memory.
+///
+/// # Safety
+/// `handle` is null or writable.
+unsafe fn decline_foreign_device(kind: c_int, handle: *mut Ptr) -> Option<Code> {
+    // SAFETY: the caller's promise.
+    let decline = || guard("regMr", || unsafe { answer(handle, std::ptr::null_mut()) });
+    (kind == PTR_CUDA && !gpu::loaded()).then(decline)
+}
+
 // The one flag asks for strict ordering, which the engine's completions already give.
 unsafe extern "C" fn reg_mr(
     comm: Ptr,
@@ -59,7 +72,7 @@ unsafe extern "C" fn reg_mr(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe { net::reg_mr(comm, data, size, kind, handle) }
+    unsafe { decline_foreign_device(kind, handle).unwrap_or_else(|| net::reg_mr(comm, data, size, kind, handle)) }
 }
 
 unsafe extern "C" fn reg_mr_dma_buf(
@@ -73,7 +86,7 @@ unsafe extern "C" fn reg_mr_dma_buf(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe { net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle) }
+    unsafe { decline_foreign_device(kind, handle).unwrap_or_else(|| net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle)) }
 }
 
 unsafe extern "C" fn get_device_from_name(name: *mut c_char, index: *mut c_int) -> Code {

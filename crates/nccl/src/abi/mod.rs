@@ -19,6 +19,8 @@ mod rma;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 
+use ferrywire_host::variables::Environment;
+
 use crate::failure::{Failure, Result};
 use crate::handle::{self, Handle};
 use crate::plugin::Plugin;
@@ -38,8 +40,11 @@ const NCCL: usize = 0;
 const EARLY_NCCL: usize = 1;
 const FLAGCX: usize = 2;
 
-static PLUGINS: [Plugin; 3] =
-    [Plugin::new(&["NCCL_"]), Plugin::new(&["NCCL_"]), Plugin::new(&["FLAGCX_", "NCCL_"])];
+static PLUGINS: [Plugin; 3] = [
+    Plugin::new(Environment::of_process),
+    Plugin::new(Environment::of_process),
+    Plugin::new(|| Environment::of_process().for_flagcx()),
+];
 
 /// A table's name, which `NCCL_NET` selects.
 #[repr(transparent)]

@@ -16,6 +16,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ferrywire::Region;
+use ferrywire_host::variables::Environment;
 pub use recv::RecvComm;
 pub use request::Request;
 pub use send::SendComm;
@@ -44,6 +45,12 @@ pub enum Protocol {
 impl Protocol {
     pub const VARIABLE: &str = "FERRYWIRE_NCCL_PROTOCOL";
     pub const ALL: [Self; 2] = [Self::SendRecv, Self::Rdma];
+
+    /// The one that the user insists on.
+    pub fn asked(environment: &Environment) -> Result<Option<Self>> {
+        let name = environment.choice(Self::VARIABLE).map_err(Failure::usage)?;
+        Ok(Self::ALL.into_iter().find(|protocol| name == Some(&protocol.to_string())))
+    }
 
     pub fn from_number(number: u64) -> Option<Self> {
         Self::ALL.into_iter().find(|&protocol| protocol as u64 == number)

@@ -14,7 +14,7 @@ use crate::lock;
 use crate::pool::Pool;
 use crate::registration::{Buffer, Place, Published};
 
-/// A word for each buffer that can be waiting. The sender sets it to the length written, plus 1.
+/// A word for each buffer that can be waiting. The sender sets it to its message's length, plus 1.
 pub(super) struct Mailbox {
     // Before `words`, so that it is closed before they are freed.
     published: Published,
@@ -50,6 +50,9 @@ pub struct RecvComm {
     posting: Mutex<Posting>,
     /// Under [`Protocol::Rdma`].
     mailbox: Option<Arc<Mailbox>>,
+    /// NCCL's RDMA transport cuts a message to its receive, and its sockets refuse one that is
+    /// longer. Each transport does as the one that it stands in for.
+    may_truncate: bool,
     pub domain: Arc<Domain>,
 }
 
@@ -60,7 +63,9 @@ impl RecvComm {
             Protocol::Rdma => Some(Arc::new(Mailbox::new(&domain)?)),
         };
         let posting = Posting { requests: Pool::new(MAX_RECEIVES), streams: Streams::default() };
-        Ok(Self { connection: greeted.connection, posting: Mutex::new(posting), mailbox, domain })
+        let connection = greeted.connection;
+        let may_truncate = !matches!(connection.transport(), "shm" | "tcp");
+        Ok(Self { connection, posting: Mutex::new(posting), mailbox, may_truncate, domain })
     }
 
     /// Posts all of `messages` as one request, or none of them if there is no room.
@@ -84,6 +89,7 @@ impl RecvComm {
         let Posting { requests, streams } = &mut *lock(&self.posting);
         let Some(slot) = requests.vacant() else { return Ok(None) };
         let mut request = slot.occupy();
+        request.may_truncate = self.may_truncate;
         if let Some(mailbox) = &self.mailbox {
             request.mailbox.get_or_insert_with(|| Arc::clone(mailbox));
             self.advertise(buffers, streams, &mut request, mailbox, slot.index * MAX_GROUP);

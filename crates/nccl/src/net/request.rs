@@ -23,6 +23,8 @@ pub struct Request {
     /// Kept from one use to the next, so that posting does not allocate.
     parts: Vec<Part>,
     pub(super) mailbox: Option<Arc<Mailbox>>,
+    /// Whether a message that is longer than its buffer is cut short. If not, it is an error.
+    pub(super) may_truncate: bool,
     failure: Option<Failure>,
 }
 
@@ -70,30 +72,50 @@ impl Request {
 
     #[inline]
     fn advance(&mut self) -> Result<bool> {
+        let mut is_done = true;
         for part in &mut self.parts {
             let Some(transfer) = &part.transfer else { continue };
-            let outcome = transfer.try_wait();
+            // One round of progress serves all the parts, but any of them may have failed.
+            let outcome = if is_done { transfer.try_wait() } else { transfer.outcome() };
             // Read after the outcome, so that a peer that wrote and then left is no failure.
             let written = part.word.and_then(|word| self.mailbox.as_ref()?.take(word));
             let len = match (written, outcome) {
+                (Some(len), _) if len > part.capacity && !self.may_truncate => {
+                    let capacity = part.capacity;
+                    let cause = format_args!("{len} bytes were sent to a receive of {capacity}");
+                    return Err(truncated(part.tag, cause));
+                }
                 (Some(len), _) => {
                     transfer.cancel();
                     len
                 }
-                (None, None) => return Ok(false),
+                (None, None) => {
+                    is_done = false;
+                    continue;
+                }
                 (None, Some(Ok(len))) => len,
-                // NCCL's own transport cuts a message to its receive, too.
-                (None, Some(Err(error))) if error.kind() == ErrorKind::Truncated => part.capacity,
-                (None, Some(Err(error))) => return Err(failed(part.tag, part.capacity, error)),
+                (None, Some(Err(error))) => match error.kind() {
+                    ErrorKind::Truncated if self.may_truncate => part.capacity,
+                    ErrorKind::Truncated => return Err(truncated(part.tag, error)),
+                    _ => return Err(failed(part.tag, part.capacity, error)),
+                },
             };
             part.len = len.min(part.capacity);
             part.transfer = None;
         }
-        Ok(true)
+        Ok(is_done)
     }
 }
 
 #[cold]
 fn failed(tag: i32, len: u64, error: ferrywire::Error) -> Failure {
     Failure::from(error).during(format_args!("a message of {len} bytes with tag {tag}"))
+}
+
+#[cold]
+fn truncated(tag: i32, cause: impl std::fmt::Display) -> Failure {
+    Failure::usage(format_args!(
+        "message truncated, with tag {tag}: {cause}; give every rank the same counts, types, \
+         NCCL_PROTO and NCCL_ALGO"
+    ))
 }

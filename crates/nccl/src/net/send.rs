@@ -179,7 +179,8 @@ impl Writer {
         self.streams.advance(message.tag);
         self.written += 1;
         let block = Block::new(message.offset, advert.offset, message.len.min(advert.len.into()));
-        let length = Atomic::u64(AtomicOp::Swap(block.len + 1));
+        // The whole length, so that the receiver knows if the message did not fit.
+        let length = Atomic::u64(AtomicOp::Swap(message.len + 1));
         let signal = Then::signal(&mailbox, u64::from(advert.word) * 8, length);
         peer.write_then(message.region, &buffer, &[block], signal).map(Way::Written)
     }

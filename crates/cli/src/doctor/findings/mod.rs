@@ -1,5 +1,6 @@
 //! What is wrong, each with the command or setting that fixes it.
 
+mod nccl;
 mod pairs;
 mod ports;
 mod settings;
@@ -32,6 +33,10 @@ pub struct Finding {
 struct Findings(Vec<Finding>);
 
 impl Findings {
+    fn has_error(&self) -> bool {
+        self.0.iter().any(|finding| finding.severity == Severity::Error)
+    }
+
     fn add(&mut self, severity: Severity, message: impl ToString, fix: impl ToString) {
         let finding = Finding { severity, message: message.to_string(), fix: fix.to_string() };
         if !self.0.contains(&finding) {
@@ -46,6 +51,7 @@ pub fn all(survey: &Survey, matrix: Option<&Result<Matrix, Failure>>) -> Vec<Fin
     settings::check(survey, &mut found);
     ports::check(survey, &mut found);
     system::check(survey, &mut found);
+    nccl::check(survey, &mut found);
     match matrix {
         Some(Ok(matrix)) => pairs::check(matrix, &mut found),
         Some(Err(cause)) => {
@@ -75,4 +81,10 @@ fn group<K: PartialEq, T>(items: impl IntoIterator<Item = (K, T)>) -> Vec<(K, Ve
 fn spread(groups: &[(impl std::fmt::Display, Vec<String>)]) -> String {
     let parts = groups.iter().map(|(key, ports)| format!("{key} on {}", ports.join(", ")));
     parts.collect::<Vec<_>>().join("; ")
+}
+
+/// As in "NCCL_IB_GID_INDEX=3 in /etc/nccl.conf:1".
+fn assignment(source: &str, value: impl std::fmt::Display) -> String {
+    let name = super::variables::name_in(source);
+    format!("{name}={value}{}", &source[name.len()..])
 }

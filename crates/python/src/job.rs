@@ -69,7 +69,7 @@ impl Job {
         self.inner.rank_of(&peer.inner)
     }
 
-    /// Waits for every rank. Raises `PeerLost`, naming the rank, if one has died.
+    /// Waits for every rank. Raises `PeerLost`, naming the rank, if one has died or left.
     #[pyo3(signature = (timeout=None))]
     fn barrier(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let (job, timeout) = (self.inner.clone(), waiting::seconds(timeout)?);

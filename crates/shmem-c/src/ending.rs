@@ -9,10 +9,14 @@ use std::ptr::null_mut;
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
-use ferrywire::job::{Job, Loss};
+use ferrywire::job::{DEFAULT_EXIT_TIMEOUT, Job, Loss};
 use ferrywire::{Error, Result};
+use ferrywire_host::variables::Environment;
 
 use crate::{Call, life};
+
+/// How long a failing rank's other threads leave it to end.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// The exit status, once some thread has begun to end the process.
 static STATUS: OnceLock<i32> = OnceLock::new();
@@ -106,6 +110,10 @@ fn follow(loss: &Loss) -> ! {
         say(format_args!("{loss}"));
     }
     flush_streams();
+    // Only now: a rank that aborts takes the goodbye as leave to have this one killed.
+    if let Some(pe) = life::running() {
+        pe.job().hang_up();
+    }
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(status) }
 }
@@ -117,11 +125,18 @@ fn begin(status: i32) {
     if STATUS.set(status).is_ok() {
         return;
     }
+    let mut status = STATUS.get().copied().unwrap_or(status);
     if !is_back {
-        std::thread::sleep(Duration::from_secs(5));
+        // An exit handler may be saving results, or may be waiting for this very thread.
+        let limit = Environment::of_process().duration("FERRYWIRE_EXIT_TIMEOUT").ok().flatten();
+        std::thread::sleep(if status == 0 { limit.unwrap_or(DEFAULT_EXIT_TIMEOUT) } else { GRACE });
+        if status == 0 {
+            say(format_args!("the exit handlers ran past FERRYWIRE_EXIT_TIMEOUT"));
+            status = 1;
+        }
     }
     // SAFETY: it only ends the process.
-    unsafe { libc::_exit(STATUS.get().copied().unwrap_or(status)) }
+    unsafe { libc::_exit(status) }
 }
 
 /// Output goes first, as the launcher may answer with SIGKILL.

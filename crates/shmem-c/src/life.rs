@@ -5,7 +5,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
 use ferrywire::Result;
-use ferrywire_shmem::raw::{Config, Pe, invalid, lock, variable};
+use ferrywire_host::variables::Environment;
+use ferrywire_shmem::raw::{Config, Pe, invalid, lock};
 use tracing::level_filters::LevelFilter;
 
 use crate::ending::{self, OrEnd, say};
@@ -66,7 +67,7 @@ fn start() -> Result<()> {
         return Err(invalid("the library cannot start again after shmem_finalize"));
     }
     ending::catch_panics();
-    let usual = if variable("DEBUG").is_some() { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    let usual = if is_on("SHMEM_DEBUG") { LevelFilter::DEBUG } else { LevelFilter::WARN };
     let log = tracing_subscriber::fmt().with_max_level(ferrywire::log_level()?.unwrap_or(usual));
     // It is there already after an earlier, failed start.
     let _ = log.with_writer(std::io::stderr).log_internal_errors(false).without_time().try_init();
@@ -99,9 +100,13 @@ fn flush_each_line() {
     unsafe { libc::setvbuf(stdout, null_mut(), libc::_IOLBF, 0) };
 }
 
+fn is_on(switch: &str) -> bool {
+    Environment::of_process().flag(switch) == Ok(Some(true))
+}
+
 fn introduce(heap_bytes: usize) {
-    let info = variable("INFO").is_some();
-    if info || variable("VERSION").is_some() {
+    let info = is_on("SHMEM_INFO");
+    if info || is_on("SHMEM_VERSION") {
         say(format_args!("OpenSHMEM 1.5, {}", NAME.trim_end_matches('\0')));
     }
     if info {

@@ -2,8 +2,10 @@
 
 use std::ptr::null_mut;
 
+use ferrywire::{ErrorKind, Result};
+
 use crate::collectives::barrier;
-use crate::ending::OrEnd;
+use crate::ending::{OrEnd, fail};
 use crate::teams::TeamHandle;
 use crate::{Call, life};
 
@@ -12,7 +14,10 @@ pub fn allocate(call: Call, align: usize, len: usize) -> *mut u8 {
 }
 
 pub fn allocate_zeroed(call: Call, count: usize, size: usize) -> *mut u8 {
-    let len = count.saturating_mul(size);
+    let len = match life::pe(call).heap().array_len(count, size) {
+        Ok(len) => len,
+        Err(error) => return finish(call, Err(error)),
+    };
     // SAFETY: the block has just been allocated with this length.
     allocate_then(call, 1, len, |block| unsafe { block.write_bytes(0, len) })
 }
@@ -21,8 +26,8 @@ fn allocate_then(call: Call, align: usize, len: usize, prepare: impl FnOnce(*mut
     if len == 0 {
         return null_mut();
     }
-    let block = life::pe(call).allocate(len, align).inspect(|&block| prepare(block));
-    finish(call, block, len)
+    let block = life::pe(call).heap().allocate(len, align).inspect(|&block| prepare(block));
+    finish(call, block)
 }
 
 pub fn resize(call: Call, block: *mut u8, len: usize) -> *mut u8 {
@@ -34,15 +39,15 @@ pub fn resize(call: Call, block: *mut u8, len: usize) -> *mut u8 {
         return null_mut();
     }
     barrier_all(call);
-    finish(call, life::pe(call).resize(block, len).or_end(call), len)
+    match life::pe(call).heap().resize(block, len) {
+        Err(error) if error.kind() == ErrorKind::Invalid => fail(call, error),
+        outcome => finish(call, outcome),
+    }
 }
 
-fn finish(call: Call, block: Option<*mut u8>, len: usize) -> *mut u8 {
-    if block.is_none() && life::my_pe() == 0 {
-        tracing::warn!(
-            "{call} returns NULL for {len} bytes: the heap is full (SHMEM_SYMMETRIC_SIZE), or the \
-             alignment is not a power of two up to 2 MiB"
-        );
+fn finish(call: Call, block: Result<*mut u8>) -> *mut u8 {
+    if let (Err(error), 0) = (&block, life::my_pe()) {
+        tracing::warn!("{call} returns NULL: {error}");
     }
     barrier_all(call);
     block.unwrap_or(null_mut())
@@ -52,7 +57,7 @@ fn finish(call: Call, block: Option<*mut u8>, len: usize) -> *mut u8 {
 pub fn free(call: Call, block: *mut u8) {
     if !block.is_null() && !life::has_finalized() && !crate::ending::has_begun() {
         barrier_all(call);
-        life::pe(call).free(block).or_end(call);
+        life::pe(call).heap().free(block).or_end(call);
     }
 }
 

@@ -1,4 +1,5 @@
 /* Jobs that end early. The last rank is the one that does something; the others wait. */
+#include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -63,4 +64,54 @@ CASE(misuse) {
         }
     }
     if (parameter == 8) shmemx_alltoallvmem(SHMEM_TEAM_WORLD, heap, expected, places, heap + 4, counts, places);
+}
+
+/* The last rank leaves, and the others wait for a word in the way that `parameter` picks. */
+static void *wait_in_vain(void *unused) {
+    static uint64_t signal_word;
+    size_t found;
+    switch (parameter) {
+    case 1: shmem_signal_wait_until(&signal_word, SHMEM_CMP_NE, 0); break;
+    case 2: shmem_long_wait_until_some(&never, 1, &found, NULL, SHMEM_CMP_NE, 0); break;
+    default: shmem_long_wait_until(&never, SHMEM_CMP_NE, 0);
+    }
+    return unused;
+}
+
+CASE(waits_for_a_leaver) {
+    pthread_t thread;
+    if (is_culprit()) exit(0);
+    if (parameter < 3) wait_in_vain(NULL);
+    pthread_create(&thread, NULL, wait_in_vain, NULL);
+    pthread_join(thread, NULL);
+}
+
+static void *write_late(void *word) {
+    sleep(4);
+    shmem_long_atomic_set(word, 1, 0);
+    return NULL;
+}
+
+/* Three ranks, of which the last leaves. Rank 0's word comes from rank 1, then from its own thread. */
+CASE(waits_beside_a_leaver) {
+    static long words[2];
+    pthread_t thread;
+    if (me == 1) write_late(&words[0]);
+    if (me != 0) exit(0);
+    shmem_long_wait_until(&words[0], SHMEM_CMP_NE, 0);
+    pthread_create(&thread, NULL, write_late, &words[1]);
+    shmem_long_wait_until(&words[1], SHMEM_CMP_NE, 0);
+    puts("satisfied");
+    exit(0);
+}
+
+static void save_slowly(void) {
+    sleep(parameter);
+    puts("saved");
+}
+
+CASE(saves_at_exit) {
+    if (!is_culprit()) return;
+    atexit(save_slowly);
+    shmem_global_exit(0);
 }

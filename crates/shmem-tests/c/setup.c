@@ -120,3 +120,24 @@ CASE(profiling) {
     shmem_barrier_all();
     CHECK(barriers_seen == before + 1);
 }
+
+/* The heap has `parameter` bytes, a power of two, and is empty. */
+CASE(alignments) {
+    for (size_t alignment = 8; alignment <= parameter; alignment *= 2) {
+        char *before = alignment < parameter ? shmem_malloc(8) : NULL;
+        int *block = shmem_align(alignment, sizeof *block);
+        CHECK(block && (uintptr_t)block % alignment == 0);
+        shmem_p(block, me, next);
+        shmem_barrier_all();
+        CHECK(*block == previous);
+        shmem_free(block);
+        shmem_free(before);
+    }
+}
+
+CASE(refusals) {
+    void *block = shmem_malloc(1024);
+    CHECK(!shmem_malloc(1 << 30) && !shmem_calloc(SIZE_MAX, 2) && !shmem_realloc(block, 1 << 29));
+    CHECK(!shmem_align(24, 8));
+    shmem_free(block);
+}

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ferrywire::Atomic;
 
 use crate::raw::{Return, Signal, invalid};
-use crate::{AtomicOp, Element, Error, ErrorKind, Result, World};
+use crate::{AtomicOp, Element, Result, World};
 
 /// An array on the symmetric heap. Other ranks may write it at any time, so it is read and written
 /// by copying, this rank's own copy included. Dropping it keeps the memory until the world ends.
@@ -19,12 +19,9 @@ pub struct Symmetric<'w, T> {
 }
 
 impl<'w, T: Element> Symmetric<'w, T> {
-    pub(crate) fn allocate(world: &'w World, len: usize) -> Result<Self> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let Some(block) = world.pe.allocate(bytes.max(1), 1) else {
-            let message = format!("the symmetric heap has no room for {bytes} bytes");
-            return Err(Error::new(ErrorKind::System, message + " (SHMEM_SYMMETRIC_SIZE)"));
-        };
+    pub(crate) fn allocate(world: &'w World, len: usize, alignment: usize) -> Result<Self> {
+        let bytes = world.pe.heap().array_len(len, size_of::<T>())?;
+        let block = world.pe.heap().allocate(bytes.max(1), alignment)?;
         // SAFETY: the block was just allocated with this length.
         unsafe { block.write_bytes(0, bytes) };
         world.team().barrier()?;
@@ -34,7 +31,12 @@ impl<'w, T: Element> Symmetric<'w, T> {
     /// Collective. Gives the memory back.
     pub fn free(self) -> Result<()> {
         self.world.team().barrier()?;
-        self.world.pe.free(self.address as *mut u8)
+        self.world.pe.heap().free(self.address as *mut u8)
+    }
+
+    /// The address of this rank's copy, for code outside Rust. Other ranks may write there.
+    pub fn as_ptr(&self) -> *mut T {
+        self.address as *mut T
     }
 
     /// The number of elements.
@@ -108,6 +110,7 @@ impl Symmetric<'_, u64> {
     }
 
     /// Waits until this rank's word at index `at` satisfies `condition`, and returns it.
+    /// Fails, naming them, if ranks have left and all the others wait in vain too.
     pub fn wait_until(&self, at: usize, mut condition: impl FnMut(u64) -> bool) -> Result<u64> {
         // SAFETY: the word lies in this array, which is aligned and outlives the call.
         let word = unsafe { AtomicU64::from_ptr(self.span(at, 1)?.cast()) };

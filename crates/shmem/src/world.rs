@@ -35,7 +35,17 @@ impl World {
 
     /// Collective. An array of `len` zeroes on every rank.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<Symmetric<'_, T>> {
-        Symmetric::allocate(self, len)
+        Symmetric::allocate(self, len, 1)
+    }
+
+    /// Collective. As [`World::allocate`], at a multiple of `alignment` bytes on every rank. That
+    /// is a power of two, up to the heap's size.
+    pub fn allocate_aligned<T: Element>(
+        &self,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Symmetric<'_, T>> {
+        Symmetric::allocate(self, len, alignment)
     }
 
     /// Returns once this rank's earlier puts have landed.

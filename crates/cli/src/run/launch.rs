@@ -1,28 +1,26 @@
-//! Starts the ranks and supervises them until none is left.
+//! Starts the ranks.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use ferrywire::job::DEFAULT_EXIT_TIMEOUT;
 use ferrywire::job::pmi_line::Line;
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use ferrywire_host::variables::Environment;
 
+use super::guard::Guard;
 use super::output::Forwarders;
 use super::processes::{self, Descendants};
-use super::store::Store;
-use super::verdict::{Ending, Verdict};
+use super::supervisor::{Event, Limits, Rank, Supervisor};
+use super::verdict::Ending;
 
-const TERM_TO_KILL: Duration = Duration::from_secs(2);
-
-/// A job to run on this host. While it runs, it reaps every child of this process.
+/// A job to run on this host.
 pub struct Launch {
     ranks: usize,
     program: OsString,
@@ -31,15 +29,6 @@ pub struct Launch {
     grace: Duration,
     deadline: Option<Duration>,
     quiet: bool,
-}
-
-enum Event {
-    Request(usize, Line),
-    /// A terminal signals the whole process group, so the ranks have had it already.
-    Signal {
-        number: i32,
-        from_terminal: bool,
-    },
 }
 
 impl Launch {
@@ -80,14 +69,19 @@ impl Launch {
         Self { quiet: true, ..self }
     }
 
+    /// Returns in a new process (see [`Guard`]), so there must be no other thread yet.
     pub fn run(self) -> io::Result<Ending> {
+        let linger = Environment::of_process().duration("FERRYWIRE_EXIT_TIMEOUT");
+        let linger = linger.map_err(io::Error::other)?.unwrap_or(DEFAULT_EXIT_TIMEOUT);
+        let limits = Limits { grace: self.grace, linger, deadline: self.deadline };
+        let guard = Guard::split_off()?;
         let (sender, events) = mpsc::channel();
         let signals = relay_signals(sender.clone())?;
         let mut forwarders = Forwarders::default();
         let ending = Descendants::adopt().and_then(|_killed_when_dropped| {
             let ranks = (0..self.ranks).map(|rank| self.start(rank, &sender, &mut forwarders));
             let ranks = ranks.collect::<io::Result<_>>()?;
-            Ok(Supervisor::new(&self, ranks).run(&events))
+            Ok(Supervisor::new(ranks, guard, events, limits).run())
         });
         signals.close();
         forwarders.finish();
@@ -138,116 +132,13 @@ impl Launch {
 }
 
 fn relay_signals(events: Sender<Event>) -> io::Result<signal_hook::iterator::Handle> {
-    let mut numbers = vec![SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2];
-    // Under nohup, the ranks must inherit that too.
-    numbers.extend((!processes::is_ignored(SIGHUP)).then_some(SIGHUP));
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(numbers)?;
+    let mut signals = processes::listen_for_signals()?;
     let handle = signals.handle();
     thread::Builder::new().spawn(move || {
         signals.forever().try_for_each(|info| {
-            let from_terminal = info.si_code == libc::SI_KERNEL && info.si_signo != SIGHUP;
+            let from_terminal = processes::is_from_terminal(&info);
             events.send(Event::Signal { number: info.si_signo, from_terminal }).ok()
         })
     })?;
     Ok(handle)
-}
-
-struct Rank {
-    /// Until it is reaped.
-    pid: Option<i32>,
-    socket: UnixStream,
-}
-
-struct Supervisor {
-    ranks: Vec<Rank>,
-    store: Store,
-    verdict: Verdict,
-    grace: Duration,
-    /// When to send the ranks which signal.
-    alarm: Option<(Instant, i32)>,
-    ending: bool,
-}
-
-impl Supervisor {
-    fn new(launch: &Launch, ranks: Vec<Rank>) -> Self {
-        let deadline = launch.deadline.and_then(|limit| Instant::now().checked_add(limit));
-        Self {
-            store: Store::new(ranks.len()),
-            verdict: Verdict::default(),
-            ranks,
-            grace: launch.grace,
-            alarm: deadline.map(|time| (time, SIGTERM)),
-            ending: false,
-        }
-    }
-
-    fn run(mut self, events: &Receiver<Event>) -> Ending {
-        while self.ranks.iter().any(|rank| rank.pid.is_some()) {
-            let left = self.alarm.map(|(time, _)| time.saturating_duration_since(Instant::now()));
-            match events.recv_timeout(left.unwrap_or(Duration::MAX)) {
-                Ok(Event::Request(rank, request)) => self.serve(rank, &request),
-                Ok(Event::Signal { number: SIGCHLD, .. }) => self.reap(),
-                Ok(Event::Signal { from_terminal: true, .. }) => {}
-                Ok(Event::Signal { number, .. }) => self.signal_ranks(number),
-                Err(_) => self.ring(),
-            }
-        }
-        self.verdict.ending()
-    }
-
-    fn serve(&mut self, rank: usize, request: &Line) {
-        if let (Some("blame"), Some(culprit)) = (request.field("cmd"), request.number("rank")) {
-            self.verdict.blamed(rank, culprit, request.number("exitcode"));
-            self.end_within(self.grace);
-        }
-        let answers = self.store.serve(rank, request);
-        self.answer(answers);
-    }
-
-    fn answer(&mut self, answers: Vec<(usize, String)>) {
-        for (rank, answer) in answers {
-            if let Some(culprit) = Line(answer.clone()).number("gone") {
-                self.verdict.blamed(rank, culprit, None);
-            }
-            // A rank that no longer listens is reaped soon.
-            let _ = self.ranks[rank].socket.write_all(format!("{answer}\n").as_bytes());
-        }
-    }
-
-    fn reap(&mut self) {
-        while let Some((pid, status)) = processes::reap() {
-            let Some(rank) = self.ranks.iter().position(|rank| rank.pid == Some(pid)) else {
-                continue;
-            };
-            self.ranks[rank].pid = None;
-            self.verdict.exited(rank, status);
-            if !status.success() {
-                self.end_within(self.grace);
-            }
-            let answers = self.store.exited(rank);
-            self.answer(answers);
-        }
-    }
-
-    fn end_within(&mut self, grace: Duration) {
-        if !std::mem::replace(&mut self.ending, true) {
-            let times = Instant::now().checked_add(grace).into_iter();
-            self.alarm = times.chain(self.alarm.map(|alarm| alarm.0)).min().map(|t| (t, SIGTERM));
-        }
-    }
-
-    fn ring(&mut self) {
-        let Some((_, signal)) = self.alarm else { return };
-        self.ending = true;
-        self.verdict.cut_short();
-        self.signal_ranks(signal);
-        self.alarm = Some((Instant::now() + TERM_TO_KILL, SIGKILL));
-    }
-
-    fn signal_ranks(&self, signal: i32) {
-        self.ranks
-            .iter()
-            .filter_map(|rank| rank.pid)
-            .for_each(|pid| processes::signal(pid, signal));
-    }
 }

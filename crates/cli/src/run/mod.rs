@@ -1,9 +1,11 @@
 //! `ferrywire run`: starts ranks on this host.
 
+mod guard;
 mod launch;
 mod output;
 mod processes;
 mod store;
+mod supervisor;
 mod verdict;
 
 use std::ffi::OsString;

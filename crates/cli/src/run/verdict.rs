@@ -12,6 +12,13 @@ pub struct Ending {
     pub message: Option<String>,
 }
 
+impl Ending {
+    /// One that is no rank's doing.
+    pub(super) fn of_the_launcher(status: u8, message: String) -> Self {
+        Self { status, failed_rank: None, message: Some(message) }
+    }
+}
+
 #[derive(Default)]
 pub struct Verdict {
     /// In order, up to the moment the launcher stepped in.
@@ -51,9 +58,13 @@ impl Verdict {
     }
 
     pub fn ending(&self) -> Ending {
-        let (rank, status, what) = if let Some((rank, status)) = self.abort {
+        // Ending the job with status 0 does not excuse an exit handler that then fails.
+        let late_failure = (self.exits.iter().copied())
+            .find(|(_, exit)| matches!(self.abort, Some((_, 0))) && !exit.success());
+        let (rank, status, what) = if let (Some((rank, status)), None) = (self.abort, late_failure)
+        {
             (rank, status, format!("ended the job with status {status}"))
-        } else if let Some((rank, exit)) = self.first_failure() {
+        } else if let Some((rank, exit)) = late_failure.or(self.first_failure()) {
             match (exit.signal(), exit.code().unwrap_or(1)) {
                 (Some(signal), _) => {
                     (rank, 128 + signal, format!("was killed by {}", name(signal)))
@@ -68,8 +79,7 @@ impl Verdict {
                 if exited { "exited while the others needed it" } else { "stopped answering" };
             (rank, 1, what.into())
         } else if self.cut_short {
-            let message = Some("the job ran past its deadline".into());
-            return Ending { status: 124, failed_rank: None, message };
+            return Ending::of_the_launcher(124, "the job ran past its deadline".into());
         } else {
             return Ending::default();
         };
@@ -109,6 +119,14 @@ mod tests {
         verdict.cut_short();
         verdict.exited(0, ExitStatus::from_raw(libc::SIGTERM));
         assert_eq!(verdict.ending().status, 0);
+    }
+
+    #[test]
+    fn a_failure_after_an_abort_with_zero_counts() {
+        let mut verdict = Verdict::default();
+        verdict.blamed(1, 1, Some(0));
+        verdict.exited(1, code(3));
+        assert_eq!(verdict.ending().status, 3);
     }
 
     #[test]

@@ -1,34 +1,28 @@
 //! Tells from the environment which launcher started this process.
 
-use std::str::FromStr;
+use ferrywire_host::variables::Environment;
 
 use super::Deadline;
-use super::store::{Alone, Pmi, Pmix, Star, Store};
-use crate::{Error, Result, Settings, split_address};
-
-type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-pub fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(value.to_string_lossy().into_owned())
-}
+use super::store::{Alone, Pmi, Pmix, Server, Star, Store};
+use crate::text::join_address;
+use crate::{Error, Result, Settings};
 
 #[derive(Debug, PartialEq)]
 pub enum Launcher {
     None,
-    /// PMI-1 on an inherited socket. `own`: the server is `ferrywire run`.
+    /// PMI-1 on an inherited socket.
     Pmi {
         descriptor: i32,
         rank: usize,
         size: usize,
-        own: bool,
+        server: Server,
     },
     PmiPort {
         address: String,
         id: usize,
     },
     /// With what to fall back on if the library is missing.
-    Pmix(Option<Stated>),
+    Pmix(Option<Stated>, Server),
     Variables(Stated),
 }
 
@@ -41,6 +35,8 @@ pub struct Stated {
     /// Tells this job from others that run at the same time.
     pub id: String,
     pub root: Root,
+    /// The launcher says that some ranks are on other hosts.
+    pub spans_hosts: bool,
 }
 
 /// Where rank 0 awaits the others.
@@ -53,23 +49,29 @@ pub enum Root {
 
 impl Launcher {
     /// Launchers nest and their variables are inherited, so the likeliest innermost goes first.
-    pub fn detect(env: Environment<'_>) -> Result<Self> {
-        let has = |name| env(name).is_some();
+    pub fn detect(env: &Environment) -> Result<Self> {
+        let has = |name| env.typed(name).is_some();
         Ok(if has("TORCHELASTIC_RUN_ID") && has("RANK") {
             Self::Variables(torchrun(env)?)
         } else if has("OMPI_COMM_WORLD_RANK") {
             let stated = open_mpi(env)?;
-            if has("PMIX_RANK") { Self::Pmix(Some(stated)) } else { Self::Variables(stated) }
+            if has("PMIX_RANK") {
+                Self::Pmix(Some(stated), Server::Other)
+            } else {
+                Self::Variables(stated)
+            }
         } else if has("PMI_FD") {
-            let (rank, size) = place(env, "PMI_RANK", "PMI_SIZE")?;
-            Self::Pmi { descriptor: number(env, "PMI_FD")?, rank, size, own: false }
-        } else if let Some(address) = env("PMI_PORT") {
-            Self::PmiPort { address, id: number(env, "PMI_ID")? }
+            pmi(env)?
+        } else if let Some((host, port)) = host_and_port(env, "PMI_PORT")? {
+            Self::PmiPort { address: join_address(&host, port), id: number(env, "PMI_ID")? }
+        } else if has("PMIX_RANK") && has("SLURM_STEP_NODELIST") {
+            Self::Pmix(Some(slurm(env)?), Server::Slurm)
         } else if has("PMIX_RANK") {
-            Self::Pmix(has("SLURM_STEP_NODELIST").then(|| slurm(env)).transpose()?)
+            Self::Pmix(None, Server::Other)
         } else if has("FERRYWIRE_PMI_FD") {
             let (rank, size) = place(env, "FERRYWIRE_RANK", "FERRYWIRE_SIZE")?;
-            Self::Pmi { descriptor: number(env, "FERRYWIRE_PMI_FD")?, rank, size, own: true }
+            let descriptor = number(env, "FERRYWIRE_PMI_FD")?;
+            Self::Pmi { descriptor, rank, size, server: Server::Own }
         } else if has("RANK") && has("WORLD_SIZE") {
             Self::Variables(torchrun(env)?)
         } else if has("SLURM_PROCID") && has("SLURM_STEP_NODELIST") {
@@ -84,9 +86,9 @@ impl Launcher {
         match self {
             Self::None => Ok(None),
             Self::Pmi { rank, size, .. } => Ok(Some((*rank, *size))),
-            Self::Pmix(Some(job)) | Self::Variables(job) => Ok(Some((job.rank, job.size))),
-            Self::Pmix(None) => {
-                let mut pmix = Pmix::open(Pmix::load()?)?;
+            Self::Pmix(Some(job), _) | Self::Variables(job) => Ok(Some((job.rank, job.size))),
+            Self::Pmix(None, server) => {
+                let mut pmix = Pmix::open(Pmix::load()?, *server)?;
                 pmix.finish();
                 Ok(Some(pmix.place()))
             }
@@ -99,12 +101,12 @@ impl Launcher {
     pub fn open(self, settings: &Settings, deadline: Deadline) -> Result<Box<dyn Store>> {
         Ok(match self {
             Self::None => Box::new(Alone::new("none")),
-            Self::Pmi { descriptor, rank, size, own } => {
-                Box::new(Pmi::inherit(descriptor, rank, size, own, deadline)?)
+            Self::Pmi { descriptor, rank, size, server } => {
+                Box::new(Pmi::inherit(descriptor, rank, size, server, deadline)?)
             }
             Self::PmiPort { address, id } => Box::new(Pmi::dial(&address, id, deadline)?),
-            Self::Pmix(stated) => match (Pmix::load(), stated) {
-                (Ok(library), _) => Box::new(Pmix::open(library)?),
+            Self::Pmix(stated, server) => match (Pmix::load(), stated) {
+                (Ok(library), _) => Box::new(Pmix::open(library, server)?),
                 (Err(error), Some(stated)) if stated.root != Root::Unknown => {
                     tracing::info!("using the launcher's variables: {error}");
                     return Self::Variables(stated).open(settings, deadline);
@@ -117,67 +119,98 @@ impl Launcher {
     }
 }
 
-fn torchrun(env: Environment<'_>) -> Result<Stated> {
+fn pmi(env: &Environment) -> Result<Launcher> {
+    let (rank, size) = place(env, "PMI_RANK", "PMI_SIZE")?;
+    let has = |name| env.typed(name).is_some();
+    // Hydra starts its proxies with srun, so its ranks have Slurm's variables too.
+    let is_slurm = has("SLURM_PROCID") && !has("MPI_LOCALRANKID");
+    // Slurm's socket serves one client in a task's life. That is left to an MPI library, which
+    // may not even be loaded yet.
+    if is_slurm
+        && has("SLURM_STEP_NODELIST")
+        && env.number("SLURM_STEP_NUM_TASKS")? == Some(size as i64)
+    {
+        return Ok(Launcher::Variables(slurm(env)?));
+    }
+    let server = if is_slurm { Server::Slurm } else { Server::Other };
+    Ok(Launcher::Pmi { descriptor: number(env, "PMI_FD")?, rank, size, server })
+}
+
+fn torchrun(env: &Environment) -> Result<Stated> {
     let (rank, size) = place(env, "RANK", "WORLD_SIZE")?;
-    let root = root(env, env("LOCAL_WORLD_SIZE") == env("WORLD_SIZE"), || master(env))?;
-    let id = joined(env, &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"]);
-    Ok(Stated { launcher: "torchrun", rank, size, id, root })
+    let one_host = env.number("LOCAL_WORLD_SIZE")?.map(|local| local as usize >= size);
+    let root = root(env, one_host, || master(env, one_host))?;
+    // Each host counts its own restarts, and one that joins later starts from 0.
+    let restarts = env.text("TORCHELASTIC_RESTART_COUNT").filter(|_| one_host == Some(true));
+    let id = [env.text("TORCHELASTIC_RUN_ID"), restarts, env.text("MASTER_PORT")];
+    let id = id.map(Option::unwrap_or_default).join("/");
+    Ok(Stated { launcher: "torchrun", rank, size, id, root, spans_hosts: one_host == Some(false) })
 }
 
-fn open_mpi(env: Environment<'_>) -> Result<Stated> {
+fn open_mpi(env: &Environment) -> Result<Stated> {
     let (rank, size) = place(env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
-    let one_host = env("OMPI_COMM_WORLD_LOCAL_SIZE") == env("OMPI_COMM_WORLD_SIZE");
-    let root = root(env, one_host, || master(env))?;
-    let id = joined(env, &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]);
-    Ok(Stated { launcher: "Open MPI", rank, size, id, root })
+    let one_host = env.number("OMPI_COMM_WORLD_LOCAL_SIZE")?.map(|local| local as usize >= size);
+    let root = root(env, one_host, || master(env, one_host))?;
+    let id = joined(env, ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]);
+    Ok(Stated { launcher: "Open MPI", rank, size, id, root, spans_hosts: one_host == Some(false) })
 }
 
-fn slurm(env: Environment<'_>) -> Result<Stated> {
-    let step_size = env("SLURM_STEP_NUM_TASKS").map(|_| "SLURM_STEP_NUM_TASKS");
-    let (rank, size) = place(env, "SLURM_PROCID", step_size.unwrap_or("SLURM_NTASKS"))?;
-    let nodes = env("SLURM_STEP_NODELIST").unwrap_or_default();
-    let host = first_node(&nodes).ok_or_else(|| {
+fn slurm(env: &Environment) -> Result<Stated> {
+    let (rank, size) = place(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
+    let nodes = env.text("SLURM_STEP_NODELIST").unwrap_or_default();
+    let first = first_node(&nodes).and_then(|name| ferrywire_host::text::address(&name));
+    let (host, _) = first.ok_or_else(|| {
         Error::invalid(format!("SLURM_STEP_NODELIST is no list of hosts: {nodes:?}"))
     })?;
-    let root = root(env, host == nodes, || {
+    let spans_hosts = host != nodes;
+    let root = root(env, Some(!spans_hosts), || {
         // Below the ephemeral ports, and different for jobs and steps that are close in time.
-        let job: u32 = number(env, "SLURM_JOB_ID")?;
-        let step: u32 = number(env, "SLURM_STEP_ID")?;
-        let slot = (u64::from(job) * 61 + u64::from(step)) % 9000;
+        let job: u64 = number(env, "SLURM_JOB_ID")?;
+        let step: u64 = number(env, "SLURM_STEP_ID")?;
+        let slot = (job * 61 + step) % 9000;
         Ok(Root::At { host, port: 20_000 + slot as u16 })
     })?;
-    let id = joined(env, &["SLURM_JOB_ID", "SLURM_STEP_ID"]);
-    Ok(Stated { launcher: "Slurm", rank, size, id, root })
+    let id = joined(env, ["SLURM_JOB_ID", "SLURM_STEP_ID"]);
+    Ok(Stated { launcher: "Slurm", rank, size, id, root, spans_hosts })
 }
 
+/// `one_host` is `None` if the launcher does not say.
 fn root(
-    env: Environment<'_>,
-    one_host: bool,
+    env: &Environment,
+    one_host: Option<bool>,
     usual: impl FnOnce() -> Result<Root>,
 ) -> Result<Root> {
-    match env("FERRYWIRE_JOB_ROOT") {
-        Some(text) => match split_address(&text) {
-            Ok((host, Some(port @ 1..))) => Ok(Root::At { host, port }),
-            _ => Err(Error::invalid(format!("FERRYWIRE_JOB_ROOT takes HOST:PORT, not {text:?}"))),
-        },
-        None if one_host => Ok(Root::ThisHost),
+    match host_and_port(env, "FERRYWIRE_JOB_ROOT")? {
+        Some((host, port)) => Ok(Root::At { host, port }),
+        None if one_host == Some(true) => Ok(Root::ThisHost),
         None => usual(),
     }
 }
 
 /// The port beside `MASTER_PORT`, which is torch's own.
-fn master(env: Environment<'_>) -> Result<Root> {
-    let Some(host) = env("MASTER_ADDR") else { return Ok(Root::Unknown) };
-    let host = host.trim_matches(['[', ']']).to_owned();
-    if is_loopback(&host) {
+fn master(env: &Environment, one_host: Option<bool>) -> Result<Root> {
+    let Some((host, _)) = env.address("MASTER_ADDR")? else { return Ok(Root::Unknown) };
+    if one_host.is_none() && is_loopback(&host) {
         return Ok(Root::ThisHost);
     }
     let port: u16 = number(env, "MASTER_PORT")?;
     Ok(Root::At { host, port: port.checked_add(1).unwrap_or(u16::MAX - 1) })
 }
 
+fn host_and_port(env: &Environment, name: &str) -> Result<Option<(String, u16)>> {
+    match env.address(name)? {
+        None => Ok(None),
+        Some((host, Some(port @ 1..))) => Ok(Some((host, port))),
+        Some(_) => {
+            let text = env.text(name).unwrap_or_default();
+            Err(Error::invalid(format!("{name} is {text:?}; it takes HOST:PORT")))
+        }
+    }
+}
+
 pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
 
 /// `gpu[007-009,012]-ib,login` gives `gpu007-ib`.
@@ -194,25 +227,25 @@ fn first_node(list: &str) -> Option<String> {
     }
 }
 
-fn place(env: Environment<'_>, rank_name: &str, size_name: &str) -> Result<(usize, usize)> {
-    let (rank, size): (u32, u32) = (number(env, rank_name)?, number(env, size_name)?);
+fn place(env: &Environment, rank_name: &str, size_name: &str) -> Result<(usize, usize)> {
+    let (rank, size) = (number(env, rank_name)?, number(env, size_name)?);
     if rank >= size {
+        let size_name = env.typed(size_name).map(|typed| typed.source).unwrap_or_default();
         return Err(Error::invalid(format!(
             "{rank_name} ({rank}) is not below {size_name} ({size})"
         )));
     }
-    Ok((rank as usize, size as usize))
+    Ok((rank, size))
 }
 
-fn number<T: FromStr>(env: Environment<'_>, name: &str) -> Result<T> {
-    let text =
-        env(name).ok_or_else(|| Error::invalid(format!("the launcher did not set {name}")))?;
-    let wrong = |_| -> Error { Error::invalid(format!("{name} takes a number, not {text:?}")) };
-    text.trim().parse().map_err(wrong)
+/// `T` holds the whole range of the variable's row.
+fn number<T: TryFrom<i64>>(env: &Environment, name: &str) -> Result<T> {
+    let number = env.number(name)?.and_then(|number| number.try_into().ok());
+    number.ok_or_else(|| Error::invalid(format!("the launcher did not set {name}")))
 }
 
-fn joined(env: Environment<'_>, names: &[&str]) -> String {
-    names.iter().map(|name| env(name).unwrap_or_default()).collect::<Vec<_>>().join("/")
+fn joined(env: &Environment, names: [&str; 2]) -> String {
+    names.map(|name| env.text(name).unwrap_or_default()).join("/")
 }
 
 #[cfg(test)]
@@ -223,15 +256,48 @@ mod tests {
                         SLURM_STEP_NODELIST=gpu[007-009],login";
 
     fn detect(variables: &str) -> Result<Launcher> {
-        let line = crate::job::pmi_line::Line(variables.into());
-        Launcher::detect(&|name| line.field(name).map(str::to_owned))
+        // Reversed, so that a name's first value wins.
+        let pairs = variables.split(' ').rev().filter_map(|pair| pair.split_once('='));
+        Launcher::detect(&Environment::of(pairs))
+    }
+
+    fn stated(variables: &str) -> Stated {
+        match detect(variables) {
+            Ok(Launcher::Variables(stated)) => stated,
+            other => panic!("{other:?}"),
+        }
     }
 
     fn root_of(variables: &str) -> Root {
-        match detect(variables) {
-            Ok(Launcher::Variables(stated)) => stated.root,
-            other => panic!("{other:?}"),
-        }
+        stated(variables).root
+    }
+
+    #[test]
+    fn hosts_that_count_different_restarts_are_in_one_job() {
+        let id = |local, restarts| {
+            let torch = "TORCHELASTIC_RUN_ID=x RANK=0 WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=1";
+            stated(&format!(
+                "{torch} LOCAL_WORLD_SIZE={local} TORCHELASTIC_RESTART_COUNT={restarts}"
+            ))
+            .id
+        };
+        assert_eq!(id(1, 0), id(1, 3));
+        assert_ne!(id(2, 0), id(2, 3));
+    }
+
+    #[test]
+    fn slurm_s_socket_is_left_alone_but_not_hydra_s_within_a_step() {
+        let pmi = format!("{STEP} PMI_FD=5 PMI_RANK=1 PMI_SIZE=4");
+        assert_eq!(stated(&pmi).launcher, "Slurm");
+        let hydra = Launcher::Pmi { descriptor: 5, rank: 1, size: 4, server: Server::Other };
+        assert_eq!(detect(&format!("{pmi} MPI_LOCALRANKID=0")).unwrap(), hydra);
+    }
+
+    #[test]
+    fn variables_are_read_as_typed() {
+        let typed = "RANK='1' WORLD_SIZE=\"2\" MASTER_ADDR=\"head\"\r MASTER_PORT=\t7 PMI_FD= \
+                     FERRYWIRE_JOB_ROOT='' LOCAL_WORLD_SIZE=";
+        assert_eq!(stated(typed), stated("RANK=1 WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=7"));
     }
 
     #[test]
@@ -257,6 +323,10 @@ mod tests {
         assert_eq!(root_of(&format!("{torch}=head LOCAL_WORLD_SIZE=2")), Root::ThisHost);
         assert_eq!(root_of(&format!("{torch}=::1")), Root::ThisHost);
         assert_eq!(root_of(&format!("{torch}=head FERRYWIRE_JOB_ROOT=ib0:7")), at("ib0", 7));
+        assert_eq!(
+            root_of(&format!("{torch}=localhost LOCAL_WORLD_SIZE=1")),
+            at("localhost", 29501)
+        );
         assert_eq!(root_of(STEP), at("gpu007", 20_612));
         assert_eq!(root_of(&format!("SLURM_STEP_NODELIST=gpu1 {STEP}")), Root::ThisHost);
     }
@@ -264,8 +334,10 @@ mod tests {
     #[test]
     fn a_bad_variable_is_named() {
         for (variables, name) in [
-            ("RANK=x WORLD_SIZE=2", "RANK takes"),
+            ("RANK=x WORLD_SIZE=2", "RANK is"),
             ("RANK=2 WORLD_SIZE=2", "not below WORLD_SIZE"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a\x1b[2J", r#"MASTER_ADDR is "a\u{1b}[2J""#),
+            ("SLURM_PROCID=2 SLURM_NTASKS=2 SLURM_STEP_NODELIST=a", "below SLURM_NTASKS"),
             ("PMI_FD=4 PMI_RANK=0", "PMI_SIZE"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=70000", "MASTER_PORT"),
             ("RANK=0 WORLD_SIZE=2 FERRYWIRE_JOB_ROOT=head", "FERRYWIRE_JOB_ROOT"),

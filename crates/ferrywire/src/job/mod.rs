@@ -3,6 +3,9 @@
 //! The launcher's store carries only what it takes to build a tree of connections. The tree then
 //! carries the addresses, barriers and the news of a lost rank.
 
+mod admission;
+mod door;
+mod key;
 mod launcher;
 pub mod pmi_line;
 mod store;
@@ -13,11 +16,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ferrywire_host::variables::Environment;
 use ferrywire_transport::os::sync::lock;
 
 use crate::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings};
 use launcher::Launcher;
-use store::Store;
 use tree::Tree;
 pub use watch::Loss;
 use watch::Watch;
@@ -25,6 +28,9 @@ use watch::Watch;
 /// Variables by which an outer launcher would be taken for the one that started a rank.
 pub const LAUNCHER_MARKS: [&str; 5] =
     ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_FD", "PMI_PORT"];
+
+/// How long whatever may be saving results gets, once a job has succeeded.
+pub const DEFAULT_EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 const PEER_LABEL: &str = "rank";
@@ -51,17 +57,10 @@ impl JobOptions {
     }
 
     fn deadline(&self) -> Result<Deadline> {
-        let limit = match (self.join_timeout, launcher::variable("FERRYWIRE_JOIN_TIMEOUT")) {
-            (Some(limit), _) => limit,
-            (None, None) => DEFAULT_JOIN_TIMEOUT,
-            (None, Some(text)) => (text.trim().parse().ok())
-                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-                .filter(|limit| !limit.is_zero())
-                .ok_or_else(|| {
-                    Error::invalid(format!(
-                        "FERRYWIRE_JOIN_TIMEOUT takes seconds above 0, not {text:?}"
-                    ))
-                })?,
+        let limit = match self.join_timeout {
+            Some(limit) => limit,
+            None => (Environment::of_process().duration("FERRYWIRE_JOIN_TIMEOUT")?)
+                .unwrap_or(DEFAULT_JOIN_TIMEOUT),
         };
         Ok(Deadline::after(Some(limit)))
     }
@@ -87,7 +86,7 @@ struct Member {
 impl Job {
     /// The rank and size that the environment states, without joining.
     pub fn launched() -> Result<Option<(usize, usize)>> {
-        Launcher::detect(&launcher::variable)?.place()
+        Launcher::detect(&Environment::of_process())?.place()
     }
 
     /// Meets the other ranks. Without a launcher the job has one rank.
@@ -95,14 +94,14 @@ impl Job {
         static JOINED: AtomicBool = AtomicBool::new(false);
         let deadline = options.deadline()?;
         options.settings.options()?;
-        let launcher = Launcher::detect(&launcher::variable)?;
+        let launcher = Launcher::detect(&Environment::of_process())?;
         if JOINED.swap(true, Ordering::Relaxed) {
             return Err(Error::invalid("a process joins its job only once"));
         }
         let mut store = launcher.open(&options.settings, deadline)?;
         let (rank, size) = store.place();
         let host = host_identity();
-        let (settings, token) = agree_on_settings(&mut *store, options.settings, &host, deadline)?;
+        let (settings, token) = admission::agree(&mut *store, options.settings, &host, deadline)?;
         let engine = Arc::new(Engine::new(settings.clone())?);
         store.publish("address", engine.address(), deadline)?;
         let parent = match tree::parent_of(rank) {
@@ -173,6 +172,14 @@ impl Job {
         Ok(slot.insert(peer).clone())
     }
 
+    /// A connection to `rank` for one-sided work: the one that `rank` made, if it has, since each
+    /// costs memory.
+    pub fn any_peer(&self, rank: usize) -> Result<Peer> {
+        let Some(peer) = accepted(&self.engine, PEER_LABEL, rank) else { return self.peer(rank) };
+        tracing::debug!("rank {} reaches rank {rank} over {}", self.rank, peer.transport());
+        Ok(peer)
+    }
+
     /// The connection that `rank` made to this one with [`Job::peer`].
     pub fn inbound(&self, rank: usize, timeout: Option<Duration>) -> Result<Peer> {
         self.member(rank)?;
@@ -202,7 +209,7 @@ impl Job {
     /// Every rank's bytes, by rank. Collectives run one at a time, in one order on all ranks.
     pub fn all_gather(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<Vec<Vec<u8>>> {
         self.check()?;
-        self.tree.all_gather(bytes, Deadline::after(timeout)).map_err(|error| self.explain(error))
+        self.tree.all_gather(bytes, Deadline::after(timeout)).map_err(|error| self.stopped(error))
     }
 
     /// The first rank known to have died or aborted.
@@ -236,11 +243,31 @@ impl Job {
         self.watch.abort(Loss { rank: self.rank, status: Some(status), reason: reason.into() });
     }
 
+    /// Tells the other ranks that the job cannot go on without `rank`, which has left.
+    pub fn report_leaver(&self, rank: usize) {
+        let reason = "it left the job while others waited for it".into();
+        self.watch.report(Loss { rank, status: None, reason });
+    }
+
+    /// Says goodbye on every connection, so that no rank takes this one's exit for a fault of the
+    /// network. It waits for nothing.
+    pub fn hang_up(&self) {
+        self.tree.hang_up();
+    }
+
     /// A last barrier, after which a rank may exit without being reported lost. Closes the engine.
     pub fn leave(&self, timeout: Option<Duration>) -> Result<()> {
         self.check()?;
-        self.watch.leave(Deadline::after(timeout)).map_err(|error| self.explain(error))?;
+        self.watch.leave(Deadline::after(timeout)).map_err(|error| self.stopped(error))?;
         self.engine.close()
+    }
+
+    /// Why a collective failed. Only two neighbours see that one of them is leaving, so they say so.
+    fn stopped(&self, error: Error) -> Error {
+        if let Some(&rank) = self.tree.leaver.get() {
+            self.report_leaver(rank);
+        }
+        self.explain(error)
     }
 
     fn member(&self, rank: usize) -> Result<&Member> {
@@ -256,46 +283,6 @@ impl Drop for Job {
         self.watch.stop();
         self.tree.close();
     }
-}
-
-/// Gives the engine rank 0's token, and an address that all ranks can reach: loopback if they
-/// share a host.
-fn agree_on_settings(
-    store: &mut dyn Store,
-    mut settings: Settings,
-    host: &str,
-    deadline: Deadline,
-) -> Result<(Settings, String)> {
-    let (rank, size) = store.place();
-    let own_token = settings.value("token").filter(|token| !token.is_empty());
-    // The user's token is never sent.
-    let offer = if rank == 0 && own_token.is_none() { crate::random_token()? } else { "".into() };
-    store.publish("host", &format!("{host} {offer}"), deadline)?;
-    let mut card = |rank| {
-        let card = store.get(rank, "host", deadline)?;
-        let (host, token) = card.split_once(' ').unwrap_or((&card, ""));
-        Ok::<_, Error>((host.to_owned(), token.to_owned()))
-    };
-
-    let (first_host, offered) = card(0)?;
-    let token = match (own_token, offered.is_empty()) {
-        (Some(token), true) => token,
-        (None, false) => offered,
-        _ => {
-            return Err(Error::invalid(format!(
-                "only one of ranks 0 and {rank} has FERRYWIRE_TOKEN"
-            )));
-        }
-    };
-    // From the last rank down: across hosts, the first look usually settles it.
-    let mut one_host = first_host == host;
-    for other in (1..size).rev() {
-        one_host = one_host && card(other)?.0 == host;
-    }
-    if !one_host {
-        settings = settings.fallback("listen", store.reachable_address());
-    }
-    Ok((settings.token(&token), token))
 }
 
 /// Alike in processes that reach each other on loopback.
@@ -320,6 +307,13 @@ fn labelled_rank(peer: &Peer, purpose: &str) -> Option<usize> {
 fn accepted(engine: &Engine, purpose: &str, rank: usize) -> Option<Peer> {
     let mut peers = engine.peers().into_iter();
     peers.find(|peer| peer.is_inbound() && labelled_rank(peer, purpose) == Some(rank))
+}
+
+#[doc(hidden)]
+impl From<ferrywire_host::Error> for Error {
+    fn from(error: ferrywire_host::Error) -> Self {
+        Self::invalid(error.to_string())
+    }
 }
 
 fn about(rank: usize, error: &Error) -> Error {

@@ -14,7 +14,7 @@ impl Line {
 
 /// Values may hold neither spaces nor `=`.
 pub fn encode(text: &str) -> String {
-    text.bytes().map(|byte| format!("{byte:02x}")).collect()
+    super::key::hex(text.as_bytes())
 }
 
 pub fn decode(hex: &str) -> Option<String> {

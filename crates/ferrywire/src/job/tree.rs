@@ -27,6 +27,8 @@ pub struct Tree {
     pub parent: Option<Branch>,
     pub children: Vec<Branch>,
     pub loss: OnceLock<Loss>,
+    /// A rank that was found leaving during another collective.
+    pub leaver: OnceLock<usize>,
     rank: usize,
     size: usize,
     /// Locked by the running collective, and left true by one that stopped halfway.
@@ -41,8 +43,8 @@ impl Tree {
         parent: Option<Branch>,
         children: Vec<Branch>,
     ) -> Self {
-        let (loss, out_of_step) = Default::default();
-        Self { engine, parent, children, loss, rank, size, out_of_step }
+        let (loss, leaver, out_of_step) = Default::default();
+        Self { engine, parent, children, loss, leaver, rank, size, out_of_step }
     }
 
     pub fn connect(
@@ -131,6 +133,12 @@ impl Tree {
         }
     }
 
+    pub fn hang_up(&self) {
+        for peer in self.engine.peers() {
+            peer.driver.with(|connection| connection.close(Error::closed("the job has ended")));
+        }
+    }
+
     fn in_step<T>(&self, collective: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut out_of_step = lock(&self.out_of_step);
         if std::mem::replace(&mut *out_of_step, true) {
@@ -179,10 +187,9 @@ impl Tree {
         let (is_leaving, parts): (bool, _) =
             postcard::from_bytes(&body).map_err(|_| malformed())?;
         if is_leaving != leaving {
-            let leaver = if leaving { self.rank } else { *rank };
-            return Err(Error::invalid(format!(
-                "rank {leaver} is leaving the job during a collective"
-            )));
+            let leaver = self.leaver.get_or_init(|| if leaving { self.rank } else { *rank });
+            let message = format!("rank {leaver} is leaving the job during a collective");
+            return Err(Error::new(ErrorKind::PeerLost, message));
         }
         Ok(parts)
     }

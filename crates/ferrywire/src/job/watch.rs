@@ -38,7 +38,7 @@ impl Loss {
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, reason, .. } = self;
+        let (rank, reason) = (self.rank, self.reason.escape_debug());
         match self.status {
             Some(status) => write!(f, "rank {rank} ended the job with status {status}: {reason}"),
             None => write!(f, "rank {rank} was lost: {reason}"),
@@ -118,6 +118,13 @@ impl Watch {
         self.thread.unpark();
     }
 
+    /// Spreads news that this rank has found by itself, unless other news came first.
+    pub fn report(&self, loss: Loss) {
+        if self.shared.advance(Phase::Spreading) {
+            self.shared.spread(loss, None);
+        }
+    }
+
     pub fn abort(&self, mut loss: Loss) {
         if !self.shared.advance(Phase::Over) {
             return self.await_loss(PATIENCE * 3);
@@ -127,18 +134,19 @@ impl Watch {
         store.blame(&loss);
         let tree = &self.shared.tree;
         tell(tree.branches(), &News::Lost(loss.clone()));
-        match loss.status {
-            Some(0) | None => store.finish(),
-            Some(status) => {
-                // The launcher kills at once, so the others get a moment to flush their output.
-                let deadline = Deadline::after(Some(PATIENCE / 2));
-                while tree.branches().any(|(_, peer)| !peer.is_closed())
-                    && deadline.nap(String::new).is_ok()
-                {}
-                store.abort(status, &loss.reason);
-            }
-        }
-        let _ = tree.loss.set(loss);
+        let failure = loss.status.filter(|&status| status != 0 && store.takes_abort());
+        let loss = tree.loss.get_or_init(|| loss);
+        let Some(status) = failure else {
+            tree.hang_up();
+            return store.finish();
+        };
+        // The launcher kills at once, so the others get a moment to flush their output.
+        let deadline = Deadline::after(Some(PATIENCE / 2));
+        while tree.branches().any(|(_, peer)| !peer.is_closed())
+            && deadline.nap(String::new).is_ok()
+        {}
+        tree.hang_up();
+        store.abort(status, &loss.reason);
     }
 
     pub(super) fn leave(&self, deadline: Deadline) -> Result<()> {
@@ -179,13 +187,16 @@ impl Shared {
 
     fn watch(&self) {
         match self.next_news() {
-            Some(News::Lost(loss)) if self.advance(Phase::Spreading) => self.spread(loss),
+            Some((source, News::Lost(loss))) if self.advance(Phase::Spreading) => {
+                self.spread(loss, Some(source));
+            }
             _ => drop(self.advance(Phase::Over)),
         }
     }
 
-    fn next_news(&self) -> Option<News> {
-        let lost = |rank, reason| Some(News::Lost(Loss { rank, status: None, reason }));
+    /// With the neighbour that it came from.
+    fn next_news(&self) -> Option<(usize, News)> {
+        let lost = |rank, reason| Some((rank, News::Lost(Loss { rank, status: None, reason })));
         let mut inboxes = Vec::new();
         for (rank, peer) in self.tree.branches() {
             match Inbox::post(&self.tree.engine, peer, NEWS_TAG, 2 * MAX_REASON) {
@@ -199,7 +210,7 @@ impl Shared {
                 let _ = Pin::new(&mut inbox.transfer).poll(&mut Context::from_waker(&waker));
                 match inbox.take().map(|bytes| bytes.map(|bytes| postcard::from_bytes(&bytes))) {
                     None => {}
-                    Some(Ok(Ok(news))) => return Some(news),
+                    Some(Ok(Ok(news))) => return Some((*rank, news)),
                     Some(Ok(Err(error))) => return lost(*rank, format!("malformed news: {error}")),
                     Some(Err(error)) => return lost(*rank, error.to_string()),
                 }
@@ -209,8 +220,8 @@ impl Shared {
         None
     }
 
-    fn spread(&self, loss: Loss) {
-        let others = self.tree.branches().filter(|(rank, _)| *rank != loss.rank);
+    fn spread(&self, loss: Loss, source: Option<usize>) {
+        let others = self.tree.branches().filter(|(rank, _)| Some(*rank) != source);
         tell(others, &News::Lost(loss.clone()));
         if let Some(mut store) = lock(&self.store).take() {
             store.blame(&loss);
@@ -238,5 +249,16 @@ fn tell<'a>(neighbours: impl Iterator<Item = &'a Branch>, news: &News) {
     let deadline = Deadline::after(matches!(news, News::Lost(_)).then_some(PATIENCE));
     for send in sends {
         let _ = deadline.left().map_or_else(|| send.wait(), |left| send.wait_timeout(left));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_rank_s_reason_cannot_forge_a_line() {
+        let loss = Loss { rank: 1, status: None, reason: "a\nb\x1b[2J".into() };
+        assert_eq!(loss.to_string(), r"rank 1 was lost: a\nb\u{1b}[2J");
     }
 }

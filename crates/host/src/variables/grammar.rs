@@ -17,6 +17,8 @@ pub enum Grammar {
     Number(Dialect, i64, i64),
     /// At least this many bytes.
     Size(u64),
+    /// A size in the grammar of the OpenSHMEM specification.
+    HeapSize,
     /// Above zero.
     Duration,
     /// Items with commas between.
@@ -53,6 +55,7 @@ impl Grammar {
                 Value::Number(text::number(typed, dialect).filter(|n| (least..=most).contains(n))?)
             }
             Self::Size(least) => Value::Size(text::size(typed).filter(|&size| size >= least)?),
+            Self::HeapSize => Value::Size(super::openshmem::heap_size(typed)?),
             Self::Duration => Value::Duration(text::duration(typed).filter(|it| !it.is_zero())?),
             Self::List => Value::List(text::items(typed).map(str::to_owned).collect()),
             Self::Address => {
@@ -70,7 +73,7 @@ impl Grammar {
             Self::Switch => "any value but 0 or false".into(),
             Self::Number(_, least, i64::MAX) => format!("a whole number from {least}"),
             Self::Number(_, least, most) => format!("a whole number from {least} to {most}"),
-            Self::Size(0) => "a size such as 512M or 1.5G".into(),
+            Self::HeapSize => "a size such as 512M or 1.5G".into(),
             Self::Size(least) => format!("a size of at least {}K, such as 1M", least >> 10),
             Self::Duration => "a number of seconds above 0, such as 10 or 5min".into(),
             Self::List => "a list with commas between".into(),

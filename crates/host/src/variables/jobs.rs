@@ -18,6 +18,11 @@ pub static JOBS: Ecosystem = Ecosystem {
     reader: "jobs",
     variables: &[
         Variable::new("FERRYWIRE_JOIN_TIMEOUT", Duration, "How long a rank waits for the others."),
+        Variable::new(
+            "FERRYWIRE_EXIT_TIMEOUT",
+            Duration,
+            "How long what still runs after a successful job may take to save its results.",
+        ),
         Variable::new("FERRYWIRE_JOB_ROOT", Address, "Where rank 0 awaits the others.")
             .taking("HOST:PORT"),
         Variable::new(

@@ -12,7 +12,7 @@ fn sample(variable: &Variable) -> String {
     match variable.grammar {
         Grammar::Number(_, _, most) => most.to_string(),
         Grammar::Choice(names) => names[0].to_uppercase(),
-        Grammar::Size(_) => "1.5M".into(),
+        Grammar::Size(_) | Grammar::HeapSize => "1.5M".into(),
         Grammar::Duration => "5min".into(),
         Grammar::Address => "[::1]:9000".into(),
         Grammar::List | Grammar::Devices(_) => "a,b".into(),

@@ -34,6 +34,26 @@ fn a_rank_that_exits_early_does_not_strand_the_others() {
 }
 
 #[test]
+fn a_wait_that_only_a_rank_that_left_could_end_names_it() {
+    for (ranks, kind, transport) in [(2, 0, "tcp"), (4, 1, "tcp"), (3, 2, "shm"), (3, 3, "shm")] {
+        let run = suite(ranks, &format!("waits_for_a_leaver={kind}")).over(transport).run();
+        run.ended(1).said(&format!("rank {} has finalized or exited", ranks - 1));
+    }
+}
+
+#[test]
+fn a_wait_that_another_rank_or_thread_can_still_end_goes_on() {
+    assert!(suite(3, "waits_beside_a_leaver").run().ended(0).out.contains("satisfied"));
+}
+
+#[test]
+fn an_exit_handler_gets_time_after_global_exit_with_zero_and_is_not_killed_unseen() {
+    assert!(suite(2, "saves_at_exit=2").run().ended(0).out.contains("saved"));
+    let slow = suite(2, "saves_at_exit=600").env("FERRYWIRE_EXIT_TIMEOUT", "500ms");
+    slow.run().ended(1).left_nothing_of(2).said("suite (pid").said("FERRYWIRE_EXIT_TIMEOUT");
+}
+
+#[test]
 fn a_put_just_past_the_heap_is_reported() {
     let job = suite(2, "overruns_the_heap").env("SHMEM_SYMMETRIC_SIZE", "4k");
     job.run().ended(1).said("rank 1: shmem_char_p: address").said("is not symmetric");

@@ -75,3 +75,27 @@ fn the_heap_has_the_size_asked_for() {
     let job = suite(2, "heap_holds=3250586").env("SHMEM_SYMMETRIC_SIZE", "3.1m");
     job.env("SHMEM_INFO", "").run().passed(2).said("OpenSHMEM 1.5").said("now 3250586 bytes");
 }
+
+#[test]
+fn any_alignment_that_the_heap_can_hold_is_the_same_on_every_rank() {
+    for transport in ["shm", "tcp"] {
+        let job = suite(3, &format!("alignments={}", 32 << 20)).env("SHMEM_SYMMETRIC_SIZE", "32M");
+        job.over(transport).run().passed(3);
+    }
+}
+
+#[test]
+fn a_null_block_comes_with_its_own_cause_and_the_heap_s_size() {
+    (suite(2, "refusals").run().passed(2))
+        .said("shmem_malloc returns NULL: no room for 1073741824 bytes: the heap has 5242880 bytes")
+        .said("shmem_calloc returns NULL: 18446744073709551615 times 2 bytes overflow")
+        .said("shmem_realloc returns NULL: no room for 536870912 bytes")
+        .said("shmem_align returns NULL: the alignment 24 is not a power of two");
+}
+
+#[test]
+fn variables_are_read_as_typed() {
+    let job = suite(2, "heap_holds=8192").env("SHMEM_SYMMETRIC_SIZE", " ").env("SHMEM_DEBUG", "");
+    let job = job.env("SMA_SYMMETRIC_SIZE", "'8 KiB'").env("FERRYWIRE_ALLTOALLV", "\"PUT\"");
+    assert!(!job.env("FERRYWIRE_JOIN_TIMEOUT", "\"5min\"").run().passed(2).err.contains("DEBUG"));
+}

@@ -1,10 +1,12 @@
 //! Starts jobs and judges their output.
 
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use ferrywire_shmem_tests::SUITE;
+use ferrywire_skip::{has_programs, skip};
 
 pub const FAMILIES: &str = "setup memory profiling threads rma signals atomics counter=200 locks \
                             waits collectives teams deprecated";
@@ -46,16 +48,21 @@ pub fn isolated(programs: &[&str], text: &str) -> Option<Script> {
     "#;
     let unshare = ["unshare", "--map-root-user", "--net", "--mount"];
     if !Script::under(&unshare, PRELUDE).run().succeeded() {
-        eprintln!("SKIPPED: needs network namespaces and iproute2");
+        skip("network namespaces and iproute2");
         return None;
     }
-    installed(programs).then(|| Script::under(&unshare, &format!("{PRELUDE}\n{text}")))
+    has_programs(programs).then(|| Script::under(&unshare, &format!("{PRELUDE}\n{text}")))
 }
 
-pub fn installed(programs: &[&str]) -> bool {
-    let missing =
-        programs.iter().find(|name| !script(&format!("command -v {name}")).run().succeeded());
-    missing.inspect(|name| eprintln!("SKIPPED: needs {name}")).is_none()
+/// A script with only a loopback interface, which can run programs as another user. `None`: skipped.
+pub fn with_other_users(text: &str) -> Option<Script> {
+    let under =
+        |text| Script::under(&["unshare", "--net"], &format!("set -e; ip link set lo up; {text}"));
+    if !under("setpriv --reuid 65534 true").run().succeeded() {
+        skip("root, to be two users");
+        return None;
+    }
+    Some(under(text))
 }
 
 impl Script {
@@ -65,11 +72,18 @@ impl Script {
         command.args(["--kill-after=5", "300"]).args(wrapper).args(["sh", "-c", text]);
         command.env("FERRYWIRE", built("ferrywire")).env("SUITE", SUITE).stdin(Stdio::null());
         command.env("LD_LIBRARY_PATH", library.parent().unwrap()).env("SHMEM_SYMMETRIC_SIZE", "5M");
+        // Jobs across hosts make a key there.
+        command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
         Self(command)
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         self.0.env(name, value);
+        self
+    }
+
+    pub fn input(mut self, descriptor: OwnedFd) -> Self {
+        self.0.stdin(descriptor);
         self
     }
 

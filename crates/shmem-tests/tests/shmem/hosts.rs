@@ -19,12 +19,8 @@ fn under_mpirun(mpirun: &str, name: &str) {
     let job = |cases| isolated(&program, &format!(r#"{mpirun} -n 3 "$SUITE" {cases}"#));
     let Some(healthy) = job(CASES) else { return };
     healthy.env("SHMEM_DEBUG", "1").run().passed(3).said(&format!("({name}) listens on 127.0.0.1"));
-    job("global_exit=7")
-        .unwrap()
-        .run()
-        .ended(7)
-        .left_nothing_of(1)
-        .said("rank 2: shmem_global_exit(7)");
+    let aborted = job("global_exit=7").unwrap().run().ended(7).left_nothing_of(1);
+    assert!(!aborted.said("rank 2: shmem_global_exit(7)").err.contains("lost peer"));
     job("global_exit=0").unwrap().run().ended(0).left_nothing_of(3);
 }
 
@@ -90,17 +86,22 @@ fn across_hosts(variables: &str, cases: &str) -> String {
 const TORCH: &str = "RANK=$n WORLD_SIZE=3 MASTER_ADDR=192.0.2.1 MASTER_PORT=29500";
 
 #[test]
-fn variables_alone_across_hosts_warn_once_without_a_token() {
+fn variables_alone_across_hosts_need_only_a_shared_home() {
     let slurm = "SLURM_PROCID=$n SLURM_NTASKS=3 SLURM_STEP_NODELIST=192.0.2.[1-3] SLURM_JOB_ID=5 SLURM_STEP_ID=0";
     for variables in [TORCH, slurm] {
-        let job = || isolated(&[], &across_hosts(variables, "setup"));
-        let Some(open) = job() else { return };
-        assert_eq!(open.run().passed(3).err.matches("FERRYWIRE_TOKEN").count(), 1);
-        assert_eq!(
-            job().unwrap().env("FERRYWIRE_TOKEN", "a shared secret").run().passed(3).err,
-            ""
-        );
+        let Some(job) = isolated(&[], &across_hosts(variables, "setup")) else { return };
+        assert_eq!(job.run().passed(3).err, "");
     }
+}
+
+#[test]
+fn hosts_meet_though_they_count_different_restarts_and_the_first_is_given_localhost() {
+    let variables = format!(
+        "{TORCH} LOCAL_WORLD_SIZE=1 TORCHELASTIC_RUN_ID=run TORCHELASTIC_RESTART_COUNT=$n \
+         MASTER_ADDR=$([ $n = 0 ] && echo localhost || echo 192.0.2.1) FERRYWIRE_JOIN_TIMEOUT=1min"
+    );
+    let Some(job) = isolated(&[], &across_hosts(&variables, "setup")) else { return };
+    job.run().passed(3);
 }
 
 #[test]

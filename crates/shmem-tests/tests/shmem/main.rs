@@ -8,4 +8,6 @@ mod in_vm;
 mod mlx5;
 mod run;
 mod rust_api;
+mod slurm;
+mod strangers;
 mod toolchain;

@@ -60,14 +60,32 @@ fn signalled(signal: &str, rank: &str) -> Run {
 
 #[test]
 fn signals_reach_the_ranks() {
-    let rank = r#"trap "echo caught; exit 0" USR1; echo pid $$ >$FERRYWIRE_RANK; sleep 600 & wait"#;
+    let rank = r#"trap "echo caught; exit 0" USR1; echo pid $$ >$FERRYWIRE_RANK; while :; do sleep 0.05; done"#;
     assert_eq!(signalled("USR1", rank).ended(0).out.matches("caught").count(), 2);
     signalled("TERM", rank).ended(143);
 }
 
 #[test]
 fn ranks_do_not_outlive_a_killed_launcher() {
-    signalled("KILL", "echo pid $$ >$FERRYWIRE_RANK; exec sleep 600").ended(137);
+    let wrapper = "setsid sleep 600 & echo pid $! >$FERRYWIRE_RANK; wait";
+    for rank in ["echo pid $$ >$FERRYWIRE_RANK; exec sleep 600", wrapper] {
+        signalled("KILL", rank).ended(137);
+    }
+    run("-n 1", "sleep 600 & echo pid $!; kill -KILL $PPID; wait").ended(137).left_nothing_of(1);
+}
+
+#[test]
+fn what_the_ranks_leave_running_may_finish() {
+    let run = run("-n 2", "(sleep 0.5; echo saved) &").ended(0);
+    assert_eq!(run.out, "saved\nsaved\n");
+}
+
+#[test]
+fn what_outlasts_a_successful_job_is_named_and_killed_and_fails_it() {
+    let job = script(r#""$FERRYWIRE" run -n 2 sh -c 'sleep 600 & echo pid $!'"#);
+    let run = job.env("FERRYWIRE_EXIT_TIMEOUT", "500ms").run().ended(1).left_nothing_of(2);
+    let pid = run.out.lines().next().unwrap().to_owned();
+    run.said(&format!("({pid})")).said("FERRYWIRE_EXIT_TIMEOUT");
 }
 
 #[test]

@@ -10,7 +10,9 @@ fn on_ranks(test: &str, body: fn(World) -> Result<()>) {
         return body(World::join().unwrap()).unwrap();
     }
     for transport in ["shm", "tcp"] {
-        let job = script(&format!(r#""$FERRYWIRE" run -n 3 "$TESTS" --exact rust_api::{test}"#));
+        // With one thread, since a harness that waits beside the test might end a wait.
+        let tests = format!(r#""$TESTS" --test-threads 1 --exact rust_api::{test}"#);
+        let job = script(&format!(r#""$FERRYWIRE" run -n 3 {tests}"#));
         let run = job.env("TESTS", std::env::current_exe().unwrap()).over(transport).run().ended(0);
         assert_eq!(run.out.matches("1 passed").count(), 3, "{run:?}");
     }
@@ -92,5 +94,27 @@ fn a_rank_that_drops_out_fails_the_others_waits() {
         assert_eq!(error.kind(), ErrorKind::PeerLost);
         assert!(error.to_string().contains("rank 1 was lost"), "{error}");
         Ok(())
+    });
+}
+
+#[test]
+fn an_array_may_be_aligned_beyond_a_huge_page() {
+    on_ranks("an_array_may_be_aligned_beyond_a_huge_page", |world| {
+        world.allocate::<u8>(1)?;
+        assert_eq!(world.allocate_aligned::<u32>(1, 4 << 20)?.as_ptr().addr() % (4 << 20), 0);
+        assert_eq!(world.allocate_aligned::<u32>(1, 24).unwrap_err().kind(), ErrorKind::Invalid);
+        world.leave()
+    });
+}
+
+#[test]
+fn every_wait_names_the_rank_that_left_first() {
+    on_ranks("every_wait_names_the_rank_that_left_first", |world| {
+        let word = world.allocate::<u64>(1)?;
+        if world.rank() != 1 {
+            let error = word.wait_until(0, |word| word != 0).unwrap_err().to_string();
+            assert!(error.starts_with("rank 1 has finalized or exited"), "{error}");
+        }
+        world.leave()
     });
 }

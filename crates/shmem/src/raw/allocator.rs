@@ -30,6 +30,11 @@ impl Allocator {
         Some(start)
     }
 
+    /// The lengths of the free blocks.
+    pub fn holes(&self) -> impl Iterator<Item = usize> {
+        self.free.values().copied()
+    }
+
     pub fn len_of(&self, start: usize) -> Option<usize> {
         self.used.get(&start).copied()
     }

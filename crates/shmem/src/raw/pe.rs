@@ -1,18 +1,19 @@
-//! One rank (a "processing element"): its start and its heap.
+//! One rank (a "processing element"): its start and its parts.
 
-use std::sync::Mutex;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use ferrywire::job::{Job, JobOptions};
 use ferrywire::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::allocator::Allocator;
 use super::config::with_rocshmem_devices;
+use super::presence::Waiters;
 use super::route::Route;
 use super::segments::{HEAP, Segments};
 use super::teams::Slots;
-use super::{Alltoallv, Config, Group, Members, invalid, lock};
+use super::{Alltoallv, Config, Group, Heap, Members, invalid, threads};
 
 /// The engine aligns a region of at least this length to it.
 const HEAP_ALIGNMENT: usize = 2 << 20;
@@ -31,11 +32,14 @@ pub struct Pe {
     /// There are more ranks on this host than processors.
     pub(super) crowded: bool,
     pub(super) spins: u32,
-    /// Where the part of the heap that the program allocates from begins.
-    user_base: usize,
+    pub(super) waiters: Mutex<Waiters>,
+    /// The threads that joining started: the engine's, and the launcher's library's.
+    pub(super) library_threads: BTreeSet<i32>,
+    /// The first rank whose leaving failed a wait here.
+    pub(super) missed: OnceLock<usize>,
     world: Group,
     neighbours: Group,
-    allocator: Mutex<Allocator>,
+    heap: Heap,
     job: Job,
 }
 
@@ -43,19 +47,15 @@ pub struct Pe {
 #[derive(Serialize, Deserialize)]
 struct Card {
     heap_bytes: usize,
+    heap_alignment: usize,
     prefers_shm: bool,
     processors: Vec<u16>,
 }
 
 impl Pe {
     pub fn join(config: Config) -> Result<Self> {
-        let transports = config.settings.value("transports").unwrap_or_default().to_lowercase();
-        let first_transport = transports.split(',').next().unwrap_or_default().trim();
-        let card = Card {
-            heap_bytes: config.heap_bytes,
-            prefers_shm: matches!(first_transport, "" | "auto" | "shm"),
-            processors: allowed_processors(),
-        };
+        let transports = config.settings.transport_names()?;
+        let earlier_threads = threads::all().unwrap_or_default();
         let job = Job::join(JobOptions::new().settings(with_rocshmem_devices(config.settings)?))?;
         let (rank, size) = (job.rank(), job.size());
 
@@ -63,30 +63,38 @@ impl Pe {
         let user_start = Slots::bytes(size).next_multiple_of(HEAP_ALIGNMENT);
         let user_len = config.heap_bytes.min(1 << 55).next_multiple_of(4096);
         let heap_len = user_start + user_len;
-        let segments =
+        let mut segments =
             Segments::register(job.engine(), heap_len, config.statics).map_err(|error| {
                 Error::new(
                     error.kind(),
                     format!("the symmetric memory (SHMEM_SYMMETRIC_SIZE): {error}"),
                 )
             })?;
+        let alignment = user_len.next_power_of_two().max(HEAP_ALIGNMENT);
+        segments.align_heap(user_start, alignment);
+        let heap_base = segments.0[HEAP].base;
+        let user_base = heap_base + user_start;
+        let card = Card {
+            heap_bytes: config.heap_bytes,
+            heap_alignment: alignment.min(1 << user_base.trailing_zeros()),
+            prefers_shm: transports.is_none_or(|names| names.first() == Some(&"shm")),
+            processors: allowed_processors(),
+        };
         let cards = exchange(&job, &card)?;
+        let alignment = cards.iter().map(|card| card.heap_alignment).fold(alignment, usize::min);
 
         let on_host = || (0..size).filter(|&other| job.shares_host(other));
-        let processors: std::collections::HashSet<_> =
-            on_host().flat_map(|other| &cards[other].processors).collect();
+        let processors: HashSet<_> = on_host().flat_map(|other| &cards[other].processors).collect();
         let crowded = on_host().count() > processors.len();
         let maps = |&other: &usize| other == rank || card.prefers_shm && cards[other].prefers_shm;
         let neighbours = Members::listed(on_host().filter(maps).collect());
 
-        let heap_base = segments.0[HEAP].base;
         let slots = Slots::new(heap_base, size);
         let heaps: Box<[AtomicPtr<u8>]> = (0..size).map(|_| AtomicPtr::default()).collect();
         heaps[rank].store(heap_base as *mut u8, Ordering::Relaxed);
         Ok(Self {
             heap_base,
             heap_len,
-            user_base: heap_base + user_start,
             heaps,
             routes: (0..size).map(|_| Route::default()).collect(),
             segments,
@@ -96,7 +104,10 @@ impl Pe {
             world: slots.group(0, Members::all(size), rank)?,
             neighbours: slots.group(1, neighbours, rank)?,
             slots,
-            allocator: Mutex::new(Allocator::new(user_len)),
+            waiters: Mutex::default(),
+            library_threads: &threads::all().unwrap_or_default() - &earlier_threads,
+            missed: OnceLock::new(),
+            heap: Heap::new(user_base, user_len, alignment),
             job,
         })
     }
@@ -126,32 +137,17 @@ impl Pe {
         &self.neighbours
     }
 
-    /// Local bookkeeping only, as are `resize` and `free`: the caller adds the barriers.
-    pub fn allocate(&self, len: usize, align: usize) -> Option<*mut u8> {
-        let possible = align.is_power_of_two() && align <= HEAP_ALIGNMENT;
-        let offset = possible.then(|| lock(&self.allocator).allocate(len, align))??;
-        Some((self.user_base + offset) as *mut u8)
+    pub fn heap(&self) -> &Heap {
+        &self.heap
     }
+}
 
-    /// The block's new address, with its contents; `None` leaves it as it was.
-    pub fn resize(&self, block: *mut u8, len: usize) -> Result<Option<*mut u8>> {
-        let start = (block as usize).wrapping_sub(self.user_base);
-        let mut allocator = lock(&self.allocator);
-        let old_len = allocator.len_of(start).ok_or_else(|| not_a_block(block))?;
-        if allocator.resize(start, len) {
-            return Ok(Some(block));
+impl Drop for Pe {
+    /// Otherwise the ranks that wait for this one would name it, and not the one that left first.
+    fn drop(&mut self) {
+        if let Some(&rank) = self.missed.get() {
+            self.job.report_leaver(rank);
         }
-        let Some(offset) = allocator.allocate(len, 1) else { return Ok(None) };
-        let [from, to] = [start, offset].map(|offset| (self.user_base + offset) as *mut u8);
-        // SAFETY: both are blocks of the heap, and the new one is the longer.
-        unsafe { std::ptr::copy(from, to, old_len) };
-        allocator.free(start);
-        Ok(Some(to))
-    }
-
-    pub fn free(&self, block: *mut u8) -> Result<()> {
-        let start = (block as usize).wrapping_sub(self.user_base);
-        lock(&self.allocator).free(start).map(drop).ok_or_else(|| not_a_block(block))
     }
 }
 
@@ -177,8 +173,4 @@ fn allowed_processors() -> Vec<u16> {
         let all = 0..libc::CPU_SETSIZE as u16;
         all.filter(|&cpu| !known || libc::CPU_ISSET(cpu.into(), &set)).collect()
     }
-}
-
-fn not_a_block(address: *mut u8) -> Error {
-    invalid(format!("{address:p} is not an allocated block of the symmetric heap"))
 }

@@ -59,7 +59,10 @@ impl Pe {
 
     pub(super) fn remote(&self, place: Place, rank: usize) -> Result<Remote<'_>> {
         let (peer, regions) = get_or_try_init(&self.routes[rank].0, || {
-            Ok((self.job().peer(rank)?, self.segments.0.iter().map(|_| OnceLock::new()).collect()))
+            Ok((
+                self.job().any_peer(rank)?,
+                self.segments.0.iter().map(|_| OnceLock::new()).collect(),
+            ))
         })?;
         let name = || segments::name(place.segment);
         let region = get_or_try_init(&regions[place.segment], || {

@@ -5,12 +5,16 @@ use std::ops::Range;
 
 use ferrywire::{Access, Engine, RawMemory, Region, Result};
 
+use super::alias::Alias;
+
 pub const HEAP: usize = 0;
 
 pub struct Segment {
     pub base: usize,
     pub len: usize,
     pub region: Region,
+    /// What `base` lies in, if that is not the region's own mapping.
+    alias: Option<Alias>,
 }
 
 /// A symmetric address in a form that means the same on every rank.
@@ -51,8 +55,22 @@ impl Segments {
             base: region.as_ptr() as usize,
             len: region.len() as usize,
             region,
+            alias: None,
         };
         Ok(Self(regions.into_iter().map(segment).collect()))
+    }
+
+    /// Moves the heap so that the byte at offset `start` has `alignment`, if the system allows.
+    /// Nothing may point into it yet.
+    pub fn align_heap(&mut self, start: usize, alignment: usize) {
+        let heap = &mut self.0[HEAP];
+        if (heap.base + start).is_multiple_of(alignment) {
+            return;
+        }
+        let len = heap.len.next_multiple_of(rustix::param::page_size());
+        // SAFETY: an allocated region is a shared mapping of whole pages.
+        heap.alias = unsafe { Alias::of(heap.region.as_ptr(), len, start, alignment) };
+        heap.base = heap.alias.as_ref().map_or(heap.base, |alias| alias.address);
     }
 
     pub fn locate(&self, address: *const u8, len: usize) -> Option<Place> {

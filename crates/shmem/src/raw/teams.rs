@@ -13,8 +13,8 @@ const PREDEFINED: usize = 2;
 // A slot holds the signalling words, then these, then a note from each member.
 const BALLOT: usize = SYNC_WORDS * 8;
 pub(super) const ARRIVALS: usize = BALLOT + SLOTS;
-/// In the world's slot: not 0 once this rank is leaving.
-pub(super) const DEPARTED: usize = ARRIVALS + 8;
+/// In the world's slot: this rank's packed `Presence`.
+pub(super) const PRESENCE: usize = ARRIVALS + 8;
 pub(super) const NOTES: usize = ARRIVALS + 64;
 
 pub(super) struct Slots {

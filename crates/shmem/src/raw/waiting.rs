@@ -1,18 +1,25 @@
 //! Waiting for other ranks, and leaving without stranding them.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ferrywire::{Atomic, AtomicOp, Error, ErrorKind, Result};
 
-use super::Pe;
-use super::teams::DEPARTED;
+use super::presence::Presence;
+use super::teams::PRESENCE;
+use super::{Pe, lock, threads};
 
 /// How often a wait looks for a reason to give up.
 const SLICE: Duration = Duration::from_millis(100);
-const SLICES_PER_INQUIRY: u64 = 10;
+const SLICES_PER_INQUIRY: u64 = 5;
+/// A message names no more ranks than this.
+const MAX_NAMED: usize = 8;
+
+/// Every rank's presence, by rank, at a time when none was running.
+type Standstill = Vec<Presence>;
 
 impl Pe {
-    /// Waits until `look` finds something, or a rank is lost.
+    /// Waits until `look` finds something, a rank is lost, or no rank is left that could help.
     #[inline]
     pub fn wait_for<T>(&self, look: impl FnMut() -> Option<T>) -> Result<T> {
         self.wait_on(None, look)
@@ -44,6 +51,7 @@ impl Pe {
     }
 
     fn wait_long(&self, needed: Option<usize>, ready: &mut dyn FnMut() -> bool) -> Result<()> {
+        let (mut standstill, mut stall) = (None, None);
         for slice in 1_u64.. {
             match self.job().engine().wait_until(Some(SLICE), &mut *ready) {
                 Err(error) if error.kind() == ErrorKind::Timeout => {}
@@ -51,15 +59,75 @@ impl Pe {
             }
             // The job only watches its tree; a signal may have been lost on another connection.
             self.check_routes()?;
-            if let Some(rank) = needed.filter(|_| slice.is_multiple_of(SLICES_PER_INQUIRY))
-                && self.departure(rank, AtomicOp::Load)? != 0
+            if !slice.is_multiple_of(SLICES_PER_INQUIRY) {
+                continue;
+            }
+            if let Some(rank) = needed
+                && let Presence::Left { cause } = self.presence_of(rank)?
                 && !ready()
             {
-                let message = format!("rank {rank} has finalized or exited without this call");
-                return Err(Error::new(ErrorKind::PeerLost, message));
+                return Err(self.stranded(&[cause], "without this call"));
+            }
+            if stall.get_or_insert_with(|| Stall(self)).look(ready)? {
+                break;
+            }
+            if let Some(left) = self.hopeless(&mut standstill)? {
+                return Err(self.stranded(&left, "and no other rank can end this wait"));
             }
         }
         Ok(())
+    }
+
+    /// The ranks that have left, once it is certain that no rank will ever run again.
+    ///
+    /// Two equal surveys show a moment at which nothing ran and nothing was on its way. A rank
+    /// that looks in vain after that moment waits for ever. Of two more looks, the second began
+    /// after it.
+    fn hopeless(&self, standstill: &mut Option<Standstill>) -> Result<Option<Vec<usize>>> {
+        let have_idled = |earlier: &Standstill, now: &Standstill, times| {
+            now.iter().zip(earlier).all(|(now, &earlier)| now.has_idled_since(earlier, times))
+        };
+        let Some(now) = self.survey()? else { return Ok(None) };
+        let Some(earlier) = standstill.as_ref().filter(|earlier| have_idled(earlier, &now, 0))
+        else {
+            *standstill = self.survey()?.filter(|again| have_idled(&now, again, 0));
+            return Ok(None);
+        };
+        let cause = |presence: &Presence| match *presence {
+            Presence::Left { cause } => Some(cause),
+            _ => None,
+        };
+        let mut left: Vec<_> = now.iter().filter_map(cause).collect();
+        left.sort();
+        left.dedup();
+        Ok((!left.is_empty() && have_idled(earlier, &now, 2)).then_some(left))
+    }
+
+    /// Asking a rank takes a connection, so only the lowest rank that is still present asks all.
+    fn survey(&self) -> Result<Option<Standstill>> {
+        let mut all = Vec::new();
+        for rank in (0..self.rank()).rev().chain(self.rank()..self.size()) {
+            match self.presence_of(rank)? {
+                Presence::Running => return Ok(None),
+                Presence::Stalled { .. } if rank < self.rank() => return Ok(None),
+                presence => all.push(presence),
+            }
+        }
+        all[..self.rank()].reverse();
+        Ok(Some(all))
+    }
+
+    #[cold]
+    fn stranded(&self, left: &[usize], consequence: &str) -> Error {
+        self.missed.get_or_init(|| left[0]);
+        let names: Vec<_> =
+            left.iter().take(MAX_NAMED).map(|rank| format!("rank {rank}")).collect();
+        let who = match left.len() {
+            1 => format!("{} has", names[0]),
+            2..=MAX_NAMED => format!("{} have", names.join(", ")),
+            count => format!("{} and {} more have", names.join(", "), count - MAX_NAMED),
+        };
+        Error::new(ErrorKind::PeerLost, format!("{who} finalized or exited {consequence}"))
     }
 
     /// For a program that polls in a loop of its own and has found nothing.
@@ -71,17 +139,68 @@ impl Pe {
 
     /// Collective. Every context must be quiet.
     pub fn leave(&self) -> Result<()> {
-        // Whoever sees this rank as departed must have had all its signals.
-        for (rank, route) in self.routes.iter().enumerate() {
-            route.peer().map(|peer| self.finish(rank, peer.flush())).transpose()?;
-        }
-        self.departure(self.rank(), AtomicOp::Swap(1))?;
+        self.flush_routes()?;
+        let mut waiters = lock(&self.waiters);
+        waiters.has_left = true;
+        self.show(Presence::Left { cause: self.missed.get().copied().unwrap_or(self.rank()) });
+        drop(waiters);
         self.job().leave(None)
     }
 
-    fn departure(&self, rank: usize, op: AtomicOp) -> Result<u64> {
-        let word = (self.world().words + DEPARTED) as *mut u8;
+    /// Whoever sees this rank as stalled or gone must have had all its signals.
+    fn flush_routes(&self) -> Result<()> {
+        for (rank, route) in self.routes.iter().enumerate() {
+            route.peer().map(|peer| self.finish(rank, peer.flush())).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn show(&self, presence: Presence) {
+        self.own(self.presence_word()).store(presence.pack(), Ordering::SeqCst);
+    }
+
+    fn presence_of(&self, rank: usize) -> Result<Presence> {
+        let load = Atomic::u64(AtomicOp::Load);
         // SAFETY: the word lies in the world's slot.
-        unsafe { self.fetch_atomic(word, Atomic::u64(op), rank) }
+        unsafe { self.fetch_atomic(self.presence_word(), load, rank) }.map(Presence::unpack)
+    }
+
+    fn presence_word(&self) -> *mut u8 {
+        (self.world().words + PRESENCE) as *mut u8
+    }
+}
+
+/// Counts the calling thread as waiting until this is dropped.
+struct Stall<'a>(&'a Pe);
+
+impl Stall<'_> {
+    /// One more look, which the other ranks learn of if it is in vain.
+    fn look(&self, ready: &mut dyn FnMut() -> bool) -> Result<bool> {
+        let pe = self.0;
+        let (mut waiters, me) = (lock(&pe.waiters), threads::current());
+        let sleepers = threads::sleepers(|&id| {
+            id != me && !waiters.contains(id) && !pe.library_threads.contains(&id)
+        });
+        if sleepers.is_some() {
+            pe.flush_routes()?;
+        }
+        if ready() {
+            return Ok(true);
+        }
+        let presence = waiters.looked(me, sleepers);
+        if !waiters.has_left {
+            pe.show(presence);
+        }
+        Ok(false)
+    }
+}
+
+impl Drop for Stall<'_> {
+    fn drop(&mut self) {
+        let mut waiters = lock(&self.0.waiters);
+        waiters.resumed(threads::current());
+        if !waiters.has_left {
+            self.0.show(Presence::Running);
+        }
     }
 }

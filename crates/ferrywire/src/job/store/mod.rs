@@ -15,11 +15,34 @@ use crate::Result;
 
 const ARRIVALS: &str = "the other ranks to join (FERRYWIRE_JOIN_TIMEOUT)";
 
+/// Who can read what passes through a store.
+#[derive(Clone)]
+pub enum Channel {
+    /// Only the job's ranks.
+    Private,
+    /// Anyone on the network, but the ranks have proved to each other that they know this secret.
+    Proved(String),
+    /// Anyone on the network.
+    Open,
+}
+
+/// Whose PMI or PMIx server a rank talks to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Server {
+    /// `ferrywire run`, which also takes `blame`.
+    Own,
+    /// It answers an abort by killing the step, and the status is lost.
+    Slurm,
+    Other,
+}
+
 pub trait Store: Send {
     fn name(&self) -> &'static str;
 
     /// The rank and the size.
     fn place(&self) -> (usize, usize);
+
+    fn channel(&self) -> Channel;
 
     /// Collective: returns once every rank's value for `key` can be read.
     fn publish(&mut self, key: &str, value: &str, deadline: Deadline) -> Result<()>;
@@ -36,6 +59,12 @@ pub trait Store: Send {
 
     /// Says who ended the job, to a launcher that only takes note.
     fn blame(&mut self, _loss: &Loss) {}
+
+    /// Whether the launcher must be told a failing status with `abort`. Others take it from the
+    /// ranks' exits.
+    fn takes_abort(&self) -> bool {
+        false
+    }
 
     /// Asks the launcher to end the job, which it may do at once.
     fn abort(&mut self, _status: i32, _reason: &str) {}
@@ -63,6 +92,10 @@ impl Store for Alone {
 
     fn place(&self) -> (usize, usize) {
         (0, 1)
+    }
+
+    fn channel(&self) -> Channel {
+        Channel::Private
     }
 
     fn publish(&mut self, key: &str, value: &str, _: Deadline) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The PMI-1 wire protocol, as MPICH's Hydra, `srun --mpi=pmi2` and `ferrywire run` serve it.
+//! The PMI-1 wire protocol, as MPICH's Hydra, Slurm and `ferrywire run` serve it.
 
 use std::net::TcpStream;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, FdFlags};
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::{ARRIVALS, Store, unpublished};
+use super::{ARRIVALS, Channel, Server, Store, unpublished};
 use crate::job::pmi_line::{Line, decode, encode};
 use crate::job::{Deadline, Loss};
 use crate::{Error, ErrorKind, Result};
@@ -21,12 +21,17 @@ pub struct Pmi {
     space: String,
     rank: usize,
     size: usize,
-    /// The server is `ferrywire run`, which also takes `blame`.
-    own: bool,
+    server: Server,
 }
 
 impl Pmi {
-    pub fn inherit(fd: i32, rank: usize, size: usize, own: bool, by: Deadline) -> Result<Self> {
+    pub fn inherit(
+        fd: i32,
+        rank: usize,
+        size: usize,
+        server: Server,
+        by: Deadline,
+    ) -> Result<Self> {
         // SAFETY: F_GETFD only reads a flag, and fails for a descriptor that is not open.
         let open = unsafe { libc::fcntl(fd, libc::F_GETFD) } >= 0;
         // SAFETY: it is open, and was handed down by the launcher for this use. It stays open
@@ -41,7 +46,7 @@ impl Pmi {
         })?;
         rustix::io::fcntl_setfd(inherited, FdFlags::CLOEXEC).map_err(broken)?;
         let socket = inherited.try_clone_to_owned().map_err(broken)?;
-        Self { socket, unread: Vec::new(), space: String::new(), rank, size, own }.greet(by)
+        Self { socket, unread: Vec::new(), space: String::new(), rank, size, server }.greet(by)
     }
 
     /// Hydra's port mode, in which the server states the rank and size.
@@ -49,8 +54,9 @@ impl Pmi {
         let socket = TcpStream::connect(address)
             .map_err(|error| broken(format!("PMI_PORT {address}: {error}")))?
             .into();
+        let server = Server::Other;
         let mut pmi =
-            Self { socket, unread: Vec::new(), space: String::new(), rank: 0, size: 0, own: false };
+            Self { socket, unread: Vec::new(), space: String::new(), rank: 0, size: 0, server };
         pmi.ask(&format!("cmd=initack pmiid={id}"), by)?;
         for _size_rank_and_debug in 0..3 {
             let line = pmi.read_line(by)?;
@@ -66,7 +72,7 @@ impl Pmi {
     fn greet(mut self, by: Deadline) -> Result<Self> {
         self.ask("cmd=init pmi_version=1 pmi_subversion=1", by)?;
         let answer = self.ask("cmd=get_my_kvsname", by)?;
-        self.space = answer.field("kvsname").ok_or_else(|| broken(&answer.0))?.into();
+        self.space = answer.field("kvsname").ok_or_else(|| unexpected(&answer))?.into();
         Ok(self)
     }
 
@@ -76,12 +82,12 @@ impl Pmi {
         if answer.field("rc").is_none_or(|code| code == "0") {
             return Ok(answer);
         }
-        Err(match answer.field("gone") {
+        Err(match answer.number::<usize>("gone") {
             Some(rank) => Error::new(
                 ErrorKind::PeerLost,
                 format!("rank {rank} exited without joining the job"),
             ),
-            None => broken(format!("it answered {:?}", answer.0.trim_end())),
+            None => unexpected(&answer),
         })
     }
 
@@ -124,11 +130,15 @@ impl Pmi {
 
 impl Store for Pmi {
     fn name(&self) -> &'static str {
-        if self.own { "ferrywire run" } else { "PMI" }
+        if self.server == Server::Own { "ferrywire run" } else { "PMI" }
     }
 
     fn place(&self) -> (usize, usize) {
         (self.rank, self.size)
+    }
+
+    fn channel(&self) -> Channel {
+        if self.server == Server::Own { Channel::Private } else { Channel::Open }
     }
 
     fn publish(&mut self, key: &str, value: &str, by: Deadline) -> Result<()> {
@@ -148,17 +158,19 @@ impl Store for Pmi {
     // From here on the job is ending, and a launcher that has gone needs no telling.
 
     fn blame(&mut self, loss: &Loss) {
-        if self.own {
+        if self.server == Server::Own {
             let status = loss.status.map(|status| format!(" exitcode={status}"));
             let request = format!("cmd=blame rank={}{}", loss.rank, status.unwrap_or_default());
             let _ = self.ask(&request, soon());
         }
     }
 
+    fn takes_abort(&self) -> bool {
+        self.server == Server::Other
+    }
+
     fn abort(&mut self, status: i32, _reason: &str) {
-        if !self.own {
-            let _ = self.tell(&format!("cmd=abort exitcode={status}"));
-        }
+        let _ = self.tell(&format!("cmd=abort exitcode={status}"));
     }
 
     fn finish(&mut self) {
@@ -168,6 +180,10 @@ impl Store for Pmi {
 
 fn soon() -> Deadline {
     Deadline::after(Some(Duration::from_secs(5)))
+}
+
+fn unexpected(answer: &Line) -> Error {
+    broken(format!("it answered {:?}", answer.0.trim_end()))
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {

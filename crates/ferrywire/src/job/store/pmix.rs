@@ -4,9 +4,10 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::mpsc;
 
-use super::{ARRIVALS, Store, unpublished};
+use ferrywire_host::variables::Environment;
+
+use super::{ARRIVALS, Channel, Server, Store, unpublished};
 use crate::job::Deadline;
-use crate::job::launcher::variable;
 use crate::{Error, ErrorKind, Result};
 
 const RANK_WILDCARD: u32 = u32::MAX - 1;
@@ -76,12 +77,14 @@ pub struct Pmix {
     library: Library,
     me: Process,
     size: usize,
+    server: Server,
 }
 
 impl Pmix {
     pub fn load() -> Result<Library> {
         use libloading::os::unix::{Library as Handle, RTLD_GLOBAL, RTLD_NOW};
-        let name = variable("FERRYWIRE_PMIX_LIBRARY").unwrap_or_else(|| "libpmix.so.2".into());
+        let name = Environment::of_process().text("FERRYWIRE_PMIX_LIBRARY");
+        let name = name.unwrap_or_else(|| "libpmix.so.2".into());
         // SAFETY: libpmix is safe to load, and the signatures are those of pmix.h. Its plugins
         // look its symbols up globally. It is never unloaded, so the pointers stay valid.
         let loaded = (|| unsafe {
@@ -99,19 +102,20 @@ impl Pmix {
             })
         })();
         loaded.map_err(|error: libloading::Error| {
+            let cause = error.to_string();
             let message = format!(
-                "the launcher speaks PMIx, but {name} cannot be loaded ({error}); \
+                "the launcher speaks PMIx, but {name:?} cannot be loaded ({cause:?}); \
                  set FERRYWIRE_PMIX_LIBRARY to its path, or FERRYWIRE_JOB_ROOT to do without"
             );
             Error::new(ErrorKind::Unsupported, message)
         })
     }
 
-    pub fn open(library: Library) -> Result<Self> {
+    pub fn open(library: Library, server: Server) -> Result<Self> {
         let mut me = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `me` is a whole pmix_proc_t, and no directives are passed.
         library.check("PMIx_Init", unsafe { (library.init)(&mut me, null(), 0) })?;
-        let mut pmix = Self { library, me, size: 0 };
+        let mut pmix = Self { library, me, size: 0, server };
         let size = pmix.fetch(RANK_WILDCARD, c"pmix.job.size")?.and_then(|text| text.parse().ok());
         pmix.size = size.ok_or_else(|| Error::invalid("the PMIx server states no job size"))?;
         Ok(pmix)
@@ -169,6 +173,10 @@ impl Store for Pmix {
         (self.me.rank as usize, self.size)
     }
 
+    fn channel(&self) -> Channel {
+        Channel::Open
+    }
+
     fn publish(&mut self, key: &str, value: &str, deadline: Deadline) -> Result<()> {
         let (key, text) = (c_string(&format!("ferrywire.{key}")), c_string(value));
         let mut value = Value { kind: TYPE_STRING, data: Data { string: text.as_ptr() } };
@@ -184,6 +192,10 @@ impl Store for Pmix {
     fn get(&mut self, rank: usize, key: &str, _: Deadline) -> Result<String> {
         let value = self.fetch(rank as u32, &c_string(&format!("ferrywire.{key}")))?;
         value.ok_or_else(|| unpublished(rank, key))
+    }
+
+    fn takes_abort(&self) -> bool {
+        self.server == Server::Other
     }
 
     fn abort(&mut self, status: i32, reason: &str) {
@@ -212,7 +224,7 @@ mod tests {
     fn the_bindings_match_the_installed_header() {
         let flags = Command::new("pkg-config").args(["--cflags", "pmix"]).output();
         let Some(flags) = flags.ok().filter(|flags| flags.status.success()) else {
-            return eprintln!("SKIPPED: needs pkg-config and PMIx's headers");
+            return ferrywire_skip::skip("pkg-config and PMIx's headers");
         };
         let facts = [
             ("sizeof(pmix_proc_t)", size_of::<Process>()),

@@ -1,25 +1,29 @@
 //! A store for launchers that have none: every rank connects to a short-lived engine of rank 0.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self as unix, UnixListener, UnixStream};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use super::{ARRIVALS, Store, unpublished};
+use super::{ARRIVALS, Channel, Store, unpublished};
+use crate::job::door::Door;
 use crate::job::launcher::{Root, Stated, is_loopback};
 use crate::job::tree::Tree;
-use crate::job::{Deadline, label};
-use crate::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings};
+use crate::job::{Deadline, key, label};
+use crate::text::{join_address, resolve};
+use crate::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings, random_token};
+
+/// How long a rank 0 without a key waits before it says that other hosts cannot join.
+const SILENCE: Duration = Duration::from_secs(5);
 
 pub struct Star {
     launcher: &'static str,
     place: (usize, usize),
     /// This host's address on the way to rank 0.
     interface: Option<IpAddr>,
+    channel: Channel,
     links: Option<Tree>,
     values: HashMap<String, Vec<Vec<u8>>>,
 }
@@ -27,13 +31,21 @@ pub struct Star {
 impl Star {
     pub fn meet(job: &Stated, settings: &Settings, deadline: Deadline) -> Result<Self> {
         // Ranks of another job that shares the port are not counted.
-        let digest = Sha256::digest(format!("{} {} {}", job.launcher, job.id, job.size));
-        let name: String = digest[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        let meeting = Meeting { job, name, deadline };
+        let name = digest(&format!("{} {} {}", job.launcher, job.id, job.size));
         let settings = settings.clone().transports("tcp").listen("127.0.0.1:0");
-        let (links, interface) = match &job.root {
-            Root::ThisHost => (meeting.on_this_host(settings)?, None),
-            Root::At { host, port } => meeting.at(host, *port, settings)?,
+        let meeting = Meeting { job, name, settings, deadline };
+        let (links, channel, interface) = match &job.root {
+            Root::ThisHost => (meeting.on_this_host()?, Channel::Private, None),
+            Root::At { host, port } => {
+                let hint = |error: Error| {
+                    let place = join_address(host, *port);
+                    let message = format!("meeting at {place} (FERRYWIRE_JOB_ROOT): {error}");
+                    Error::new(error.kind(), message)
+                };
+                let route = Route::to(host, *port, job.spans_hosts).map_err(hint)?;
+                let (links, channel) = meeting.at(&route).map_err(hint)?;
+                (links, channel, route.interface)
+            }
             Root::Unknown => {
                 return Err(Error::invalid(
                     "the launcher does not say where rank 0 is: set FERRYWIRE_JOB_ROOT=HOST:PORT",
@@ -41,64 +53,30 @@ impl Star {
             }
         };
         let (launcher, place) = (job.launcher, (job.rank, job.size));
-        Ok(Self { launcher, place, interface, links: Some(links), values: HashMap::new() })
+        Ok(Self { launcher, place, interface, channel, links: Some(links), values: HashMap::new() })
     }
 }
 
-struct Meeting<'a> {
-    job: &'a Stated,
-    name: String,
-    deadline: Deadline,
+fn digest(text: &str) -> String {
+    key::hex(&Sha256::digest(text)[..12])
 }
 
-impl Meeting<'_> {
-    /// Rank 0 hands out a free loopback port and a token, to this user's processes only.
-    fn on_this_host(&self, settings: Settings) -> Result<Tree> {
-        let name = format!("ferrywire-job-{}-{}", rustix::process::geteuid().as_raw(), self.name);
-        let failed = |error| {
-            Error::new(ErrorKind::System, format!("the job's meeting socket @{name}: {error}"))
-        };
-        let door = unix::SocketAddr::from_abstract_name(&name).map_err(failed)?;
-        if self.job.rank == 0 {
-            let token = crate::random_token()?;
-            let engine = Engine::new(settings.token(&token).advertise("127.0.0.1"))?;
-            let invitation = format!("{} {token}", engine.address());
-            let listener = UnixListener::bind_addr(&door).map_err(failed)?;
-            listener.set_nonblocking(true).map_err(failed)?;
-            return self.gather(engine, || {
-                while let Ok((mut guest, _)) = listener.accept() {
-                    if is_this_user(&guest) {
-                        // A guest that left is missed by name later.
-                        let _ = guest.write_all(invitation.as_bytes());
-                    }
-                }
-            });
-        }
-        loop {
-            let mut invitation = String::new();
-            if let Some(host) = UnixStream::connect_addr(&door).ok().filter(is_this_user)
-                && host.set_read_timeout(self.deadline.left()).is_ok()
-                && host.take(1024).read_to_string(&mut invitation).is_ok()
-                && let Some((address, token)) = invitation.split_once(' ')
-            {
-                let engine = Engine::new(settings.token(token))?;
-                let root = self.dial(&engine, address)?;
-                return Ok(self.leaf(engine, root));
-            }
-            self.deadline.nap(|| "rank 0 to join (FERRYWIRE_JOIN_TIMEOUT)".into())?;
-        }
-    }
+/// The way to rank 0's port.
+struct Route {
+    root: SocketAddr,
+    /// This host's address on that way, unless it is loopback.
+    interface: Option<IpAddr>,
+    /// What rank 0 binds.
+    listen: SocketAddr,
+    /// Some ranks are certainly not on rank 0's host.
+    crosses_hosts: bool,
+}
 
-    fn at(&self, host: &str, port: u16, mut settings: Settings) -> Result<(Tree, Option<IpAddr>)> {
-        let hint = |error: Error| {
-            let message = format!("meeting at {host}:{port} (FERRYWIRE_JOB_ROOT): {error}");
-            Error::new(error.kind(), message)
-        };
-        let root = ((host, port)
-            .to_socket_addrs()
-            .map_err(|error| Error::invalid(error.to_string())))
-        .and_then(|found| found.min_by_key(SocketAddr::is_ipv6).ok_or(Error::invalid("no address")))
-        .map_err(hint)?;
+impl Route {
+    fn to(host: &str, port: u16, spans_hosts: bool) -> Result<Self> {
+        let found = resolve(host, port).map_err(|error| Error::invalid(error.to_string()))?;
+        let root = found.into_iter().min_by_key(SocketAddr::is_ipv6);
+        let root = root.ok_or_else(|| Error::invalid("the host has no address"))?;
         let any = if root.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
         // Connecting a datagram socket sends nothing, and shows the route's source address.
         let routed = UdpSocket::bind((any, 0))
@@ -106,35 +84,131 @@ impl Meeting<'_> {
             .map(|address| address.ip());
         // A host's own name often resolves to loopback there, and to its real address elsewhere.
         let interface = routed.ok().filter(|ip| !ip.is_loopback());
+        // Scripts give `localhost` to the first of several hosts.
+        let stays_local = is_loopback(host) && !spans_hosts;
+        let listen = if stays_local { root.ip() } else { interface.unwrap_or(any) };
+        let is_elsewhere = UdpSocket::bind((root.ip(), 0)).is_err();
+        let crosses_hosts = is_elsewhere || spans_hosts && !is_loopback(host);
+        Ok(Self { root, interface, listen: SocketAddr::new(listen, port), crosses_hosts })
+    }
+}
 
+struct Meeting<'a> {
+    job: &'a Stated,
+    name: String,
+    settings: Settings,
+    deadline: Deadline,
+}
+
+impl Meeting<'_> {
+    /// Rank 0 hands out a free loopback port and a token at its door.
+    fn on_this_host(&self) -> Result<Tree> {
         if self.job.rank == 0 {
-            let listen = if is_loopback(host) { root.ip() } else { interface.unwrap_or(any) };
-            if !listen.is_loopback() && settings.value("token").is_none_or(|token| token.is_empty())
-            {
-                tracing::warn!(
-                    "{} offers no private channel, so anyone who reaches {host}:{port} while the \
-                     job starts can join it; set FERRYWIRE_TOKEN on every rank to close it",
-                    self.job.launcher
-                );
-                settings = settings.insecure(true);
-            }
-            let settings = settings.listen(&SocketAddr::new(listen, port).to_string());
-            return Ok((self.gather(Engine::new(settings).map_err(hint)?, || ())?, interface));
+            let token = random_token()?;
+            let engine = Engine::new(self.settings.clone().token(&token).advertise("127.0.0.1"))?;
+            let _door = Door::open(&self.name, format!("{} {token}", engine.address()))?;
+            return self.gather(engine, || ());
         }
-        let engine = Engine::new(settings)?;
         loop {
-            match self.dial(&engine, &root.to_string()) {
-                Ok(root) => return Ok((self.leaf(engine, root), interface)),
-                Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) => {
-                    self.deadline.nap(|| format!("rank 0 (FERRYWIRE_JOIN_TIMEOUT): {error}"))?;
-                }
-                Err(error) => return Err(hint(error)),
+            if let Some(invitation) = Door::knock(&self.name, self.deadline)
+                && let Some((address, token)) = invitation.split_once(' ')
+            {
+                let engine = Engine::new(self.settings.clone().token(token))?;
+                let root = self.dial(&engine, address, ConnectOptions::new())?;
+                return Ok(self.leaf(engine, root));
+            }
+            self.deadline.nap(|| "rank 0 to join (FERRYWIRE_JOIN_TIMEOUT)".into())?;
+        }
+    }
+
+    fn at(&self, route: &Route) -> Result<(Tree, Channel)> {
+        let config = self.settings.check()?;
+        if config.token.is_some() || config.insecure {
+            return Ok((self.as_configured(route)?, Channel::Open));
+        }
+        let keyed = key::load().and_then(|key| key::derive(&key, &self.name));
+        if route.crosses_hosts {
+            keyed.clone()?;
+        }
+        // The ranks may all be on this host, where the door serves without a key.
+        let door = digest(&format!("{} {}", self.name, route.root));
+        let (links, secret) = match self.job.rank {
+            0 => self.admit(route, &door, keyed)?,
+            _ => self.apply(route, &door, keyed)?,
+        };
+        Ok((links, Channel::Proved(secret)))
+    }
+
+    /// With the user's own token, or with none.
+    fn as_configured(&self, route: &Route) -> Result<Tree> {
+        if self.job.rank == 0 {
+            let engine = Engine::new(self.settings.clone().listen(&route.listen.to_string()))?;
+            return self.gather(engine, || ());
+        }
+        let engine = Engine::new(self.settings.clone())?;
+        loop {
+            match self.dial(&engine, &route.root.to_string(), ConnectOptions::new()) {
+                Ok(root) => return Ok(self.leaf(engine, root)),
+                Err(error) => self.await_retry(error)?,
             }
         }
     }
 
-    fn dial(&self, engine: &Engine, address: &str) -> Result<Peer> {
-        let options = ConnectOptions::new().label(&label(&self.name, self.job.rank));
+    /// Rank 0's side. It cannot tell a refused rank from a stranger, so it goes on waiting.
+    fn admit(&self, route: &Route, door: &str, keyed: Result<String>) -> Result<(Tree, String)> {
+        let secret = keyed.clone().or_else(|_| random_token())?;
+        let _door = match Door::open(door, secret.clone()) {
+            Err(error) if keyed.is_err() => return Err(error),
+            // Ranks with the key do without, should another user have taken the name.
+            door => door.ok(),
+        };
+        let settings = self.settings.clone().token(&secret).listen(&route.listen.to_string());
+        let (start, mut no_key) = (Instant::now(), keyed.err());
+        let gathered = self.gather(Engine::new(settings)?, || {
+            if let Some(error) = no_key.take_if(|_| start.elapsed() > SILENCE) {
+                tracing::warn!("only ranks on rank 0's host can join: {error}");
+            }
+        });
+        let links = gathered.map_err(|error| match error.kind() {
+            ErrorKind::Timeout => Error::new(error.kind(), format!("{error}; {}", key::ADVICE)),
+            _ => error,
+        })?;
+        Ok((links, secret))
+    }
+
+    /// The other ranks' side.
+    fn apply(&self, route: &Route, door: &str, keyed: Result<String>) -> Result<(Tree, String)> {
+        // Without a key, a guess still shows when rank 0 is there.
+        let own = keyed.clone().or_else(|_| random_token())?;
+        let engine = Engine::new(self.settings.clone().token(&own))?;
+        let mut was_refused = false;
+        loop {
+            let secret = Door::knock(door, self.deadline).unwrap_or_else(|| own.clone());
+            let options = ConnectOptions::new().token(&secret);
+            match self.dial(&engine, &route.root.to_string(), options) {
+                Ok(root) => return Ok((self.leaf(engine, root), secret)),
+                Err(error) if error.kind() != ErrorKind::AccessDenied => self.await_retry(error)?,
+                // The door may have opened since the knock.
+                Err(_) if !was_refused => was_refused = true,
+                Err(error) => {
+                    keyed?;
+                    return Err(key::refusal(format!(
+                        "rank 0 has another key, or is another job's ({error})"
+                    )));
+                }
+            }
+        }
+    }
+
+    fn await_retry(&self, error: Error) -> Result<()> {
+        if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout) {
+            return Err(error);
+        }
+        self.deadline.nap(|| format!("rank 0 (FERRYWIRE_JOIN_TIMEOUT): {error}"))
+    }
+
+    fn dial(&self, engine: &Engine, address: &str, options: ConnectOptions) -> Result<Peer> {
+        let options = options.label(&label(&self.name, self.job.rank));
         engine.start_connect(address, options)?.wait(self.deadline.left())
     }
 
@@ -142,16 +216,11 @@ impl Meeting<'_> {
         Tree::new(Arc::new(engine), self.job.rank, self.job.size, Some((0, root)), Vec::new())
     }
 
-    fn gather(&self, engine: Engine, invite: impl FnMut()) -> Result<Tree> {
+    fn gather(&self, engine: Engine, meanwhile: impl FnMut()) -> Result<Tree> {
         let size = self.job.size;
-        let guests = Tree::accept(&engine, &self.name, 1..size, self.deadline, invite)?;
+        let guests = Tree::accept(&engine, &self.name, 1..size, self.deadline, meanwhile)?;
         Ok(Tree::new(Arc::new(engine), 0, size, None, guests))
     }
-}
-
-fn is_this_user(socket: &UnixStream) -> bool {
-    let credentials = rustix::net::sockopt::socket_peercred(socket);
-    credentials.is_ok_and(|credentials| credentials.uid == rustix::process::geteuid())
 }
 
 impl Store for Star {
@@ -161,6 +230,10 @@ impl Store for Star {
 
     fn place(&self) -> (usize, usize) {
         self.place
+    }
+
+    fn channel(&self) -> Channel {
+        self.channel.clone()
     }
 
     fn publish(&mut self, key: &str, value: &str, deadline: Deadline) -> Result<()> {

@@ -166,7 +166,7 @@ impl Pe {
     }
 
     #[inline]
-    fn own(&self, word: *mut u8) -> &AtomicU64 {
+    pub(super) fn own(&self, word: *mut u8) -> &AtomicU64 {
         // SAFETY: a group's words are aligned and symmetric, so they live as long as `self`.
         unsafe { AtomicU64::from_ptr(word.cast()) }
     }

@@ -4,6 +4,7 @@ Start with `Engine`. The drop-ins for Mooncake, NIXL and MORI-IO are in `ferrywi
 """
 
 import atexit as _atexit
+import sys as _sys
 
 from ._errors import (
     AccessDenied,
@@ -50,4 +51,5 @@ __all__ = [
 ]
 
 # Registered on import, so that it runs after the exit hooks of code that uses the package.
-_atexit.register(_shut_down)
+# The interpreter sets `last_value` when it reports an exception that nothing caught.
+_atexit.register(lambda: _shut_down(not hasattr(_sys, "last_value")))

@@ -7,6 +7,9 @@ __name__ = "ferrywire"
 class Error(Exception):
     """The base of ferrywire's exceptions. Raised itself when the system refuses a resource."""
 
+    errno: int | None = None
+    """The system's error number, where it gave one."""
+
 
 class PeerLost(Error, ConnectionError):
     """The peer exited, fell silent, closed the connection or could not be reached."""

@@ -34,7 +34,14 @@ def configure_by_name(name: str) -> None:
 
 
 def emit(level: int, message: str) -> None:
-    if level >= _WARNING or "logging" in sys.modules:
-        import logging
+    """Log a record. This opens no file, as descriptors may have run out."""
+    if "logging" in sys.modules:
+        import logging  # Waits, if another thread is halfway through importing it.
 
         logging.getLogger("ferrywire").log(level, "%s", message)
+    elif level >= _WARNING and sys.stderr is not None:
+        # What `logging` does in a program that has not set it up.
+        try:
+            print(message, file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            pass  # Standard error is closed.

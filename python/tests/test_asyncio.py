@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from support import run_python
 
 import ferrywire
 
@@ -31,7 +32,7 @@ def test_an_await_sleeps_until_the_engine_wakes_it(engine, server):
         loop._selector.select = lambda timeout: turns.append(timeout) or select(timeout)
         waiters = [asyncio.ensure_future(transfer) for _ in range(2)]
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(transfer, 0.5)
+            await asyncio.wait_for(asyncio.shield(transfer), 0.5)
         assert len(turns) < 12 and not transfer.done()
         server.thaw()
         await asyncio.gather(*waiters)
@@ -78,3 +79,129 @@ def test_closed_loops_leave_no_descriptor(pair):
         return len(os.listdir("/proc/self/fd"))
 
     assert descriptors_after(1) >= descriptors_after(20)
+
+
+async def awaiting(transfer):
+    await transfer
+
+
+async def by_wait_for(transfer):
+    await asyncio.wait_for(transfer, 0.001)
+
+
+async def by_wait_for_with_no_time(transfer):
+    await asyncio.wait_for(transfer, 0)
+
+
+async def by_timeout(transfer):
+    async with asyncio.timeout(0):
+        await transfer
+
+
+async def by_a_failing_sibling(transfer):
+    async def fail():
+        raise TimeoutError
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(awaiting(transfer))
+        group.create_task(fail())
+
+
+async def by_cancelling_again_and_again(transfer):
+    task = asyncio.create_task(awaiting(transfer))
+    await asyncio.sleep(0)
+    while task.cancel():
+        await asyncio.sleep(0.001)
+    await task
+
+
+async def before_its_task_has_started(transfer):
+    task = asyncio.ensure_future(transfer)
+    task.cancel()
+    await task
+
+
+@pytest.fixture
+def stuck_read(engine, server):
+    """A read of zeros into ones, which cannot end until the server thaws."""
+    peer, target = engine.connect(server.address), np.ones(64 << 20, np.uint8)
+    local, remote = engine.register(target), peer.region("pool")
+    peer.read(local, 0, remote, 0, 8).wait()
+    server.freeze()
+    return peer.read(local, 0, remote, 0, len(target))
+
+
+@pytest.mark.parametrize(
+    "cancel",
+    [
+        by_wait_for,
+        by_wait_for_with_no_time,
+        by_timeout,
+        by_a_failing_sibling,
+        by_cancelling_again_and_again,
+        before_its_task_has_started,
+    ],
+)
+def test_a_cancelled_await_ends_only_with_its_transfer(server, stuck_read, cancel):
+    async def main():
+        task = asyncio.create_task(cancel(stuck_read))
+        for _ in range(20):
+            await asyncio.sleep(0.001)  # The loop runs meanwhile.
+        assert not task.done()
+        server.thaw()
+        with pytest.raises((TimeoutError, asyncio.CancelledError, ExceptionGroup)):
+            await task
+        assert stuck_read.elapsed is not None
+
+    asyncio.run(main())
+    with pytest.raises(ferrywire.Cancelled):
+        stuck_read.wait(0)
+
+
+def test_the_end_of_a_loop_cancels_and_waits_for_its_transfers(server, stuck_read):
+    async def main():
+        task = asyncio.create_task(awaiting(stuck_read))
+        await asyncio.sleep(0)
+
+        def thaw_once_cancelled():
+            if task.cancelling():
+                loop.call_soon(server.thaw)
+            else:
+                loop.call_soon(thaw_once_cancelled)
+
+        loop = asyncio.get_running_loop()
+        loop.call_soon(thaw_once_cancelled)
+
+    asyncio.run(main())
+    with pytest.raises(ferrywire.Cancelled):
+        stuck_read.wait(0)
+
+
+def test_a_cancelled_await_reports_the_cancellation_if_the_peer_dies(server, stuck_read):
+    async def main():
+        task = asyncio.create_task(awaiting(stuck_read))
+        await asyncio.sleep(0)
+        task.cancel()
+        server.kill()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    assert stuck_read.done()
+
+
+def test_the_first_await_needs_no_descriptor():
+    run_python("""
+        import asyncio, resource
+        engine = ferrywire.Engine(transports="tcp")
+        peer = engine.connect(engine.address)
+
+        async def main():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+            note = asyncio.create_task(engine.next_notification())
+            await asyncio.sleep(0)
+            await peer.notify(b"hello")
+            assert (await note).data == b"hello"
+
+        asyncio.run(main())
+    """)

@@ -1,5 +1,7 @@
+import errno
 import logging
 import os
+import time
 
 import pytest
 from support import eventually, run_python
@@ -46,3 +48,92 @@ def test_counters_reach_stats_and_prometheus(pair):
     assert registry.get_sample_value("ferrywire_bytes_written_total", labels) == 1000
     assert registry.get_sample_value("ferrywire_bytes_read_total", labels) == 24
     assert registry.get_sample_value("ferrywire_in_flight", labels) == 0
+
+
+def test_an_exception_carries_the_errno_of_the_system(engine):
+    with pytest.raises(ferrywire.Error) as caught:
+        ferrywire.Engine(listen=engine.address)
+    assert caught.value.errno == errno.EADDRINUSE
+    with pytest.raises(ferrywire.NotFound) as caught:
+        engine.connect(engine.address).region("absent")
+    assert caught.value.errno is None
+
+
+def test_elapsed_runs_from_posting_to_the_end_however_late_it_is_read(engine, server):
+    peer = engine.connect(server.address)
+    local, remote = engine.allocate(8), peer.region("pool")
+    server.freeze()
+    before = time.monotonic()
+    transfer = peer.write(local, 0, remote, 0, 8)
+    posted = time.monotonic()
+    time.sleep(0.02)
+    assert transfer.elapsed is None
+    thawed = time.monotonic()
+    server.thaw()
+    eventually(lambda: engine.stats()["transfers"] == 1)
+    ended = time.monotonic()
+    time.sleep(0.05)
+    assert thawed - posted <= transfer.elapsed <= ended - before
+
+
+@pytest.mark.parametrize("size", [8, 1 << 16])
+def test_a_transfer_that_ends_at_once_has_its_time_too(engine, size):
+    peer, region = engine.connect(engine.address), engine.allocate(1 << 20)
+    remote, before = peer.region(region.name), time.monotonic()
+    transfer = peer.write(region, 0, remote, 1 << 19, size)
+    transfer.wait()
+    assert 0 < transfer.elapsed <= time.monotonic() - before
+
+
+@pytest.mark.parametrize("set_up", ["", "import logging; logging.basicConfig()"])
+def test_warnings_and_errors_need_no_descriptor(server, set_up):
+    code = f"""
+        import resource, signal
+        {set_up}
+        engine = ferrywire.Engine()
+        peer = engine.connect(sys.argv[1])
+        local, remote = engine.allocate(64 << 20), peer.region("pool")
+        os.kill(int(sys.argv[2]), signal.SIGSTOP)
+        peer.write(local, 0, remote, 0, 64 << 20)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        engine.register(bytearray(8))
+        engine.close()
+        try:
+            peer.notify(b"")
+        except ferrywire.Closed:
+            print("raised")
+    """
+    done = run_python(code, server.address, str(server.pid))
+    (line,) = done.stderr.splitlines()
+    assert "1 running transfer" in line and done.stdout == "raised\n"
+
+
+def test_the_first_error_may_come_while_the_interpreter_is_torn_down():
+    done = run_python("""
+        class Late:
+            def __del__(self, write=os.write, closed=ferrywire.Closed):
+                try:
+                    self.engine.register(bytearray(8))
+                except closed:
+                    write(1, b"raised")
+
+        late = Late()
+        late.engine = ferrywire.Engine()
+    """)
+    assert (done.stdout, done.stderr) == ("raised", "")
+
+
+def test_messages_hold_no_control_characters(engine):
+    for call in (lambda text: ferrywire.Engine(**{text: 1}), lambda text: engine.connect(text)):
+        with pytest.raises((ValueError, TypeError, ferrywire.Error)) as caught:
+            call("a\x1b[2J\n\u2028b:1")
+        assert str(caught.value).isprintable()
+
+
+def test_the_dtype_that_a_peer_claims_is_escaped(pair):
+    pair.far.register(b"", name="kv#0=;;\x1b[2J\nforged", writable=False)
+    pair.far.register(bytearray(4), name="kv#0/1:1x4")
+    local = pair.near.register_pages(bytearray(4))
+    with pytest.raises(ValueError, match="forged") as caught:
+        pair.peer.write_pages(local, 0, pair.peer.pages("kv"), 0)
+    assert str(caught.value).isprintable()

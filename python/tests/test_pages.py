@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import pattern
+from support import pattern, run_python
 
 import ferrywire
 
@@ -96,3 +96,90 @@ def test_a_fragmented_8192_token_request_goes_through_in_one_call():
         local, remote = (((starts + ids) * 2048).ravel() for ids in (targets, sources))
         peer.write(near.register(here), local, peer.region("flat"), remote, 2048).wait()
         assert_moved(targets, sources)
+
+
+def test_a_destination_may_not_repeat_but_a_source_may(pair):
+    here, there = layers(2, (8, 64), seed=1), layers(2, (8, 64))
+    pair.far.register_pages(there, name="kv")
+    local, remote = pair.near.register_pages(here), pair.peer.pages("kv")
+    with pytest.raises(ValueError, match="remote_ids has 3 more than once"):
+        pair.peer.write_pages(local, [0, 1, 2], remote, [3, 5, 3])
+    with pytest.raises(ValueError, match="local_ids has 1 more than once"):
+        pair.peer.read_pages(local, np.array([1, 1]), remote, [0, 1])
+    assert not np.any(there) and np.all(here)
+    pair.peer.write_pages(local, [1, 1], remote, [5, 3]).wait()
+    pair.peer.read_pages(local, [7, 6], remote, [3, 3]).wait()
+    assert all((layer[[6, 7]] == layer[1]).all() for layer in here)
+
+
+def test_asking_for_the_wrong_kind_names_the_right_call(pair):
+    pair.far.register_pages(layers(2, (8, 64)), name="kv")
+    pair.far.register(b"", name="empty", writable=False)
+    with pytest.raises(ferrywire.NotFound, match=r"peer\.pages"):
+        pair.peer.region("kv")
+    with pytest.raises(ferrywire.NotFound, match=r"peer\.region"):
+        pair.peer.pages("target")
+    assert pair.peer.region("empty").nbytes == 0
+
+
+def test_errors_call_a_cache_by_its_name(pair):
+    owned = pair.far.register_pages(layers(2, (8, 64)), name="kv", writable=False)
+    local, remote = pair.near.register_pages(layers(2, (8, 64)), name="mine"), pair.peer.pages("kv")
+    with pytest.raises(ferrywire.AccessDenied, match='"kv"'):
+        pair.peer.write_pages(local, 0, remote, 0).wait()
+    with pytest.raises(ValueError, match='"kv"'):
+        pair.near.connect(pair.far.address).read_pages(local, 0, remote, 0)
+    with pytest.raises(ValueError, match='"frozen"'):
+        pair.near.register_pages([b"bytes"], name="frozen")
+    owned.close()
+    with pytest.raises(ferrywire.Closed, match='"kv"'):
+        pair.peer.read_pages(local, 0, remote, 0).wait()
+    local.close()
+    with pytest.raises(ferrywire.Closed, match='"mine"'):
+        pair.peer.read_pages(local, 0, remote, 0)
+
+
+def test_one_call_is_one_transfer(engine, start):
+    owner = start("""
+        engine = ferrywire.Engine()
+        layers = [memoryview(bytearray(2 << 20)).cast("B", (2, 1 << 20)) for _ in range(32)]
+        engine.register_pages(layers, name="kv")
+        print(engine.address)
+        sys.stdin.read()
+    """)
+    peer = engine.connect(owner.line())
+    local, remote = engine.register_pages(layers(32, (2, 1 << 20))), peer.pages("kv")
+    peer.write_pages(local, 0, remote, 0).wait()
+    owner.freeze()
+    transfer = peer.write_pages(local, [0, 1], remote, [0, 1])
+    assert engine.stats()["in_flight"] == 1
+    transfer.cancel()
+    owner.thaw()
+    with pytest.raises(ferrywire.Cancelled):
+        transfer.wait()
+    assert [engine.stats()[name] for name in ("transfers", "failures", "in_flight")] == [1, 1, 0]
+
+
+def test_a_call_too_large_for_the_memory_left_raises():
+    output = run_python("""
+        import numpy as np, resource
+        engine = ferrywire.Engine(transports="tcp")
+        peer = engine.connect(engine.address)
+        cache = engine.register_pages([np.zeros((2, 50_000, 1), np.uint8)] * 80, axis=1)
+        remote, ids = peer.pages(cache.name), np.arange(50_000)[::-1].copy()
+        huge = bytearray(48 << 20)
+        size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (size + (64 << 20),) * 2)
+        for call in (
+            lambda: peer.write_pages(cache, ids, remote, ids),
+            lambda: peer.write_pages(cache, range(1 << 40), remote, range(1 << 40)),
+            lambda: peer.write_pages(cache, 0, remote, 0, notify=huge),
+            lambda: peer.notify(huge),
+        ):
+            try:
+                call()
+            except (ferrywire.Error, ValueError):
+                print("raised")
+        peer.write_pages(cache, 0, remote, 1).wait()
+    """).stdout
+    assert output.split() == ["raised"] * 4

@@ -7,10 +7,10 @@ import socket
 import subprocess
 import sys
 import threading
-import time
+from pathlib import Path
 
 import pytest
-from support import COMMAND, ROOT, program, run, run_python
+from support import COMMAND, ROOT, eventually, program, run, run_python
 
 import ferrywire
 
@@ -67,7 +67,7 @@ def test_every_call_that_can_block_releases_the_gil(engine, server):
         "peer.region('other')",
         "peer.pages('other')",
         "engine.connect(sys.argv[2])",
-        "asyncio.run(asyncio.wait_for(transfer, 100))",
+        "asyncio.run(engine.next_notification())",
     ],
 )
 def test_ctrl_c_interrupts_a_blocked_call_and_the_engine_goes_on(start, server, call):
@@ -95,7 +95,8 @@ def test_ctrl_c_interrupts_a_blocked_call_and_the_engine_goes_on(start, server, 
         assert child.line() == "connected"
         server.freeze()
         assert child.ask() == "calling"
-        time.sleep(0.05)
+        # Nothing between that line and the call puts the main thread to sleep.
+        eventually(lambda: "State:\tS" in Path(f"/proc/{child.pid}/status").read_text())
         child.send_signal(signal.SIGINT)
         assert child.line() == "interrupted"
         server.thaw()
@@ -131,14 +132,16 @@ ENDINGS = {
     "waiting daemon threads": """
 import threading
 for call in (transfer.wait, engine.notification, lambda: peer.region("other")):
-    threading.Thread(target=call, daemon=True).start()
-time.sleep(0.05)
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    while "State:\\tS" not in open(f"/proc/self/task/{thread.native_id}/status").read():
+        time.sleep(0.001)
 """,
 }
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_exit_with_a_transfer_to_a_frozen_peer_is_clean(server, ending):
+def test_exit_with_a_transfer_to_a_frozen_peer_says_only_that(server, ending):
     code = f"""
 import signal
 engine = ferrywire.Engine(timeout=1000)
@@ -148,7 +151,8 @@ os.kill(int(sys.argv[2]), signal.SIGSTOP)
 transfer = peer.write(local, 0, remote, 0, local.nbytes)
 {ENDINGS[ending]}
 """
-    assert run_python(code, server.address, str(server.pid)).stderr == ""
+    (line,) = run_python(code, server.address, str(server.pid)).stderr.splitlines()
+    assert "1 running transfer" in line
 
 
 def test_exit_while_a_peer_writes_to_a_bare_address_is_clean(engine, start):

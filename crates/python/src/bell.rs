@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::errors::{OrRaise, invalid, system};
-use crate::lock;
+use crate::{lock, modules};
 
 /// A descriptor that turns readable when awaited things, known by tickets, want another poll.
 #[pyclass(frozen, module = "ferrywire._native")]
@@ -65,12 +65,26 @@ type Boxed = Pin<Box<dyn Future<Output = ferrywire::Result<Finish>> + Send>>;
 #[pyclass(frozen, module = "ferrywire._native")]
 pub struct Pending(Mutex<Option<Boxed>>);
 
+impl Pending {
+    pub fn new(future: impl Future<Output = ferrywire::Result<Finish>> + Send + 'static) -> Self {
+        Self(Mutex::new(Some(Box::pin(future))))
+    }
+}
+
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None`, after which the bell will ring with `ticket`.
-    fn poll(&self, py: Python<'_>, bell: &Bell, ticket: u64) -> PyResult<Option<(Py<PyAny>,)>> {
+    /// The result in a tuple, or `None`, after which the bell, if any, will ring with `ticket`.
+    fn poll(
+        &self,
+        py: Python<'_>,
+        bell: Option<&Bell>,
+        ticket: u64,
+    ) -> PyResult<Option<(Py<PyAny>,)>> {
         let mut future = lock(&self.0).take().ok_or_else(|| invalid("it has been awaited"))?;
-        let waker = Waker::from(Arc::new(Ringer { bell: bell.0.clone(), ticket }));
+        let waker = match bell {
+            Some(bell) => Waker::from(Arc::new(Ringer { bell: bell.0.clone(), ticket })),
+            None => Waker::noop().clone(),
+        };
         match py.detach(|| future.as_mut().poll(&mut Context::from_waker(&waker))) {
             Poll::Ready(finish) => Ok(Some((finish.or_raise()?(py)?,))),
             Poll::Pending => {
@@ -85,6 +99,5 @@ pub fn coroutine(
     py: Python<'_>,
     future: impl Future<Output = ferrywire::Result<Finish>> + Send + 'static,
 ) -> PyResult<Bound<'_, PyAny>> {
-    let pending = Pending(Mutex::new(Some(Box::pin(future))));
-    py.import("ferrywire._loops")?.call_method1("finish", (pending,))
+    modules::LOOPS.get(py)?.call_method1("finish", (Pending::new(future),))
 }

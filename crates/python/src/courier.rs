@@ -14,8 +14,8 @@ use pyo3::prelude::*;
 use crate::lock;
 use crate::logging::Record;
 
-/// Records beyond this many wait for a GIL that is not coming, and are dropped.
-const MAX_BACKLOG: usize = 10_000;
+/// Records beyond this many, of about 4 KiB at most, are counted and dropped.
+const MAX_BACKLOG: usize = 4096;
 
 enum Parcel {
     Log(Record),
@@ -25,10 +25,28 @@ enum Parcel {
 #[derive(Default)]
 struct Queue {
     parcels: VecDeque<Parcel>,
+    /// How many of the parcels are log records.
+    records: usize,
+    dropped_records: u64,
     /// Threads that will empty the queue before they leave.
     attendants: usize,
     has_thread: bool,
     stopped: bool,
+}
+
+impl Queue {
+    fn take(&mut self) -> Option<Parcel> {
+        let parcel = self.parcels.pop_front();
+        if let Some(Parcel::Log(_)) = parcel {
+            self.records -= 1;
+            if self.dropped_records > 0 && self.records < MAX_BACKLOG / 2 {
+                let notice = Record::of_dropped(std::mem::take(&mut self.dropped_records));
+                self.parcels.push_back(Parcel::Log(notice));
+                self.records += 1;
+            }
+        }
+        parcel
+    }
 }
 
 /// This process's queue. A forked child makes its own, as its parent's may have been locked.
@@ -67,8 +85,11 @@ impl Drop for Owner {
 
 pub fn log(record: Record) {
     let mut queue = lock(queue());
-    if queue.parcels.len() < MAX_BACKLOG {
+    if queue.records < MAX_BACKLOG {
+        queue.records += 1;
         post(&mut queue, Parcel::Log(record));
+    } else {
+        queue.dropped_records += 1;
     }
 }
 
@@ -121,7 +142,7 @@ pub fn deliver(py: Python<'_>) {
     // A destructor can get here while an exception propagates.
     let propagating = PyErr::take(py);
     loop {
-        let parcel = lock(queue()).parcels.pop_front();
+        let parcel = lock(queue()).take();
         match parcel {
             Some(Parcel::Log(record)) => record.emit(py),
             Some(Parcel::Release(object)) => object.drop_ref(py),

@@ -1,23 +1,22 @@
 //! `ferrywire.Engine` and its notifications.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use ferrywire::{Access, ConnectOptions, Settings};
+use ferrywire::{Access, ConnectOptions, MAX_NAME, Settings};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::bell::{self, Finish};
-use crate::errors::{invalid, type_name};
+use crate::errors::{OrRaise, invalid, type_name};
 use crate::integers::integer;
 use crate::memory::Pinned;
 use crate::pages::Pages;
 use crate::peer::Peer;
 use crate::region::{Handle, Region};
-use crate::{courier, lock, logging, process, stats, waiting};
+use crate::{courier, lock, logging, process, stats, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
 ///
@@ -71,9 +70,12 @@ pub fn access(writable: bool) -> Access {
     if writable { Access::ReadWrite } else { Access::ReadOnly }
 }
 
-fn name_or_fresh(name: Option<String>) -> String {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    name.unwrap_or_else(|| format!("unnamed-{}", NEXT.fetch_add(1, Ordering::Relaxed)))
+fn name_or_secret(name: Option<&str>) -> PyResult<String> {
+    match name {
+        None => ferrywire::secret_name().or_raise(),
+        Some(name) if name.len() <= MAX_NAME => Ok(name.into()),
+        Some(name) => Err(invalid(format!("a name has 1 to {MAX_NAME} bytes, not {}", name.len()))),
+    }
 }
 
 impl Engine {
@@ -130,10 +132,20 @@ impl Engine {
         Ok(Peer::new(this, peer))
     }
 
+    /// Waits for the transfers that this side has started.
+    pub fn drain(&self, py: Python<'_>) -> PyResult<()> {
+        waiting::wait(py, None, |slice| self.inner.drain(Some(slice)))
+    }
+
     fn wrap(this: &Bound<'_, Self>, note: &ferrywire::Notification) -> PyResult<Notification> {
+        // Unlike `PyBytes::new`, this raises when there is no room.
+        let data = PyBytes::new_with(this.py(), note.data().len(), |bytes| {
+            bytes.copy_from_slice(note.data());
+            Ok(())
+        })?;
         Ok(Notification {
             peer: Py::new(this.py(), Peer::new(this, note.peer().clone()))?,
-            data: PyBytes::new(this.py(), note.data()).unbind(),
+            data: data.unbind(),
         })
     }
 }
@@ -159,16 +171,16 @@ impl Engine {
     /// Offers a contiguous array, tensor, buffer or DLPack object to peers, without a copy.
     ///
     /// `writable` is the peers' right. The object stays alive and in place until the region or
-    /// the engine is closed.
+    /// the engine is closed. Without a `name`, only a peer that is told `region.name` finds it.
     #[pyo3(signature = (array, *, name=None, writable=true))]
     fn register(
         this: &Bound<'_, Self>,
         array: &Bound<'_, PyAny>,
-        name: Option<String>,
+        name: Option<&str>,
         writable: bool,
     ) -> PyResult<Region> {
         let register =
-            || Self::register_pinned(this, &name_or_fresh(name), Pinned::new(array)?, writable);
+            || Self::register_pinned(this, &name_or_secret(name)?, Pinned::new(array)?, writable);
         courier::attend(this.py(), register)
     }
 
@@ -179,11 +191,12 @@ impl Engine {
     fn allocate(
         this: &Bound<'_, Self>,
         nbytes: &Bound<'_, PyAny>,
-        name: Option<String>,
+        name: Option<&str>,
         writable: bool,
     ) -> PyResult<Region> {
-        let (engine, name, len) =
-            (&this.get().inner, name_or_fresh(name), integer(nbytes, "nbytes")?);
+        let engine = &this.get().inner;
+        let name = name_or_secret(name)?;
+        let len = integer(nbytes, "nbytes")?;
         let region =
             waiting::detached(this.py(), || engine.allocate(&name, len, access(writable)))?;
         Ok(Region::new(this, region, true))
@@ -197,11 +210,11 @@ impl Engine {
     fn register_pages(
         this: &Bound<'_, Self>,
         layers: &Bound<'_, PyAny>,
-        name: Option<String>,
+        name: Option<&str>,
         axis: isize,
         writable: bool,
     ) -> PyResult<Pages> {
-        let register = || Pages::register(this, name_or_fresh(name), layers, axis, writable);
+        let register = || Pages::register(this, name_or_secret(name)?, layers, axis, writable);
         courier::attend(this.py(), register)
     }
 
@@ -254,7 +267,9 @@ impl Engine {
         stats::of(py, &self.inner)
     }
 
-    /// Closes every region and peer. Closing twice is fine.
+    /// Closes every region and peer, and ends running transfers. Closing twice is fine.
+    ///
+    /// A `with` block that raised nothing waits for its transfers first.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         let engine = self.inner.clone();
         courier::attend(py, || {
@@ -270,13 +285,13 @@ impl Engine {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     fn __repr__(&self) -> String {
-        format!("<ferrywire.Engine at {}>", self.inner.address())
+        format!("<ferrywire.Engine at {}>", text::message(self.inner.address()))
     }
 }
 
@@ -305,7 +320,8 @@ pub struct Notification {
 #[pymethods]
 impl Notification {
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        let (data, peer) = (self.data.bind(py).repr()?, self.peer.get().inner.address());
+        let data = self.data.bind(py).repr()?;
+        let peer = text::message(self.peer.get().inner.address());
         Ok(format!("<ferrywire.Notification {data} from {peer}>"))
     }
 }

@@ -4,6 +4,8 @@ use ferrywire::{Error, ErrorKind};
 use pyo3::exceptions::{PySystemExit, PyValueError};
 use pyo3::prelude::*;
 
+use crate::text;
+
 mod class {
     pyo3::import_exception!(ferrywire._errors, AccessDenied);
     pyo3::import_exception!(ferrywire._errors, Cancelled);
@@ -15,9 +17,21 @@ mod class {
     pyo3::import_exception!(ferrywire._errors, Unsupported);
 }
 
+/// Imports the classes now, as that is no longer possible late in interpreter exit.
+pub fn load_classes(py: Python<'_>) {
+    py.get_type::<class::AccessDenied>();
+    py.get_type::<class::Cancelled>();
+    py.get_type::<class::Closed>();
+    py.get_type::<class::Error>();
+    py.get_type::<class::NotFound>();
+    py.get_type::<class::PeerLost>();
+    py.get_type::<class::Timeout>();
+    py.get_type::<class::Unsupported>();
+}
+
 #[cold]
 pub fn exception(kind: ErrorKind, message: impl Into<String>) -> PyErr {
-    let message = message.into();
+    let message = text::message(&message.into());
     match kind {
         // A traceback from a daemon thread can abort an interpreter that is shutting down.
         // SystemExit ends the thread in silence.
@@ -40,12 +54,35 @@ pub fn exception(kind: ErrorKind, message: impl Into<String>) -> PyErr {
 
 #[cold]
 pub fn invalid(message: impl Into<String>) -> PyErr {
-    PyValueError::new_err(message.into())
+    exception(ErrorKind::Invalid, message)
 }
 
 #[cold]
 pub fn system(doing: &str, cause: impl Into<std::io::Error>) -> PyErr {
-    exception(ErrorKind::System, format!("{doing}: {}", cause.into()))
+    let cause = cause.into();
+    with_errno(exception(ErrorKind::System, format!("{doing}: {cause}")), cause.raw_os_error())
+}
+
+#[cold]
+fn raise(error: Error) -> PyErr {
+    with_errno(exception(error.kind(), error.to_string()), error.raw_os_error())
+}
+
+fn with_errno(error: PyErr, errno: Option<i32>) -> PyErr {
+    if let Some(errno) = errno {
+        // Fails only for want of memory, and the exception still says what happened.
+        let _ = Python::attach(|py| error.value(py).setattr("errno", errno));
+    }
+    error
+}
+
+/// Room for a number of items that the caller chose, which may be more than memory holds.
+pub fn room_for<T>(count: usize, what: &str) -> PyResult<Vec<T>> {
+    let mut items = Vec::new();
+    match items.try_reserve_exact(count) {
+        Ok(()) => Ok(items),
+        Err(_) => Err(invalid(format!("{what} has too many items for the memory left: {count}"))),
+    }
 }
 
 pub trait OrRaise<T> {
@@ -55,7 +92,7 @@ pub trait OrRaise<T> {
 impl<T> OrRaise<T> for Result<T, Error> {
     #[inline]
     fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| exception(error.kind(), error.to_string()))
+        self.map_err(raise)
     }
 }
 

@@ -13,12 +13,14 @@ mod integers;
 mod job;
 mod logging;
 mod memory;
+mod modules;
 mod pages;
 mod peer;
 mod plan;
 mod process;
 mod region;
 mod stats;
+mod text;
 mod transfer;
 mod waiting;
 
@@ -43,5 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<transfer::Transfer>()?;
     module.add_function(wrap_pyfunction!(process::shut_down, module)?)?;
     module.add_function(wrap_pyfunction!(stats::all_stats, module)?)?;
-    compat::export(module)
+    compat::export(module)?;
+    errors::load_classes(module.py());
+    modules::load(module.py())
 }

@@ -9,8 +9,8 @@ use tracing::field::{Field, Visit};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use crate::courier;
 use crate::errors::OrRaise;
+use crate::{courier, modules, text};
 
 const INFO: u8 = 20;
 const OFF: u8 = 60;
@@ -37,7 +37,7 @@ pub fn install() {
 pub fn refresh(py: Python<'_>) -> PyResult<()> {
     let asked = ferrywire::log_level().or_raise()?;
     let asked = asked.map(|filter| filter.into_level().map_or(OFF, python_level));
-    let level: u8 = py.import("ferrywire._log")?.call_method1("configure", (asked,))?.extract()?;
+    let level: u8 = modules::LOG.get(py)?.call_method1("configure", (asked,))?.extract()?;
     THRESHOLD.store(level.min(INFO), Ordering::Relaxed);
     Ok(())
 }
@@ -48,8 +48,15 @@ pub struct Record {
 }
 
 impl Record {
+    /// Stands for the records that found the queue full.
+    pub fn of_dropped(count: u64) -> Self {
+        let message =
+            format!("{count} log records were dropped, as Python did not take them in time");
+        Self { level: python_level(Level::WARN), message }
+    }
+
     pub fn emit(self, py: Python<'_>) {
-        let module = py.import("ferrywire._log");
+        let module = modules::LOG.get(py);
         match module.and_then(|module| module.call_method1("emit", (self.level, self.message))) {
             Ok(_) => {}
             // Ctrl-C struck inside a handler: it is meant for the caller.
@@ -87,6 +94,7 @@ impl Subscriber for Bridge {
         let level = python_level(*event.metadata().level());
         let mut record = Record { level, message: String::new() };
         event.record(&mut record);
+        record.message = text::message(&record.message);
         courier::log(record);
     }
 

@@ -2,19 +2,19 @@
 
 use std::borrow::Cow;
 
-use ferrywire::{Block, ErrorKind};
+use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PyTuple};
 
 use crate::engine::Engine;
-use crate::errors::{OrRaise, type_name};
+use crate::errors::{OrRaise, exception, invalid, room_for, type_name};
 use crate::integers::{Batch, integer, is_int};
 use crate::pages::{self, Pages, RemotePages};
 use crate::plan::{self, Direction};
 use crate::region::{Region, RemoteRegion};
-use crate::transfer::Transfer;
-use crate::waiting;
+use crate::transfer::{Posted, Transfer};
+use crate::{text, waiting};
 
 /// One connection to another engine.
 #[pyclass(frozen, module = "ferrywire")]
@@ -25,7 +25,10 @@ pub struct Peer {
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// The bytes of a notification.
+/// A copy of this many bytes through a mapping is quicker than reading the clock twice.
+const UNTIMED: u64 = 256;
+
+/// The bytes of a notification, or of another message.
 pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
     if let Ok(bytes) = data.cast::<PyBytes>() {
         return Ok(bytes.as_bytes().into());
@@ -33,7 +36,31 @@ pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
     let view = PyMemoryView::from(data).map_err(|_| {
         PyTypeError::new_err(format!("a notification is bytes, not {}", type_name(data)))
     })?;
-    Ok(view.call_method0("tobytes")?.cast::<PyBytes>()?.as_bytes().to_vec().into())
+    let bytes = view.call_method0("tobytes")?.cast_into::<PyBytes>()?;
+    let mut copy = room_for(bytes.as_bytes().len(), "the notification")?;
+    copy.extend_from_slice(bytes.as_bytes());
+    Ok(copy.into())
+}
+
+/// Refuses a notification that is too long before it is copied. The engine checks the rest.
+#[inline]
+fn check_length(notification: Option<Any>) -> PyResult<()> {
+    let copied = notification.filter(|data| !data.is_instance_of::<PyBytes>());
+    let Some(Ok(view)) = copied.map(PyMemoryView::from) else { return Ok(()) };
+    match view.getattr("nbytes")?.extract()? {
+        0..=MAX_NOTIFICATION => Ok(()),
+        len => {
+            Err(invalid(format!("a notification has at most {MAX_NOTIFICATION} bytes, not {len}")))
+        }
+    }
+}
+
+fn check_name(name: &str) -> PyResult<()> {
+    if name.len() <= MAX_NAME {
+        return Ok(());
+    }
+    let message = format!("no region has a name of {} bytes; the most is {MAX_NAME}", name.len());
+    Err(exception(ErrorKind::NotFound, message))
 }
 
 impl Peer {
@@ -50,6 +77,7 @@ impl Peer {
         notify: Option<Any>,
     ) -> PyResult<Transfer> {
         let (py, local) = (lengths.py(), local.inner()?);
+        check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
         let start = |blocks: &[Block]| {
             direction.start(&self.inner, &local, &remote.0, blocks, notify.as_deref())
@@ -60,16 +88,39 @@ impl Peer {
                 integer(remote_offsets, "remote_offsets")?,
                 integer(lengths, "lengths")?,
             );
-            plan::sized(py, block.len, || start(&[block]))
+            let is_mapped = || remote.0.window().is_some_and(|window| window.device().is_none());
+            if block.len <= UNTIMED && notify.is_none() && is_mapped() && !local.is_on_device() {
+                start(&[block]).map(Posted::untimed)
+            } else {
+                plan::sized(py, block.len, || Posted::timed(|| start(&[block])))
+            }
         } else {
             let batch = Batch::new([
                 (local_offsets, "local_offsets"),
                 (remote_offsets, "remote_offsets"),
                 (lengths, "lengths"),
             ])?;
-            py.detach(|| start(&batch.blocks()?))
+            py.detach(|| {
+                let blocks = batch.blocks()?;
+                Posted::timed(|| start(&blocks))
+            })
         };
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
+    }
+
+    fn submit_pages(
+        &self,
+        direction: Direction,
+        local: (&Pages, Any),
+        remote: (&RemotePages, Any),
+        notify: Option<Any>,
+    ) -> PyResult<Transfer> {
+        check_length(notify)?;
+        pages::plan(self, direction, local, remote)?.submit(local.1.py(), direction, notify)
+    }
+
+    fn drain(&self, py: Python<'_>) -> PyResult<()> {
+        waiting::wait(py, None, |slice| self.inner.drain(Some(slice)))
     }
 
     /// Looks the names up in one round trip. Those that the peer does not have give `None`.
@@ -89,9 +140,10 @@ impl Peer {
         lookups.or_raise()?.iter().map(answer).collect()
     }
 
-    pub fn region_names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+    pub fn region_names(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
         let peer = self.inner.clone();
-        waiting::offloaded(py, move || peer.region_names(""))
+        let prefix = prefix.to_owned();
+        waiting::offloaded(py, move || peer.region_names(&prefix))
     }
 }
 
@@ -117,12 +169,22 @@ impl Peer {
 
     /// Asks the peer for its region of this name. Raises `NotFound` if it has none.
     fn region(&self, py: Python<'_>, name: &str) -> PyResult<RemoteRegion> {
+        check_name(name)?;
         let lookup = py.detach(|| self.inner.start_lookup(name)).or_raise()?;
-        waiting::wait(py, None, |slice| lookup.wait(Some(slice))).map(RemoteRegion)
+        let region = waiting::wait(py, None, |slice| lookup.wait(Some(slice)))?;
+        if pages::may_name_cache(&region) && RemotePages::exists(py, self, name)? {
+            let message = format!(
+                "{name:?} is a paged cache of peer {}, and no region: ask for it with peer.pages()",
+                self.address()
+            );
+            return Err(exception(ErrorKind::NotFound, message));
+        }
+        Ok(RemoteRegion(region))
     }
 
     /// Asks the peer for its paged cache of this name. Raises `NotFound` if it has none.
     fn pages(&self, py: Python<'_>, name: &str) -> PyResult<RemotePages> {
+        check_name(name)?;
         RemotePages::look_up(py, self, name)
     }
 
@@ -161,7 +223,8 @@ impl Peer {
 
     /// Starts copying page `local_ids[i]` of every layer to page `remote_ids[i]` of the peer's.
     ///
-    /// The peer gets `notify` once all the layers have landed.
+    /// The peer gets `notify` once all the layers have landed. Caches that differ in dtype or
+    /// layout raise `ValueError`, and so does a destination that is given twice.
     #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None))]
     fn write_pages(
         &self,
@@ -171,8 +234,7 @@ impl Peer {
         remote_ids: Any,
         notify: Option<Any>,
     ) -> PyResult<Transfer> {
-        let plan = pages::plan(self, local, local_ids, remote, remote_ids)?;
-        plan.submit(local_ids.py(), Direction::Write, notify)
+        self.submit_pages(Direction::Write, (local, local_ids), (remote, remote_ids), notify)
     }
 
     /// Starts copying the peer's pages into local ones. The arguments are those of `write_pages`.
@@ -185,14 +247,15 @@ impl Peer {
         remote_ids: Any,
         notify: Option<Any>,
     ) -> PyResult<Transfer> {
-        let plan = pages::plan(self, local, local_ids, remote, remote_ids)?;
-        plan.submit(local_ids.py(), Direction::Read, notify)
+        self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), notify)
     }
 
     /// Sends a notification. Such notifications keep their order and do not wait for transfers.
     fn notify(&self, py: Python<'_>, data: Any) -> PyResult<Transfer> {
+        check_length(Some(data))?;
         let data = payload(data)?;
-        let transfer = plan::sized(py, data.len() as u64, || self.inner.notify(&data));
+        let transfer =
+            plan::sized(py, data.len() as u64, || Posted::timed(|| self.inner.notify(&data)));
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 
@@ -208,9 +271,9 @@ impl Peer {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     fn __eq__(&self, other: &Self) -> bool {
@@ -223,6 +286,10 @@ impl Peer {
 
     fn __repr__(&self) -> String {
         let state = if self.closed() { ", closed" } else { "" };
-        format!("<ferrywire.Peer {} over {}{state}>", self.address(), self.transport())
+        format!(
+            "<ferrywire.Peer {} over {}{state}>",
+            text::message(self.address()),
+            self.transport()
+        )
     }
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::peer::{Peer, payload};
-use crate::transfer::Transfer;
+use crate::transfer::{Posted, Transfer};
 
 /// Up to this many bytes, submitting costs less than giving the GIL away.
 const SMALL: u64 = 16 << 10;
@@ -130,7 +130,11 @@ impl Plan {
             Direction::Read => ferrywire::Direction::Read,
         };
         let start = || self.peer.transfer_parts(direction, &self.parts, then(notify.as_deref()));
-        Ok(Transfer::new(py, &self.engine, sized(py, self.nbytes, start).or_raise()?))
+        Ok(Transfer::new(
+            py,
+            &self.engine,
+            sized(py, self.nbytes, || Posted::timed(start)).or_raise()?,
+        ))
     }
 }
 

@@ -5,11 +5,12 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use ferrywire_transport::os::fork;
+use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::{courier, lock};
+use crate::{courier, lock, waiting};
 
-/// How long exit waits for engines that a frozen peer keeps from closing.
+/// How long exit waits for transfers that stand still, and for a close that a frozen peer holds up.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// Each with the fork epoch in which it was made.
@@ -38,10 +39,40 @@ pub fn another_thread_is_exiting() -> bool {
     EXITING_THREAD.get().is_some_and(|id| *id != thread::current().id())
 }
 
-/// Closes every engine before the interpreter frees memory that was registered by address.
+/// How many transfers have ended, and how many bytes have set out.
+fn progress(engine: &ferrywire::Engine) -> (u64, u64) {
+    let totals = engine.totals();
+    let bytes = engine.stats().iter().flat_map(|peer| &peer.rails).map(|rail| rail.bytes).sum();
+    (totals.transfers + totals.failures, bytes)
+}
+
+/// Waits for the transfers that are running now, for as long as they move.
+fn drain(py: Python<'_>, engine: &ferrywire::Engine) -> PyResult<()> {
+    let (mut before, running) = py.detach(|| (progress(engine), engine.totals().in_flight));
+    // A daemon thread may go on posting for ever.
+    let enough = before.0 + running;
+    loop {
+        match waiting::wait(py, Some(EXIT_GRACE), |slice| engine.drain(Some(slice))) {
+            Err(error) if error.is_instance_of::<PyTimeoutError>(py) => {}
+            outcome => return outcome,
+        }
+        let now = py.detach(|| progress(engine));
+        if now == before || now.0 >= enough {
+            return Ok(());
+        }
+        before = now;
+    }
+}
+
+/// Lets running transfers finish, unless the program is dying of an exception. Then closes every
+/// engine, before the interpreter frees memory that was registered by address.
 #[pyfunction]
-pub fn shut_down(py: Python<'_>) {
+pub fn shut_down(py: Python<'_>, is_clean: bool) {
     let _ = EXITING_THREAD.set(thread::current().id());
+    if is_clean {
+        // Ctrl-C ends the wait, and closing tells what that cut short.
+        let _ = engines().iter().try_for_each(|engine| drain(py, engine));
+    }
     // Threads may be refused this late; then closing here is better than not closing.
     let close = |engine: Arc<ferrywire::Engine>| {
         let shared = engine.clone();

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::engine::Engine;
-use crate::errors::exception;
+use crate::errors::{OrRaise, exception};
 use crate::memory::dlpack;
 use crate::{courier, lock, waiting};
 
@@ -62,6 +62,12 @@ impl Region {
         self.handle.get().ok_or_else(closed)
     }
 
+    /// Waits for this side's transfers that use it.
+    pub fn drain(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(region) = self.handle.get() else { return Ok(()) };
+        waiting::wait(py, None, |slice| region.drain(Some(slice)))
+    }
+
     fn exported(&self) -> PyResult<ferrywire::Region> {
         if !self.allocated {
             let message = "only an allocated region has views: use the object that was registered";
@@ -69,6 +75,29 @@ impl Region {
         }
         self.inner()
     }
+}
+
+/// Closes the regions in order, on one thread, and raises the first error once it has tried all.
+pub fn close_all<'a>(
+    py: Python<'_>,
+    regions: impl IntoIterator<Item = &'a Region>,
+) -> PyResult<()> {
+    let (open, inner): (Vec<_>, Vec<_>) =
+        regions.into_iter().filter_map(|region| Some((region, region.handle.get()?))).unzip();
+    if open.is_empty() {
+        return Ok(());
+    }
+    courier::attend(py, || {
+        let close = move || Ok(inner.iter().map(ferrywire::Region::close).collect());
+        let outcomes: Vec<_> = waiting::offloaded(py, close)?;
+        for (region, outcome) in open.iter().zip(&outcomes) {
+            // `torch.frombuffer` keeps the region and no view, so allocated memory lives as long.
+            if outcome.is_ok() && !region.allocated {
+                region.handle.empty();
+            }
+        }
+        outcomes.into_iter().try_for_each(OrRaise::or_raise)
+    })
 }
 
 #[pymethods]
@@ -83,24 +112,16 @@ impl Region {
     ///
     /// Raises `Timeout` if a peer on this host that maps it is frozen in a copy; call it again.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(region) = self.handle.get() else { return Ok(()) };
-        courier::attend(py, || {
-            waiting::offloaded(py, move || region.close())?;
-            // `torch.frombuffer` keeps this object and no view, so allocated memory lives as long.
-            if !self.allocated {
-                self.handle.empty();
-            }
-            Ok(())
-        })
+        close_all(py, [self])
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        self.close(py)
+    #[pyo3(signature = (*exception))]
+    fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     unsafe fn __getbuffer__(

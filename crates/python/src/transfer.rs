@@ -5,28 +5,69 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use crate::bell::{self, Finish};
+use crate::bell::{Finish, Pending};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
-use crate::{lock, waiting};
+use crate::{lock, modules, text, waiting};
 
 /// A caller that asks again this soon is spinning, as NIXL's and MORI's callers do.
 const SPINNING: Duration = Duration::from_micros(20);
 /// How long such a caller drives the transfer before it is answered.
 const STINT: Duration = Duration::from_micros(100);
+/// What a transfer too short to time is said to have taken, so that a rate can be computed.
+const SHORTEST: Duration = Duration::from_nanos(1);
 
 /// A transfer under way. Wait for it or `await` it; dropping it lets it run on.
+///
+/// Cancelling an `await` of it cancels it, and the `await` ends only once it has. Use
+/// `asyncio.shield` to keep it running.
 #[pyclass(frozen, module = "ferrywire")]
 pub struct Transfer {
     inner: ferrywire::Transfer,
+    timing: Timing,
     last_asked: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
 }
 
+enum Timing {
+    /// It ended inside the call that posted it.
+    Took(Duration),
+    Since(Instant),
+}
+
+/// A transfer that has just been posted, with what its `elapsed` needs.
+pub struct Posted {
+    inner: ferrywire::Transfer,
+    timing: Timing,
+}
+
+impl Posted {
+    /// Call it inside `detach`, so that the wait for the GIL is not counted.
+    #[inline]
+    pub fn timed(
+        post: impl FnOnce() -> ferrywire::Result<ferrywire::Transfer>,
+    ) -> ferrywire::Result<Self> {
+        let start = Instant::now();
+        let inner = post()?;
+        let has_ended = inner.outcome().is_some();
+        let timing = if has_ended { Timing::Took(start.elapsed()) } else { Timing::Since(start) };
+        Ok(Self { inner, timing })
+    }
+
+    /// For one that is expected to have ended in less time than reading the clock takes.
+    #[inline]
+    pub fn untimed(inner: ferrywire::Transfer) -> Self {
+        let has_ended = inner.outcome().is_some();
+        let timing = if has_ended { Timing::Took(SHORTEST) } else { Timing::Since(Instant::now()) };
+        Self { inner, timing }
+    }
+}
+
 impl Transfer {
     #[inline]
-    pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
-        Self { inner, last_asked: Mutex::new(None), _engine: engine.clone_ref(py) }
+    pub fn new(py: Python<'_>, engine: &Py<Engine>, posted: Posted) -> Self {
+        let Posted { inner, timing } = posted;
+        Self { inner, timing, last_asked: Mutex::new(None), _engine: engine.clone_ref(py) }
     }
 }
 
@@ -65,19 +106,61 @@ impl Transfer {
         py.detach(|| self.inner.cancel());
     }
 
-    fn __await__(this: Py<Self>, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        let future = async move {
+    /// Cancels it and waits until it has ended, however that is. Its memory is then free for reuse.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.cancel(py);
+        waiting::wait(py, None, |slice| match self.inner.wait_timeout(slice) {
+            Err(error) if self.inner.outcome().is_none() => Err(error),
+            _ => Ok(()),
+        })
+    }
+
+    /// The seconds from its posting to its end, however late it is asked. `None` while it runs.
+    #[getter]
+    fn elapsed(&self) -> Option<f64> {
+        let elapsed = match self.timing {
+            Timing::Took(time) => time,
+            Timing::Since(posted) => {
+                let _ended = self.inner.outcome()?;
+                self.inner.ended_at().map_or(SHORTEST, |end| end.duration_since(posted))
+            }
+        };
+        Some(elapsed.max(SHORTEST).as_secs_f64())
+    }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        modules::LOOPS.get(this.py())?.call_method1("wait", (this,))?.call_method0("__await__")
+    }
+
+    // With these two it is a coroutine, which asyncio's tasks run themselves. A task around a mere
+    // awaitable can be cancelled before its first step, and the transfer would never learn of that.
+
+    /// For asyncio, which runs a transfer as a coroutine.
+    #[pyo3(signature = (_value, /))]
+    fn send<'py>(this: &Bound<'py, Self>, _value: Py<PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        modules::LOOPS.get(this.py())?.call_method1("step", (this, this.py().None()))
+    }
+
+    /// For asyncio, which runs a transfer as a coroutine.
+    #[pyo3(signature = (error, /))]
+    fn throw<'py>(this: &Bound<'py, Self>, error: Py<PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        modules::LOOPS.get(this.py())?.call_method1("step", (this, error))
+    }
+
+    fn _pending(this: Py<Self>) -> Pending {
+        Pending::new(async move {
             (&this.get().inner).await?;
             Ok(Box::new(|py: Python<'_>| Ok(py.None())) as Finish)
-        };
-        bell::coroutine(py, future)?.call_method0("__await__")
+        })
     }
 
     fn __repr__(&self) -> String {
         match self.inner.outcome() {
             None => "<ferrywire.Transfer running>".into(),
             Some(Ok(_)) => "<ferrywire.Transfer succeeded>".into(),
-            Some(Err(error)) => format!("<ferrywire.Transfer failed: {error}>"),
+            Some(Err(error)) => {
+                format!("<ferrywire.Transfer failed: {}>", text::message(&error.to_string()))
+            }
         }
     }
 }

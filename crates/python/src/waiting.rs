@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use ferrywire::{ErrorKind, Result};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::courier;
 use crate::errors::{OrRaise, exception, invalid, system};
@@ -50,6 +51,19 @@ pub fn wait<T: Send>(
             outcome => return outcome.or_raise(),
         }
     }
+}
+
+/// Ends a `with` block. If that raised nothing, its transfers get to finish first.
+pub fn leave_block<'py>(
+    exception: &Bound<'py, PyTuple>,
+    drain: impl FnOnce(Python<'py>) -> PyResult<()>,
+    close: impl FnOnce(Python<'py>) -> PyResult<()>,
+) -> PyResult<()> {
+    let py = exception.py();
+    let is_clean = exception.iter().all(|part| part.is_none());
+    let drained = if is_clean { drain(py) } else { Ok(()) };
+    // After Ctrl-C too, as the code that follows the block takes the memory to be its own.
+    close(py).and(drained)
 }
 
 /// Runs bounded work without the GIL, then delivers what it logged or released.

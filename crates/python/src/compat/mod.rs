@@ -73,7 +73,7 @@ fn connect_as(
 
 #[pyfunction]
 fn region_names(py: Python<'_>, peer: &Peer) -> PyResult<Vec<String>> {
-    peer.region_names(py)
+    peer.region_names(py, "")
 }
 
 #[pyfunction]

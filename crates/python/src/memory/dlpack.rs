@@ -81,6 +81,8 @@ pub struct Import<'py> {
     pub strides: Vec<i64>,
     /// Of one element.
     pub bits: u64,
+    /// The element's type code, and the bits and number of its lanes.
+    pub element: (u8, u8, u16),
     /// For integers, whether they are signed.
     pub integer_sign: Option<bool>,
     pub read_only: bool,
@@ -151,6 +153,7 @@ impl<'py> Import<'py> {
             shape,
             strides,
             bits: if flags & SUBBYTE_PADDED == 0 { bits } else { bits.next_multiple_of(8) },
+            element: (tensor.code, tensor.bits, tensor.lanes),
             integer_sign: is_integer.then_some(tensor.code == SIGNED),
             read_only: flags & READ_ONLY != 0,
             device_type,

@@ -1,6 +1,7 @@
 //! Finds the memory of a caller's object, and keeps it alive and in place.
 
 pub mod dlpack;
+pub mod dtype;
 
 use std::sync::Arc;
 
@@ -13,12 +14,13 @@ use pyo3::types::PyMemoryView;
 
 use crate::courier::Owner;
 use crate::errors::{exception, invalid, type_name};
-use crate::waiting;
+use crate::{modules, waiting};
 
 pub struct Pinned {
     address: usize,
     pub len: u64,
     pub shape: Vec<u64>,
+    pub dtype: String,
     pub read_only: bool,
     device: Option<Arc<dyn DeviceMemory>>,
     owner: Option<Owner>,
@@ -51,9 +53,8 @@ fn contiguous_len(shape: &[u64], strides: &[i64], width: i64, bits: u64) -> PyRe
 impl Pinned {
     pub fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = object.py();
-        let pinning = py.import("ferrywire._pinning")?;
-        let (source, guards): (Bound<'_, PyAny>, Bound<'_, PyAny>) =
-            pinning.call_method1("prepare", (object,))?.extract()?;
+        let (source, dtype, hold): (Bound<'_, PyAny>, Option<String>, Bound<'_, PyAny>) =
+            modules::ARRAYS.get(py)?.call_method1("prepare", (object,))?.extract()?;
         // SAFETY: `source` is live.
         let has_buffer = unsafe { pyo3::ffi::PyObject_CheckBuffer(source.as_ptr()) } != 0;
         let (mut pinned, export) = match has_buffer.then(|| PyMemoryView::from(&source)) {
@@ -71,8 +72,11 @@ impl Pinned {
                 )));
             }
         };
-        let kept = (export, object, guards).into_pyobject(py)?;
-        pinned.owner = Some(Owner::new(kept.into_any().unbind()));
+        hold.call_method1("keep", (export,))?;
+        pinned.owner = Some(Owner::new(hold.unbind()));
+        if let Some(dtype) = dtype {
+            pinned.dtype = dtype;
+        }
         Ok(pinned)
     }
 
@@ -81,7 +85,16 @@ impl Pinned {
         let device = locate(py, address, len)?;
         let writable = device.is_some()
             || waiting::detached(py, || ferrywire::inspect_host_memory(address, len))?.is_writable;
-        Ok(Self { address, len, shape: vec![len], read_only: !writable, device, owner: None })
+        let dtype = "uint8".into();
+        Ok(Self {
+            address,
+            len,
+            shape: vec![len],
+            dtype,
+            read_only: !writable,
+            device,
+            owner: None,
+        })
     }
 
     fn of_view(view: &Bound<'_, PyMemoryView>) -> PyResult<Self> {
@@ -101,20 +114,31 @@ impl Pinned {
         };
         let buffer = PyUntypedBuffer::get(&flat)?;
         let (address, len) = (buffer.buf_ptr() as usize, buffer.len_bytes() as u64);
-        Ok(Self { address, len, shape, read_only: buffer.readonly(), device: None, owner: None })
+        let dtype = dtype::of_format(&format, view.getattr("itemsize")?.extract()?);
+        Ok(Self {
+            address,
+            len,
+            shape,
+            dtype,
+            read_only: buffer.readonly(),
+            device: None,
+            owner: None,
+        })
     }
 
     fn of_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Self, Bound<'py, PyAny>)> {
         let tensor = dlpack::Import::new(object)?;
         let len = contiguous_len(&tensor.shape, &tensor.strides, 1, tensor.bits)?;
         let needs_driver = tensor.is_on_device() && len > 0;
+        let (code, bits, lanes) = tensor.element;
+        let dtype = dtype::of_dlpack(code, bits, lanes);
         let dlpack::Import { capsule, address, shape, read_only, .. } = tensor;
         let device = locate(object.py(), address, len)?;
         if needs_driver && device.is_none() {
             let message = "the tensor is on a GPU, but no CUDA or HIP driver library knows it";
             return Err(exception(ErrorKind::Unsupported, message));
         }
-        Ok((Self { address, len, shape, read_only, device, owner: None }, capsule))
+        Ok((Self { address, len, shape, dtype, read_only, device, owner: None }, capsule))
     }
 
     fn of_cuda_array(interface: &Bound<'_, PyAny>) -> PyResult<Self> {
@@ -128,7 +152,8 @@ impl Pinned {
         let len = contiguous_len(&shape, &strides, width.into(), u64::from(width) * 8)?;
         // The interface also serves pinned and managed memory, which the CPU can reach.
         let found = Self::at_address(interface.py(), address, len)?;
-        Ok(Self { shape, read_only: found.read_only || read_only, ..found })
+        let dtype = dtype::of_typestr(&code, width as usize);
+        Ok(Self { shape, dtype, read_only: found.read_only || read_only, ..found })
     }
 
     pub fn into_raw(self) -> RawMemory {

@@ -1,0 +1,181 @@
+//! How a cache's pages lie in its arrays, and whether two caches can exchange them.
+
+use crate::memory::dtype;
+
+/// One array of a cache. A plane is one run of pages, such as one layer's keys.
+pub struct Array {
+    pub planes: u64,
+    pub pages: u64,
+    pub page_bytes: u64,
+    /// Engines of the first release do not tell it.
+    pub format: Option<Format>,
+}
+
+/// What an array's pages hold. Dimensions of size 1 are left out, as they move no byte.
+#[derive(Clone, PartialEq)]
+pub struct Format {
+    pub dtype: String,
+    /// The dimensions before the one that ids index.
+    pub outer: Vec<u64>,
+    /// The dimensions after it.
+    pub page: Vec<u64>,
+}
+
+pub struct Plane {
+    pub array: usize,
+    pub start: u64,
+    pub page_bytes: u64,
+}
+
+impl Array {
+    /// `None` unless `len` bytes make that many whole pages.
+    pub fn new(planes: u64, pages: u64, len: u64, format: Option<Format>) -> Option<Self> {
+        let page_bytes = len.checked_div(planes.checked_mul(pages)?)?;
+        let is_whole = page_bytes > 0 && planes * pages * page_bytes == len;
+        is_whole.then_some(Self { planes, pages, page_bytes, format })
+    }
+}
+
+impl Format {
+    /// Whether the planes of both arrays can be in one order, as `[layer, K or V]` and
+    /// `[K or V, layer]` are not. The first dimension only groups planes into arrays.
+    fn has_order_of(&self, other: &Self) -> bool {
+        match (&self.outer[..], &other.outer[..]) {
+            ([], _) | (_, []) | ([_], [_]) => true,
+            ([flat], [_, .., last]) | ([_, .., last], [flat]) => flat.is_multiple_of(*last),
+            ([_, one @ ..], [_, other @ ..]) => one.ends_with(other) || other.ends_with(one),
+        }
+    }
+
+    /// Such as `[2, ids, 16, 128]`.
+    fn shape(&self) -> String {
+        let outer = self.outer.iter().map(u64::to_string);
+        let page = self.page.iter().map(u64::to_string);
+        let dimensions: Vec<_> = outer.chain(["ids".into()]).chain(page).collect();
+        format!("[{}]", dimensions.join(", "))
+    }
+}
+
+/// The arrays of a cache, of which there is at least one.
+pub struct Layout(pub Vec<Array>);
+
+impl Layout {
+    pub fn pages(&self) -> u64 {
+        self.0.iter().map(|array| array.pages).min().unwrap_or(0)
+    }
+
+    pub fn bytes_per_id(&self) -> u64 {
+        self.0.iter().map(|array| array.planes * array.page_bytes).fold(0, u64::saturating_add)
+    }
+
+    fn plane_count(&self) -> u64 {
+        self.0.iter().map(|array| array.planes).fold(0, u64::saturating_add)
+    }
+
+    pub fn planes(&self) -> impl Iterator<Item = Plane> {
+        self.0.iter().enumerate().flat_map(|(array, &Array { planes, pages, page_bytes, .. })| {
+            (0..planes).map(move |n| Plane { array, start: n * pages * page_bytes, page_bytes })
+        })
+    }
+
+    /// The number of arrays and the planes in each, if each has one outer dimension, all alike.
+    fn grid(&self) -> Option<(u64, u64)> {
+        let planes = self.0[0].planes;
+        let is_row = |array: &Array| array.format.as_ref().is_some_and(|it| it.outer == [planes]);
+        self.0.iter().all(is_row).then_some((self.0.len() as u64, planes))
+    }
+
+    /// Whether this is a stack of keys and one of values, and `other` has both in each layer.
+    fn is_transpose_of(&self, other: &Self) -> bool {
+        let Some((2, layers)) = self.grid() else { return false };
+        layers != 2 && other.grid() == Some((layers, 2))
+    }
+
+    /// Says why this cache cannot exchange pages with a peer's, if it cannot.
+    pub fn check_against(&self, remote: &Self) -> Result<(), String> {
+        let refuse = |fault: String, here: &Array, there: &Array| {
+            Err(format!(
+                "{fault}: this side has {}, and the peer has {}. Register both caches with one \
+                 dtype and layout, through a view or a reshape if their bytes do agree",
+                self.describe(here),
+                remote.describe(there),
+            ))
+        };
+        let (planes, remote_planes) = (self.plane_count(), remote.plane_count());
+        if planes != remote_planes {
+            let fault = format!(
+                "the local cache has {planes} pages for each block id, but the peer's has \
+                 {remote_planes}"
+            );
+            return refuse(fault, &self.0[0], &remote.0[0]);
+        }
+        for (here, there) in self.overlaps(remote) {
+            if let Some(fault) = difference(here, there) {
+                return refuse(fault, here, there);
+            }
+        }
+        if self.is_transpose_of(remote) || remote.is_transpose_of(self) {
+            return refuse(OTHER_ORDER.into(), &self.0[0], &remote.0[0]);
+        }
+        Ok(())
+    }
+
+    /// The pairs of arrays that exchange at least one plane.
+    fn overlaps<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a Array, &'a Array)> {
+        let (mut here, mut there) = (self.with_ends().peekable(), other.with_ends().peekable());
+        std::iter::from_fn(move || {
+            let (local, local_end) = *here.peek()?;
+            let (remote, remote_end) = *there.peek()?;
+            if local_end <= remote_end {
+                here.next();
+            }
+            if remote_end <= local_end {
+                there.next();
+            }
+            Some((local, remote))
+        })
+    }
+
+    /// Each array, with the number of planes up to its end.
+    fn with_ends(&self) -> impl Iterator<Item = (&Array, u64)> {
+        self.0.iter().scan(0, |end, array| {
+            *end += array.planes;
+            Some((array, *end))
+        })
+    }
+
+    fn describe(&self, array: &Array) -> String {
+        let count = match self.0.len() {
+            1 => "1 array".into(),
+            count => format!("{count} arrays"),
+        };
+        match &array.format {
+            Some(format) => format!("{count} of {} {}", format.dtype, format.shape()),
+            None => format!("{count} of [{}, ids, {} bytes]", array.planes, array.page_bytes),
+        }
+    }
+}
+
+const OTHER_ORDER: &str = "the caches have the dimensions before the ids in different orders";
+
+fn difference(here: &Array, there: &Array) -> Option<String> {
+    if here.page_bytes != there.page_bytes {
+        return Some(format!(
+            "the local cache has {} bytes in a page, but the peer's has {}",
+            here.page_bytes, there.page_bytes
+        ));
+    }
+    let (local, remote) = (here.format.as_ref()?, there.format.as_ref()?);
+    if !dtype::same(&local.dtype, &remote.dtype) {
+        Some("the caches have different dtypes".into())
+    } else if local.page != remote.page {
+        Some(format!(
+            "the caches' pages have different shapes, {:?} and {:?}",
+            local.page, remote.page
+        ))
+    } else if !local.has_order_of(remote) {
+        Some(OTHER_ORDER.into())
+    } else {
+        None
+    }
+}

@@ -101,18 +101,37 @@ impl Builder {
         part
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The number of blocks, after merging.
+    pub fn blocks(&self) -> usize {
+        self.parts.iter().map(|part| part.blocks.len()).sum()
+    }
+
+    pub fn start(
+        &self,
+        peer: &ferrywire::Peer,
+        direction: Direction,
+        notify: Option<&[u8]>,
+    ) -> Result<ferrywire::Transfer> {
+        let direction = match direction {
+            Direction::Write => ferrywire::Direction::Write,
+            Direction::Read => ferrywire::Direction::Read,
+        };
+        peer.transfer_parts(direction, &self.parts, then(notify))
+    }
+
     pub fn finish(self, py: Python<'_>, peer: &Peer) -> Plan {
         let (engine, peer) = (peer.engine.clone_ref(py), peer.inner.clone());
-        Plan { parts: self.parts, nbytes: self.bytes, peer, engine }
+        Plan { parts: self, peer, engine }
     }
 }
 
 /// Checked blocks, ready to be moved any number of times.
-#[pyclass(frozen, module = "ferrywire._native")]
 pub struct Plan {
-    parts: Vec<Part>,
-    #[pyo3(get)]
-    nbytes: u64,
+    parts: Builder,
     peer: ferrywire::Peer,
     engine: Py<Engine>,
 }
@@ -125,34 +144,8 @@ impl Plan {
         notify: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
         let notify = notify.map(payload).transpose()?;
-        let direction = match direction {
-            Direction::Write => ferrywire::Direction::Write,
-            Direction::Read => ferrywire::Direction::Read,
-        };
-        let start = || self.peer.transfer_parts(direction, &self.parts, then(notify.as_deref()));
-        Ok(Transfer::new(
-            py,
-            &self.engine,
-            sized(py, self.nbytes, || Posted::timed(start)).or_raise()?,
-        ))
-    }
-}
-
-#[pymethods]
-impl Plan {
-    /// Its number of blocks, after merging.
-    #[getter]
-    fn blocks(&self) -> usize {
-        self.parts.iter().map(|part| part.blocks.len()).sum()
-    }
-
-    #[pyo3(signature = (read, notify=None))]
-    fn start(
-        &self,
-        py: Python<'_>,
-        read: bool,
-        notify: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Transfer> {
-        self.submit(py, if read { Direction::Read } else { Direction::Write }, notify)
+        let start = || self.parts.start(&self.peer, direction, notify.as_deref());
+        let posted = sized(py, self.parts.bytes, || Posted::timed(start)).or_raise()?;
+        Ok(Transfer::new(py, &self.engine, posted))
     }
 }

@@ -1,92 +1,121 @@
-"""Regions known by address, for Mooncake and NIXL. A region's name tells peers where it starts."""
+"""Regions known by address, for Mooncake and NIXL. A region's name tells peers where it lies."""
 
 import itertools
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
-from .. import Engine, Peer, Region, RemoteRegion, _native
-from .._native import LocalSpace, RemoteSpace
+from .. import Engine, Region, _native
+
+
+class Range(NamedTuple):
+    """Memory to register."""
+
+    key: Hashable  # What the caller will release it by.
+    address: int
+    length: int
+    tensor: Any = None  # Held until then, if the caller gave the memory as one.
+
+
+class _Registration(NamedTuple):
+    key: Hashable
+    address: int
+    serial: int
+    region: Region
+    journal_entry: Region | None
 
 
 class Registry:
-    """This process's regions. Equal and overlapping ranges are separate registrations."""
+    """This process's regions. Equal and overlapping ranges are separate registrations.
 
-    def __init__(self, engine: Engine) -> None:
+    Peers learn of them from `listing` or, with `journal` on, by asking the engine for new names.
+    """
+
+    def __init__(self, engine: Engine, *, journal: bool = False) -> None:
+        self.space = _native.LocalSpace(engine)
         self._engine = engine
+        self._keeps_journal = journal
         self._lock = threading.Lock()
-        self._regions: dict[int, list[Region]] = {}
-        self._space: LocalSpace | None = None
+        self._by_key: dict[Hashable, list[_Registration]] = {}
         # No name recurs, even in a restarted process, so an old one never reaches new memory.
         self._serials = itertools.count(int.from_bytes(os.urandom(7), "little"))
+        self._names: dict[str, None] = {}  # Oldest first.
+        self._listing: bytearray | None = None
 
-    def add(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Register every `(address, length)`, or none."""
-        added: list[tuple[int, Region]] = []
+    def add(self, ranges: Iterable[Range]) -> None:
+        """Register every range, or none."""
+        added: list[_Registration] = []
+        # Peers rely on names appearing in the order of their serials.
+        with self._lock:
+            try:
+                for one in ranges:
+                    added.append(self._register(one))
+            except BaseException:
+                for registration in added:
+                    _close(registration)
+                raise
+            for registration in added:
+                self._enter(registration)
+
+    def _register(self, one: Range) -> _Registration:
+        serial = next(self._serials)
+        name = _native.region_name(one.address, serial, one.length)
+        if one.tensor is None:
+            region = _native.register_address(self._engine, name, one.address, one.length)
+        else:
+            region = _native.register_object(self._engine, name, one.tensor)
+        entry = None
         try:
-            for address, length in ranges:
-                name = f"{address:#x}/{next(self._serials):x}"
-                region = _native.register_address(self._engine, name, address, length)
-                added.append((int(address), region))
+            if self._keeps_journal:
+                entry = _native.register_name(self._engine, _native.journal_entry(serial, name))
         except BaseException:
-            for _, region in added:
-                region.close()
-            raise
-        with self._lock:
-            for address, region in added:
-                self._regions.setdefault(address, []).append(region)
-            self._space = None
-
-    def remove(self, address: int, length: int | None = None) -> bool:
-        """Close the latest such registration, and tell whether there was one."""
-        with self._lock:
-            same = self._regions.get(address, [])
-            region = next((r for r in reversed(same) if length in (None, r.nbytes)), None)
-            if region is None:
-                return False
-            same.remove(region)
-            if not same:
-                del self._regions[address]
-            self._space = None
-        try:
             region.close()
+            raise
+        return _Registration(one.key, one.address, serial, region, entry)
+
+    def _enter(self, registration: _Registration) -> None:
+        key, address, serial, region, _ = registration
+        self.space.insert(address, serial, region)
+        self._by_key.setdefault(key, []).append(registration)
+        self._names[region.name] = None
+        if self._listing:
+            self._listing += f', "{region.name}"'.encode()
+        else:
+            self._listing = None
+
+    def remove(self, key: Hashable) -> bool:
+        """Close the latest registration with this key, and tell whether there was one."""
+        with self._lock:
+            same = self._by_key.get(key)
+            if not same:
+                return False
+            registration = same.pop()
+            if not same:
+                del self._by_key[key]
+            _, address, serial, region, _ = registration
+            self.space.remove(address, serial, region.nbytes)
+            self._names.pop(region.name, None)
+            self._listing = None
+        try:
+            _close(registration)
         except BaseException:
             # The caller must be able to try again before it frees the memory.
             with self._lock:
-                self._regions.setdefault(address, []).append(region)
+                self._by_key.setdefault(key, []).append(registration)
             raise
         return True
 
-    def names(self) -> list[str]:
+    def listing(self) -> bytes:
+        """The regions' names, oldest first, as the items of a JSON array."""
         with self._lock:
-            return [region.name for same in self._regions.values() for region in same]
-
-    def space(self) -> LocalSpace:
-        space = self._space
-        if space is None:
-            with self._lock:
-                every = [(at, region) for at, same in self._regions.items() for region in same]
-                space = self._space = LocalSpace([item for item in every if not item[1].closed])
-        return space
+            if self._listing is None:
+                names = '", "'.join(self._names)
+                self._listing = bytearray(f'"{names}"' if names else "", "ascii")
+            return bytes(self._listing)
 
 
-class Directory:
-    """The regions of one connection's other end."""
-
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        self.space = RemoteSpace(peer, [])
-        self._regions: dict[str, RemoteRegion] = {}
-
-    def load(self, names: list[str]) -> None:
-        """Know just these regions from now on, less any that the peer no longer has."""
-        known = self._regions
-        unknown = [name for name in names if name not in known and name.startswith("0x")]
-        found = known | dict(zip(unknown, _native.look_up(self.peer, unknown), strict=True))
-        self._regions = {name: region for name in names if (region := found.get(name))}
-        starts = [(int(name.split("/")[0], 16), region) for name, region in self._regions.items()]
-        self.space = RemoteSpace(self.peer, starts)
-
-    def refresh(self) -> None:
-        """Ask the peer which regions it has now."""
-        self.load(_native.region_names(self.peer))
+def _close(registration: _Registration) -> None:
+    if registration.journal_entry is not None:
+        registration.journal_entry.close()
+    registration.region.close()

@@ -1,13 +1,25 @@
 """What the three drop-ins share: settings, tokens, and the calls that they do not offer."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from .. import Unsupported, _log, _native
+from .._native import variable as variable
 
 log = logging.getLogger("ferrywire")
+
+# Engine settings that yield to `FERRYWIRE_*` variables: a value, and what an error blames for it.
+Fallbacks = dict[str, tuple[Any, str | None]]
+
+# NIXL's and MORI-IO's calls have no limit, and vLLM keeps a request's blocks for this long. A
+# transfer that outlived them could carry another request's bytes.
+_PAUSE_SECONDS = 30
+# An idle peer's silence counts from its last heartbeat, which may be this much before its pause.
+_HEARTBEAT_SECONDS = 6
+_DIAL_SECONDS = 10
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -33,41 +45,37 @@ def not_offered(names: str) -> Callable[[_Class], _Class]:
     return add
 
 
-def text_variable(name: str) -> str:
-    """A variable's value, without the blanks and quotes that env files leave in it."""
-    return os.environ.get(name, "").strip().strip("\"'").strip()
+def outlasting(pause: float) -> float:
+    """The engine `timeout` under which a peer may pause for this many seconds."""
+    return pause + _HEARTBEAT_SECONDS
 
 
-def number_variable(*names: str) -> int | None:
-    """The first of these variables that is set. `auto` and negative numbers mean unset."""
-    for name in names:
-        text = text_variable(name).lower()
-        if text in ("", "auto"):
-            continue
-        try:
-            number = int(text, 16 if text.startswith("0x") else 10)
-        except ValueError:
-            raise ValueError(f"{name} takes a whole number, not {text!r}") from None
-        if number >= 0:
-            return number
-    return None
+def silence_seconds() -> float:
+    """How long a peer of NIXL or MORI-IO may be silent before its transfers fail."""
+    return variable("FERRYWIRE_TIMEOUT") or outlasting(_PAUSE_SECONDS)
 
 
-def flag_variable(name: str) -> bool | None:
-    text = text_variable(name).lower()
-    return text not in ("0", "false", "no", "off") if text else None
+def dial_seconds() -> float:
+    """How long one dial may take. Another follows for as long as a transfer waits."""
+    return variable("FERRYWIRE_TIMEOUT") or _DIAL_SECONDS
 
 
-def devices(name: str, text: str) -> tuple[str | None, list[str]]:
-    """The devices and interfaces in another library's list. `FERRYWIRE_DEVICES` outranks it."""
-    if not text.strip() or _native.variable("devices"):
-        return None, []
-    return _native.read_devices(name, text)
+def apply_log_level(name: str) -> None:
+    if not variable("FERRYWIRE_LOG"):
+        _log.configure_by_name(variable(name) or "")
 
 
-def apply_log_level(variable: str) -> None:
-    if not text_variable("FERRYWIRE_LOG"):
-        _log.configure_by_name(text_variable(variable))
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def warn_of_unread(prefix: str) -> None:
+    """Name the original's variables that are set and that the drop-in does not read."""
+    known = _native.variable_names()
+    unread = [name for name in sorted(os.environ) if name.startswith(prefix) and name not in known]
+    if unread:
+        _warn_once(f"the drop-in ignores {', '.join(map(repr, unread))}")
 
 
 def join_address(host: str, port: int) -> str:
@@ -76,4 +84,4 @@ def join_address(host: str, port: int) -> str:
 
 def fresh_token() -> str | None:
     """A token to carry in a descriptor, or `None` if `FERRYWIRE_TOKEN`, never sent, serves."""
-    return None if _native.variable("token") else _native.random_token()
+    return None if variable("FERRYWIRE_TOKEN") else _native.random_token()

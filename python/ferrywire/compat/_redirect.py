@@ -9,6 +9,8 @@ import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 
+from .._native import drop_ins
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -28,16 +30,36 @@ _SUPPLIED = {
     "mooncake": None,
     "mori": None,
     "mori.cpp": "mori",
+    "mori.ops": "mori._absent",
+    "mori.shmem": "mori._absent",
     "nixl": "nixl",
     "nixl_rocm": "nixl",
 }
 
 
+def _library_of(module: str) -> str:
+    package = module.partition(".")[0]
+    return "nixl" if package in _NIXL_PACKAGES else package
+
+
 class _Redirector:
+    def __init__(self) -> None:
+        self._fault: str | None = None
+        try:
+            self._libraries = drop_ins()
+        except ValueError as error:
+            # Servers take a failed import for an absent library, and would hide the cause.
+            print(f"ferrywire: {error}", file=sys.stderr)
+            self._fault = str(error)
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in _REPLACED and name not in _SUPPLIED:
+            return None
+        if self._fault is not None:
+            raise ImportError(self._fault, name=name)
+        if _library_of(name) not in self._libraries:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self)
         specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
@@ -60,8 +82,18 @@ class _Redirector:
             names = vars(import_module(f"ferrywire.compat.{source}"))
             public = names.get("__all__") or [name for name in names if not name.startswith("_")]
             vars(module).update({name: names[name] for name in public}, __doc__=names["__doc__"])
+        if module.__name__ == "mori":
+            vars(module)["__getattr__"] = _part_of_mori
+
+
+def _part_of_mori(name: str) -> ModuleType:
+    """`import mori` alone gives access to its parts."""
+    if f"mori.{name}" not in _REPLACED | _SUPPLIED:
+        raise AttributeError(f"module 'mori' has no attribute {name!r}")
+    return import_module(f"mori.{name}")
 
 
 def install() -> None:
+    """Replace the libraries that `FERRYWIRE_COMPAT` names."""
     if not any(isinstance(finder, _Redirector) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Redirector())

@@ -4,28 +4,27 @@ Calls give 0 for success and a negative number for failure, whose cause goes to 
 logger. Mooncake's receiver has no call that fences a writer, so neither has this one.
 """
 
-import contextlib
 import errno
-import functools
-import ipaddress
 import random
 import socket
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .. import Closed, Engine, Error, NotFound, Peer, Timeout, Transfer, _native
+from .. import Engine, Error, Timeout, _native
+from .._native import Link, Request
 from . import _common
-from ._addresses import Directory, Registry
-from ._common import flag_variable, join_address, log, number_variable, text_variable
+from ._addresses import Range, Registry
+from ._common import join_address, log, variable
 
 __all__ = ["TransferEngine"]
 
 _FAILED = -1
 _NOT_REGISTERED = -3
 _NO_ANSWER = -102
-_DEFAULT_SECONDS, _LEAST_SECONDS = 30, 5
-_DRAIN_SECONDS = 0.5  # How long a cancelled transfer may take before its connection is closed.
+_DEFAULT_SECONDS = 30
+_LEAST_SECONDS = 5
 
 
 @_common.not_offered("""
@@ -43,23 +42,24 @@ class TransferEngine:
         self._engine: Engine | None = None
         self._registry: Registry | None = None
         self._seconds = _DEFAULT_SECONDS
-        self._sessions: dict[str, Directory] = {}
-        self._session_locks: dict[str, threading.Lock] = {}
+        self._sessions: dict[str, Link] = {}
+        self._sessions_lock = threading.Lock()
 
     def initialize(
         self, local_hostname: str, metadata_server: str, protocol: str, device_name: str
     ) -> int:
-        """Listen on `local_hostname` alone. Any protocol but `"tcp"` is the automatic choice."""
+        """Listen on `local_hostname`. Any protocol but `"tcp"` is the automatic choice."""
         try:
             if self._engine is not None:
                 raise ValueError("it has been called already")
             if metadata_server != "P2PHANDSHAKE":
                 raise ValueError(f"only P2PHANDSHAKE is offered, not {metadata_server!r}")
             _common.apply_log_level("MC_LOG_LEVEL")
+            self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _LEAST_SECONDS)
             fallbacks = _fallbacks(protocol, device_name)
-            self._seconds = fallbacks["timeout"] or _DEFAULT_SECONDS
+            fallbacks["timeout"] = _common.outlasting(self._seconds), "MC_TRANSFER_TIMEOUT"
             self._engine = _listen(local_hostname, fallbacks)
-            self._registry = Registry(self._engine)
+            self._registry = Registry(self._engine, journal=True)
         except (Error, ValueError, OSError) as error:
             return _failure("initialize", error)
         return 0
@@ -79,7 +79,8 @@ class TransferEngine:
         try:
             if len(buffer_addresses) != len(capacities) or 0 in capacities:
                 raise ValueError("each address needs a length above 0")
-            self._memory().add(zip(buffer_addresses, capacities, strict=True))
+            pairs = zip(buffer_addresses, capacities, strict=True)
+            self._memory().add(Range(address, address, length) for address, length in pairs)
         except (Error, ValueError) as error:
             return _failure("registering memory", error)
         return 0
@@ -144,7 +145,7 @@ class TransferEngine:
     def send_probe(self, peer_server_name: str) -> int:
         """0 if the peer answers, on a new connection if the last one was lost."""
         try:
-            self._refresh(peer_server_name)
+            self._finish(self._link(peer_server_name).probe())
         except (Error, ValueError) as error:
             log.info("Mooncake drop-in: probing %s failed: %s", peer_server_name, error)
             return _NO_ANSWER
@@ -155,61 +156,39 @@ class TransferEngine:
             raise Error("initialize has not succeeded")
         return self._registry
 
-    def _refresh(self, session: str) -> Directory:
-        """Connect if need be, and learn the peer's present buffers."""
-        if self._engine is None:
-            raise Error("initialize has not succeeded")
-        # One lock for each session, so that a dead peer holds up no other.
-        with self._session_locks.setdefault(session, threading.Lock()):
-            directory = self._sessions.get(session)
-            if directory is None or directory.peer.closed:
-                for name, other in list(self._sessions.items()):
-                    if other.peer.closed:
-                        self._sessions.pop(name, None)
-                directory = Directory(self._engine.connect(_address_of(session)))
-                self._sessions[session] = directory
-            directory.refresh()
-        return directory
+    def _link(self, session: str) -> Link:
+        link = self._sessions.get(session)
+        if link is not None:
+            return link
+        with self._sessions_lock:
+            # A link that a call still uses lives on until that returns.
+            links = self._sessions.items()
+            self._sessions = {name: link for name, link in links if not link.idle}
+            link = Link(
+                self._memory().space,
+                _address_of(session),
+                limit=self._seconds,
+                dial_limit=_common.dial_seconds(),
+                lists=True,
+            )
+            return self._sessions.setdefault(session, link)
 
     def _move(self, session: str, read: bool, local: Any, remote: Any, lengths: Any) -> int:
         try:
-            directory = self._sessions.get(session)
-            if directory is not None and not directory.peer.closed:
-                try:
-                    return self._attempt(directory, read, local, remote, lengths)
-                except (NotFound, Closed):
-                    # The peer may have registered or replaced a buffer since it was last asked.
-                    if directory.peer.closed:
-                        raise
-            return self._attempt(self._refresh(session), read, local, remote, lengths)
+            self._finish(self._link(session).move_addresses(read, local, remote, lengths))
         except (Error, ValueError) as error:
             return _failure(f"the transfer with {session}", error)
+        return 0
 
-    def _attempt(
-        self, directory: Directory, read: bool, local: Any, remote: Any, lengths: Any
-    ) -> int:
-        plan = directory.space.plan(self._memory().space(), local, remote, lengths)
-        transfer = plan.start(read)
+    def _finish(self, request: Request) -> None:
         try:
-            transfer.wait(self._seconds + plan.nbytes * 1e-9)
+            request.wait(self._seconds + request.nbytes * 1e-9)
         except BaseException as error:
-            _end(transfer, directory.peer)
+            # The caller has no handle, and both sides reuse the memory as soon as the call fails.
+            request.abandon()
             if isinstance(error, Timeout):
                 raise Error(f"it took over {self._seconds} s, and was cancelled") from None
             raise
-        return 0
-
-
-def _end(transfer: Transfer, peer: Peer) -> None:
-    """The caller has no handle, and reuses its memory as soon as the call returns."""
-    transfer.cancel()
-    with contextlib.suppress(Error):
-        transfer.wait(_DRAIN_SECONDS)
-    if not transfer.done():
-        with contextlib.suppress(Error):
-            peer.close()
-        with contextlib.suppress(Error):
-            transfer.wait()
 
 
 def _failure(doing: str, error: Exception) -> int:
@@ -225,65 +204,54 @@ def _address_of(session: str) -> str:
     return join_address(host.strip("[]"), int(port))
 
 
-def _fallbacks(protocol: str, device_name: str) -> dict[str, Any]:
-    seconds = number_variable("MC_TRANSFER_TIMEOUT")
-    settings: dict[str, Any] = {"timeout": seconds and max(seconds, _LEAST_SECONDS) or None}
-    if protocol == "tcp" or flag_variable("MC_FORCE_TCP"):
-        return settings | {"transports": "tcp"}
-    lists = [("device_name", device_name or "")]
-    lists += [(name, text_variable(name)) for name in ("MC_FILTER_NIC", "MC_FILTER_NIC_EXCLUDE")]
-    name, text = next((item for item in lists if item[1].strip()), lists[0])
-    return settings | {
-        "devices": _common.devices(name, text)[0],
-        "gid_index": number_variable("MC_GID_INDEX", "NCCL_IB_GID_INDEX"),
-        "service_level": number_variable("MC_IB_SL"),
-        "traffic_class": number_variable("MC_IB_TC"),
-        "queue_pairs": number_variable("MC_NUM_QP_PER_EP"),
-    }
+def _fallbacks(protocol: str, device_name: str) -> _common.Fallbacks:
+    _common.warn_of_unread("MC_")
+    if protocol == "tcp":
+        return {"transports": ("tcp", "protocol")}
+    fallbacks = _native.library_settings("mooncake")
+    if "transports" not in fallbacks:
+        fallbacks |= _native.mooncake_devices(device_name or "", _current_gpu())
+    return fallbacks
+
+
+def _current_gpu() -> int | None:
+    """The GPU that this process has chosen, if it has. Asking must not start CUDA."""
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else None
 
 
 def _ports(given: int | None) -> list[int]:
-    if given and flag_variable("MC_LEGACY_RPC_PORT_BINDING"):
+    if given and variable("MC_LEGACY_RPC_PORT_BINDING"):
         return [given]
-    first = number_variable("MC_MIN_RPC_PORT") or 15000
-    last = number_variable("MC_MAX_RPC_PORT") or max(first, 17000)
-    if not first <= last <= 65535:
+    first = variable("MC_MIN_RPC_PORT") or 15000
+    last = variable("MC_MAX_RPC_PORT") or max(first, 17000)
+    if first > last:
         raise ValueError(f"MC_MIN_RPC_PORT and MC_MAX_RPC_PORT give no ports: {first} to {last}")
     # Ranks that seed `random` alike must not all try the same ports.
     start = random.SystemRandom().randint(first, last)
     return [*range(start, last + 1), *range(first, start)]
 
 
-def _listen(local_hostname: str, fallbacks: dict[str, Any]) -> Engine:
+def _listen(local_hostname: str, fallbacks: _common.Fallbacks) -> Engine:
     host, given_port = _native.split_address(local_hostname)
-    if flag_variable("MC_USE_IPV6") and ":" not in host:
+    if variable("MC_USE_IPV6") and ":" not in host:
         host = str(socket.getaddrinfo(host, None, socket.AF_INET6)[0][4][0])
-    is_open = not _native.variable("token")
     ports = _ports(given_port)
-    for port in ports:
-        settings = {"listen": join_address(host, port), "insecure": is_open or None}
-        try:
-            engine = _native.start_engine(settings, fallbacks)
-        except Error as error:
-            if f"os error {errno.EADDRINUSE})" in str(error):
-                continue
-            raise
-        if is_open and not _is_loopback(host):
-            _warn_of_open_door()
-        return engine
-    raise Error(f"every port from {min(ports)} to {max(ports)} of {host} is in use")
-
-
-def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        return _bind(host, ports, fallbacks)
+    except Error as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+    # The address is translated to one of this host's, and nothing tells to which.
+    advertise = {"advertise": (host, "local_hostname")}
+    return _bind("::" if ":" in host else "0.0.0.0", ports, fallbacks | advertise)
 
 
-@functools.cache
-def _warn_of_open_door() -> None:
-    log.warning(
-        "the Mooncake drop-in admits anyone who can reach its port; "
-        "set FERRYWIRE_TOKEN to one secret on every host to keep strangers out"
-    )
+def _bind(host: str, ports: list[int], fallbacks: _common.Fallbacks) -> Engine:
+    for port in ports:
+        try:
+            return _native.start_engine({"listen": join_address(host, port)}, fallbacks)
+        except Error as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise Error(f"every port from {min(ports)} to {max(ports)} of {host} is in use")

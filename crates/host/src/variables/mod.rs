@@ -14,6 +14,7 @@
 //! # Ok::<(), ferrywire_host::Error>(())
 //! ```
 
+mod drop_ins;
 mod environment;
 mod grammar;
 mod jobs;
@@ -28,6 +29,7 @@ mod own;
 
 use std::collections::BTreeMap;
 
+pub use drop_ins::drop_ins;
 pub use environment::{Environment, Fallback, Reading, Typed};
 pub use grammar::{Grammar, Value};
 pub use jobs::JOBS;

@@ -2,24 +2,38 @@
 
 use super::Grammar::{Devices, Number, Switch, Text};
 use super::{Ecosystem, Variable};
-use crate::lists;
+use crate::lists::{self, Resolved};
 use crate::text::Dialect::Atoi;
+use crate::{Error, Host, Result, unquote};
 
 pub static MOONCAKE: Ecosystem = Ecosystem {
     reader: "the Mooncake drop-in",
     variables: &[
         Variable::new(
-            "MC_FILTER_NIC",
-            Devices(|text, host| lists::mooncake_filter(text, "", host)),
-            "The devices to use, if `device_name` is empty.",
+            "MC_CUSTOM_TOPO_JSON",
+            Devices(topology_file),
+            "A file with a matrix of NICs. It outranks `device_name`.",
         )
         .feeds("devices"),
         Variable::new(
-            "MC_FILTER_NIC_EXCLUDE",
+            "MC_TE_FILTERS",
+            Devices(|text, host| lists::mooncake_filter(text, "", host)),
+            "The only devices that may be used.",
+        )
+        .or(&["MC_FILTER_NIC"])
+        .feeds("devices"),
+        Variable::new(
+            "MC_TE_FILTERS_EXCLUDE",
             Devices(|text, host| lists::mooncake_filter("", text, host)),
             "The devices to leave out.",
         )
+        .or(&["MC_FILTER_NIC_EXCLUDE"])
         .feeds("devices"),
+        Variable::new(
+            "MC_PKEY_INDEX",
+            Number(Atoi, 0, 0xffff),
+            "The slot of the partition key in the ports' tables.",
+        ),
         Variable::new("MC_GID_INDEX", Number(Atoi, 0, 255), "")
             .or(&["NCCL_IB_GID_INDEX"])
             .feeds("gid_index"),
@@ -44,3 +58,11 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
         Variable::new("MC_LOG_LEVEL", Text, "How much to log, if `FERRYWIRE_LOG` is not set."),
     ],
 };
+
+/// Mooncake reads the file whatever it is called.
+fn topology_file(path: &str, host: &Host) -> Result<Resolved> {
+    let path = unquote(path);
+    let json = std::fs::read_to_string(path)
+        .map_err(|cause| Error(format!("cannot read {path:?}: {cause}")))?;
+    lists::mooncake(json.trim_start_matches('\u{feff}'), None, host)
+}

@@ -1,6 +1,6 @@
 //! MORI-IO's variables.
 
-use super::Grammar::{Devices, Number, Switch};
+use super::Grammar::{Devices, Flag, Number, Switch};
 use super::{Ecosystem, Variable};
 use crate::lists;
 use crate::text::Dialect::Atoi;
@@ -21,6 +21,7 @@ pub static MORI: Ecosystem = Ecosystem {
         Variable::new("MORI_IO_TC", Number(Atoi, 0, 255), "")
             .or(&["MORI_RDMA_TC"])
             .feeds("traffic_class"),
+        Variable::new("MORI_IO_TC_DISABLE", Flag, "Leaves the traffic class at 0."),
         Variable::new(
             "MORI_IO_QP_PER_TRANSFER",
             Number(Atoi, 0, 128),

@@ -64,7 +64,7 @@ pub static PROCESS: Ecosystem = Ecosystem {
         Variable::new(
             "FERRYWIRE_COMPAT",
             Text,
-            "Makes Python import the [drop-ins](drop-ins.md) in place of their originals. `ferrywire run --compat` sets it.",
+            "Makes Python import the [drop-ins](drop-ins.md) in place of their originals: `1` for all, or a list of `mooncake`, `mori` and `nixl`. `ferrywire run --compat` sets it.",
         ),
     ],
 };

@@ -1,36 +1,31 @@
 //! What the drop-ins of `ferrywire.compat` need beyond the public API.
 
-mod devices;
+mod directory;
+mod handles;
+mod link;
+mod local;
+mod names;
+mod request;
 mod runs;
-mod space;
+mod settings;
+mod table;
+mod tending;
+mod work;
 
-use ferrywire::{ConnectOptions, Settings};
+use ferrywire::Access;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::PyBytes;
 
-use crate::engine::{Engine, with_keywords};
+use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::integers::integer;
 use crate::memory::Pinned;
 use crate::peer::Peer;
-use crate::plan::Plan;
-use crate::region::{Region, RemoteRegion};
+use crate::region::Region;
+use crate::waiting;
 
 /// So that taking notifications ends even while peers keep sending.
 const MAX_TAKEN: usize = 1 << 16;
-
-/// Starts an engine. `FERRYWIRE_*` variables yield to `settings` and outrank `fallbacks`.
-#[pyfunction]
-fn start_engine(settings: &Bound<'_, PyDict>, fallbacks: &Bound<'_, PyDict>) -> PyResult<Engine> {
-    let base = with_keywords(Settings::new(), Some(fallbacks), Settings::fallback)?;
-    Engine::start(settings.py(), with_keywords(base, Some(settings), Settings::set)?)
-}
-
-/// The text of a setting's `FERRYWIRE_*` variable.
-#[pyfunction]
-fn variable(name: &str) -> Option<String> {
-    Settings::new().value(name)
-}
 
 #[pyfunction]
 fn random_token() -> PyResult<String> {
@@ -56,29 +51,43 @@ fn register_address(
     Engine::register_pinned(engine, name, pinned, writable)
 }
 
-/// Connects, and introduces this side as `label`.
+/// Registers an object as `Engine.register` does. Peers may write it if this process may.
 #[pyfunction]
-fn connect_as(
+fn register_object(
     engine: &Bound<'_, Engine>,
-    address: String,
-    token: Option<&str>,
-    label: &str,
-) -> PyResult<Peer> {
-    let mut options = ConnectOptions::new().label(label.as_bytes());
-    if let Some(token) = token {
-        options = options.token(token);
-    }
-    Engine::dial(engine, address, options)
+    name: &str,
+    object: &Bound<'_, PyAny>,
+) -> PyResult<Region> {
+    let pinned = Pinned::new(object)?;
+    let writable = !pinned.read_only;
+    Engine::register_pinned(engine, name, pinned, writable)
+}
+
+/// An empty region, whose name is all that it has to offer.
+#[pyfunction]
+fn register_name(engine: &Bound<'_, Engine>, name: &str) -> PyResult<Region> {
+    let inner = &engine.get().inner;
+    let register = || inner.register(name, Vec::new(), Access::ReadOnly);
+    Ok(Region::new(engine, waiting::detached(engine.py(), register)?, false))
+}
+
+#[pyfunction]
+fn region_name(
+    address: &Bound<'_, PyAny>,
+    serial: u64,
+    len: &Bound<'_, PyAny>,
+) -> PyResult<String> {
+    Ok(names::region(integer(address, "the address")?, serial, integer(len, "the length")?))
+}
+
+#[pyfunction]
+fn journal_entry(sequence: u64, name: &str) -> String {
+    names::journal_entry(sequence, name)
 }
 
 #[pyfunction]
 fn region_names(py: Python<'_>, peer: &Peer) -> PyResult<Vec<String>> {
     peer.region_names(py, "")
-}
-
-#[pyfunction]
-fn look_up(py: Python<'_>, peer: &Peer, names: Vec<String>) -> PyResult<Vec<Option<RemoteRegion>>> {
-    Ok(peer.look_up(py, &names)?.into_iter().map(|found| found.map(RemoteRegion)).collect())
 }
 
 /// Takes the notifications that have arrived, each with the label of the side that dialled.
@@ -96,18 +105,19 @@ fn take_notifications<'py>(
 }
 
 pub fn export(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Plan>()?;
+    module.add_class::<handles::Link>()?;
+    module.add_class::<handles::Prepared>()?;
+    module.add_class::<handles::Request>()?;
+    module.add_class::<local::LocalSpace>()?;
     module.add_class::<runs::Runs>()?;
-    module.add_class::<space::LocalSpace>()?;
-    module.add_class::<space::RemoteSpace>()?;
-    module.add_function(wrap_pyfunction!(connect_as, module)?)?;
-    module.add_function(wrap_pyfunction!(look_up, module)?)?;
+    module.add_function(wrap_pyfunction!(journal_entry, module)?)?;
+    module.add_function(wrap_pyfunction!(region_name, module)?)?;
+    module.add_function(wrap_pyfunction!(register_name, module)?)?;
+    module.add_function(wrap_pyfunction!(register_object, module)?)?;
     module.add_function(wrap_pyfunction!(random_token, module)?)?;
     module.add_function(wrap_pyfunction!(region_names, module)?)?;
     module.add_function(wrap_pyfunction!(register_address, module)?)?;
     module.add_function(wrap_pyfunction!(split_address, module)?)?;
-    module.add_function(wrap_pyfunction!(start_engine, module)?)?;
     module.add_function(wrap_pyfunction!(take_notifications, module)?)?;
-    module.add_function(wrap_pyfunction!(variable, module)?)?;
-    devices::export(module)
+    settings::export(module)
 }

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ... import Engine, Error, NotFound, Peer, Region, RemoteRegion, Unsupported, _log, _native
+from ... import Engine, Error, NotFound, Region, Unsupported, _log, _native
+from ..._native import Link
 from .. import _common
-from .._common import flag_variable, number_variable, text_variable
+from .._common import variable
 from . import _status
 from ._inbound import Inbound, notice
 from ._status import StatusCode, TransferStatus
@@ -29,33 +30,15 @@ def set_log_level(level: str) -> None:
 
 
 class _Remote:
-    """A registered engine. It is dialled on first use, and again after a loss."""
+    """A registered engine. Its link is made on first use, as most targets never start a transfer."""
 
     def __init__(self, desc: EngineDesc) -> None:
         self.desc = desc
-        self._lock = threading.Lock()
-        self._link: tuple[Peer, dict[str, RemoteRegion]] | None = None
-
-    def reach(self, engine: Engine, own_key: str, name: str) -> tuple[Peer, RemoteRegion]:
-        link = self._link
-        if link is None or link[0].closed:
-            with self._lock:
-                link = self._link
-                if link is None or link[0].closed:
-                    address = _common.join_address(self.desc.host, self.desc.port)
-                    peer = _native.connect_as(engine, address, self.desc._token, own_key)
-                    link = self._link = peer, {}
-        peer, regions = link
-        region = regions.get(name)
-        if region is None or region.closed:
-            for stale in [name for name, known in list(regions.items()) if known.closed]:
-                regions.pop(stale, None)
-            region = regions[name] = peer.region(name)
-        return peer, region
+        self.link: Link | None = None
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link[0].close()
+        if self.link is not None:
+            self.link.close()
 
 
 @_common.not_offered("fence_remote_engine pop_peer_failure unfence_remote_engine")
@@ -67,27 +50,30 @@ class IOEngine:
         self._token = _common.fresh_token()
         self._lock = threading.Lock()
         self._engine: Engine | None = None
+        self._space: _native.LocalSpace | None = None
         self._inbound: Inbound | None = None
         self._backends: set[BackendType] = set()
         self._notifies = False
         self._regions: dict[str, Region] = {}
         self._remotes: dict[str, _Remote] = {}
-        self._memory_ids, self._uids = itertools.count(), itertools.count(1)
+        self._memory_ids = itertools.count()
+        # A target remembers the ids of this key's earlier lives, which must not recur.
+        self._uids = itertools.count(int.from_bytes(os.urandom(8), "little") >> 2)
 
-    def _started(self, **fallbacks: Any) -> Engine:
+    def _started(
+        self, *, notifications: bool = True, tcp: bool = False, queue_pairs: int = 1
+    ) -> Engine:
         with self._lock:
             if self._engine is None:
-                name = "MORI_RDMA_DEVICES"
-                if "transports" not in fallbacks:
-                    fallbacks["devices"] = _common.devices(name, text_variable(name))[0]
-                fallbacks["gid_index"] = number_variable("MORI_IB_GID_INDEX")
-                fallbacks["service_level"] = number_variable("MORI_IO_SL", "MORI_RDMA_SL")
-                fallbacks["traffic_class"] = number_variable("MORI_IO_TC", "MORI_RDMA_TC")
-                notifications = fallbacks.pop("notifications", True)
-                settings = {"token": self._token, "notifications": notifications}
+                fallbacks = _fallbacks(tcp, queue_pairs)
+                settings: dict[str, Any] = {"token": self._token, "notifications": notifications}
                 listen = _common.join_address(self._host.strip("[]") or "127.0.0.1", self._port)
-                (settings if self._host else fallbacks)["listen"] = listen
+                if self._host:
+                    settings["listen"] = listen
+                else:
+                    fallbacks["listen"] = listen, "IOEngineConfig"
                 self._engine = _native.start_engine(settings, fallbacks)
+                self._space = _native.LocalSpace(self._engine)
                 self._inbound = Inbound(self._engine) if notifications else None
             return self._engine
 
@@ -100,14 +86,13 @@ class IOEngine:
             self._started()
         else:
             config = config or RdmaBackendConfig()
-            notifies = flag_variable("MORI_IO_ENABLE_NOTIFICATION")
+            notifies = variable("MORI_IO_ENABLE_NOTIFICATION")
             if notifies is None:
                 notifies = bool(getattr(config, "enable_notification", True))
             if backend is BackendType.TCP:
-                self._started(notifications=notifies, transports="tcp")
+                self._started(notifications=notifies, tcp=True)
             else:
-                pairs = number_variable("MORI_IO_QP_PER_TRANSFER") or config.qp_per_transfer
-                self._started(notifications=notifies, queue_pairs=pairs if pairs > 1 else None)
+                self._started(notifications=notifies, queue_pairs=config.qp_per_transfer)
             if notifies and self._inbound is None:
                 raise Unsupported("enable_notification cannot be turned on after it was off")
             self._notifies = notifies
@@ -170,18 +155,27 @@ class IOEngine:
     def allocate_transfer_uid(self) -> int:
         return next(self._uids)
 
-    def _resolve(
-        self, local: MemoryDesc, remote: MemoryDesc
-    ) -> tuple[Region, Peer, RemoteRegion, EngineDesc]:
+    def _resolve(self, local: MemoryDesc, remote: MemoryDesc) -> tuple[Region, Link, EngineDesc]:
         region = self._regions.get(local._region)
-        if region is None or self._engine is None:
+        if region is None or self._space is None:
             raise NotFound(f"memory {local.id} is not registered with engine {self._key!r}")
         if remote.engine_key == self._key and self._key not in self._remotes:
             self.register_remote_engine(self.get_engine_desc())
-        other = self._remotes.get(remote.engine_key)
-        if other is None:
-            raise NotFound(f"the remote engine {remote.engine_key!r} is not registered")
-        return region, *other.reach(self._engine, self._key, remote._region), other.desc
+        with self._lock:
+            other = self._remotes.get(remote.engine_key)
+            if other is None:
+                raise NotFound(f"the remote engine {remote.engine_key!r} is not registered")
+            if other.link is None:
+                other.link = Link(
+                    self._space,
+                    _common.join_address(other.desc.host, other.desc.port),
+                    limit=_common.silence_seconds(),
+                    dial_limit=_common.dial_seconds(),
+                    token=other.desc._token,
+                    label=self._key,
+                    expects_shm=self._backends == {BackendType.XGMI},
+                )
+            return region, other.link, other.desc
 
     def _start(
         self,
@@ -196,10 +190,10 @@ class IOEngine:
         if not self._backends:
             return _status.ended(StatusCode.ERR_BAD_STATE, "the engine has no backend")
         try:
-            here, peer, there, desc = self._resolve(local, remote)
+            here, link, desc = self._resolve(local, remote)
             notify = notice(uid) if self._notifies and desc._takes_notices else None
-            submit = peer.read if read else peer.write
-            transfer = submit(here, local_offsets, there, remote_offsets, sizes, notify=notify)
+            blocks = local_offsets, remote_offsets, sizes
+            transfer = link.move_offsets(read, here, (remote._region, remote.size), blocks, notify)
         except (Error, ValueError) as error:
             return _status.ended(_status.code_of(error), str(error))
         return TransferStatus(transfer)
@@ -264,12 +258,17 @@ class IOEngine:
     def create_session(
         self, local_mem: MemoryDesc, remote_mem: MemoryDesc
     ) -> "IOEngineSession | None":
-        """Connect, and bind two buffers. On failure it logs the cause and gives `None`."""
+        """Bind two buffers, and dial their other engine in the background.
+
+        If the local buffer or that engine is not registered, it logs the cause and gives `None`.
+        """
         try:
             if not self._backends:
                 raise Error("the engine has no backend")
-            self._resolve(local_mem, remote_mem)
-        except Error as error:
+            _, link, _ = self._resolve(local_mem, remote_mem)
+            link.learn(remote_mem._region)
+            link.contact()
+        except (Error, ValueError) as error:
             _common.log.error("MORI-IO drop-in: create_session failed: %s", error)
             return None
         return IOEngineSession(self, local_mem, remote_mem)
@@ -307,9 +306,22 @@ class IOEngineSession:
     read, write = batch_read, batch_write
 
     def alive(self) -> bool:
-        """Whether both buffers are still registered and the other engine can be reached."""
+        """False once a buffer is known to be deregistered, and while the other engine is lost."""
         try:
-            self._engine._resolve(self._local, self._remote)
+            _, link, _ = self._engine._resolve(self._local, self._remote)
+            link.contact()
+            return link.has(self._remote._region) and not link.lost
         except Error:
             return False
-        return True
+
+
+def _fallbacks(tcp: bool, queue_pairs: int) -> _common.Fallbacks:
+    fallbacks = _native.library_settings("mori")
+    fallbacks["timeout"] = _common.silence_seconds(), None
+    if variable("MORI_IO_TC_DISABLE"):
+        fallbacks.pop("traffic_class", None)
+    if queue_pairs > 1 and not variable("MORI_IO_QP_PER_TRANSFER"):
+        fallbacks["queue_pairs"] = queue_pairs, "qp_per_transfer"
+    if tcp:
+        return fallbacks | {"transports": ("tcp", "BackendType.TCP")}
+    return fallbacks | _native.library_devices("mori")[0]

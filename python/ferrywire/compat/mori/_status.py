@@ -4,7 +4,8 @@ import enum
 import time
 from collections.abc import Sequence
 
-from ... import Closed, Error, NotFound, Timeout, Transfer
+from ... import Closed, Error, NotFound, Timeout
+from ..._native import Request
 
 _SWEEP_SECONDS = 0.05  # While one transfer is waited for, how soon another's failure is seen.
 
@@ -25,7 +26,7 @@ class TransferStatus:
 
     __slots__ = ("_code", "_message", "_transfer")
 
-    def __init__(self, transfer: Transfer | None = None) -> None:
+    def __init__(self, transfer: Request | None = None) -> None:
         self._transfer = transfer
         self._code = StatusCode.INIT if transfer is None else StatusCode.IN_PROGRESS
         self._message = ""

@@ -1,19 +1,19 @@
 """`nixl_agent` on a ferrywire engine."""
 
-import contextlib
-import json
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from ... import Error, NotFound, _native
-from ..._native import Runs
+from ..._native import Link, Runs
 from .. import _common
-from .._addresses import Registry
+from .._addresses import Range, Registry
+from . import _metadata
 from ._bindings import (
     _translate,
     nixlInvalidParamError,
-    nixlMismatchError,
+    nixlNotAllowedError,
     nixlNotFoundError,
     nixlRegDList,
     nixlXferDList,
@@ -25,7 +25,6 @@ from ._handles import Remote, nixl_prepped_dlist_handle, nixl_xfer_handle
 
 _PLUGINS = ("UCX", "LIBFABRIC")  # Both mean the automatic choice of transport.
 _IS_READ = {"READ": True, "WRITE": False}
-_FLUSH_SECONDS = 1.0  # How long removing an agent waits for notifications on their way to it.
 
 
 def _text(name: str | bytes) -> str:
@@ -36,6 +35,11 @@ def _is_read(operation: str) -> bool:
     if operation not in _IS_READ:
         raise nixlInvalidParamError(f'operation takes "READ" or "WRITE", not {operation!r}')
     return _IS_READ[operation]
+
+
+def _flush(space: _native.LocalSpace, remotes: dict[str, Remote]) -> None:
+    """`remotes` is only held, as dropping one would end what waits for it."""
+    space.flush()
 
 
 @_common.not_offered("""
@@ -58,15 +62,18 @@ class nixl_agent:
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
         self.backends: dict[str, int] = {}
-        self._token = _common.fresh_token()
-        self._identity = _native.random_token()
+        token, identity = _common.fresh_token(), _native.random_token()
         try:
-            self._engine = start_engine(self._token)
+            self._engine = start_engine(token)
+            proof = _native.register_name(self._engine, f"agent/{identity}").name
         except (Error, ValueError) as error:
             raise _translate(error) from None
+        self._card = _metadata.Card(agent_name, identity, self._engine.address, token, proof)
         self._registry = Registry(self._engine)
         self._remotes: dict[str, Remote] = {}
-        self._remote_locks: dict[str, threading.Lock] = {}
+        self._remotes_lock = threading.Lock()
+        # A program's last notification may still be waiting for its connection.
+        weakref.finalize(self, _flush, self._registry.space, self._remotes)
         for backend in (nixl_conf or nixl_agent_config()).backends:
             if backend in _PLUGINS:
                 self.create_backend(backend)
@@ -105,18 +112,26 @@ class nixl_agent:
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixlRegDList:
-        """Register all the ranges or none. They must stay valid until they are deregistered."""
+        """Register all the ranges or none.
+
+        Tensors are held until they are deregistered. Other memory must stay valid for as long.
+        """
         descs = self.get_reg_descs(reg_list, mem_type)
         try:
-            self._registry.add((address, length) for address, length, *_ in descs)
+            self._registry.add(
+                Range((at, length), at, length, descs._tensor(at, length))
+                for at, length, *_ in descs
+            )
         except (Error, ValueError) as error:
             raise _translate(error) from None
+        descs._let_tensors_go()
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Once this returns, no peer's byte lands through those registrations."""
         try:
-            absent = [at for at, length, *_ in dereg_list if not self._registry.remove(at, length)]
+            keys = [(at, length) for at, length, *_ in dereg_list]
+            absent = [key[0] for key in keys if not self._registry.remove(key)]
         except Error as error:
             raise _translate(error) from None
         if absent:
@@ -124,81 +139,88 @@ class nixl_agent:
 
     def get_agent_metadata(self) -> bytes:
         """What a peer needs to reach this agent and the memory registered so far."""
-        return json.dumps(self._card()).encode()
-
-    def _card(self) -> dict[str, Any]:
-        return {
-            "ferrywire": 1,
-            "name": self.name,
-            "identity": self._identity,
-            "address": self._engine.address,
-            "token": self._token,
-            "regions": self._registry.names(),
-        }
+        return _metadata.pack(self._card, self._registry.listing())
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
-        """Connect to the agent, or learn its newer regions, and give its name."""
-        try:
-            card = json.loads(metadata)
-            card = {key: card[key] for key in ("name", "identity", "address", "token", "regions")}
-        except (ValueError, KeyError, TypeError):
-            raise nixlMismatchError(
-                "the metadata is not from ferrywire's drop-in, which both ends must use"
-            ) from None
-        if card["name"] == self.name:
-            raise nixlInvalidParamError(f"{self.name!r} is this agent's own name")
-        return self._add(card).name.encode()
+        """Add the agent, or its newer regions, and give its name. It is dialled in the background.
 
-    def _add(self, card: dict[str, Any]) -> Remote:
-        name = card["name"]
-        with self._remote_locks.setdefault(name, threading.Lock()):
-            try:
-                remote = old = self._remotes.get(name)
-                if remote is None or remote.peer.closed or remote.identity != card["identity"]:
-                    address, token = card["address"], card["token"]
-                    remote = Remote(_native.connect_as(self._engine, address, token, self.name))
-                    remote.name, remote.identity = name, card["identity"]
-                    self._remotes[name] = remote
-                    if old is not None:
-                        old.peer.close()
-                remote.load(card["regions"])
-            except (Error, ValueError) as error:
-                raise _translate(error) from None
+        Another agent of that name is refused until the first is removed or has failed a transfer.
+        """
+        card, listing = _metadata.unpack(metadata)
+        if card.name == self.name:
+            raise nixlInvalidParamError(f"{self.name!r} is this agent's own name")
+        self._add(card, listing)
+        return card.name.encode()
+
+    def _add(self, card: _metadata.Card, listing: bytes) -> Remote:
+        try:
+            with self._remotes_lock:
+                remote = self._remotes.get(card.name)
+                if remote is not None and remote.identity != card.identity:
+                    if not remote.link.lost:
+                        raise nixlNotAllowedError(
+                            f"another agent called {card.name!r} has been added; if this one "
+                            "replaces it, call remove_remote_agent first"
+                        )
+                    self._remotes.pop(card.name).remove()
+                    remote = None
+                if remote is None:
+                    remote = Remote(card.name, card.identity, self._link(card))
+                    self._remotes[card.name] = remote
+                remote.link.load(listing)
+                remote.link.contact()
+        except (Error, ValueError) as error:
+            raise _translate(error) from None
         return remote
+
+    def _link(self, card: _metadata.Card) -> Link:
+        return Link(
+            self._registry.space,
+            card.address,
+            limit=_common.silence_seconds(),
+            dial_limit=_common.dial_seconds(),
+            token=card.token,
+            label=self.name,
+            proof=card.proof,
+        )
 
     def _remote(self, name: str | bytes) -> Remote:
         name = _text(name)
         if name == self.name:
-            return self._add(self._card())
+            return self._add(self._card, self._registry.listing())
         remote = self._remotes.get(name)
         if remote is None:
             raise nixlNotFoundError(f"agent {name!r} has not been added")
         return remote
 
     def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
-        """Only checks the name, as `add_remote_agent` has connected."""
-        self._remote(remote_agent)
+        """Dial the agent in the background, unless it is connected."""
+        remote = self._remote(remote_agent)
+        try:
+            remote.link.contact()
+        except Error as error:
+            raise remote.explain(error) from None
 
     def remove_remote_agent(self, agent: str | bytes) -> None:
-        """Close the connection to the agent, which ends the transfers started on it."""
-        self._remote_locks.pop(_text(agent), None)
-        remote = self._remotes.pop(_text(agent), None)
+        """End the transfers with the agent. Notifications from `send_notif` still go to it."""
+        with self._remotes_lock:
+            remote = self._remotes.pop(_text(agent), None)
         if remote is not None:
-            remote.is_removed = True
-            if remote.last_notice is not None:
-                with contextlib.suppress(Error):
-                    remote.last_notice.wait(_FLUSH_SECONDS)
-            remote.peer.close()
+            remote.remove()
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
-        """Whether the agent is added and still connected, and has registered `descs`."""
+        """Whether the agent is added and has registered `descs`.
+
+        It is false from when a transfer fails for want of the agent until that answers again.
+        """
         try:
-            remote = self._remote(agent)
+            link = self._remote(agent).link
+            link.contact()
             if descs is not None:
-                remote.space.check(Runs(descs._rows))
+                link.check(Runs(descs._rows))
         except NotFound:
             return False
-        return not remote.peer.closed
+        return not link.lost
 
     def prep_xfer_dlist(
         self,
@@ -217,7 +239,7 @@ class nixl_agent:
         remote = None if is_local else self._remote(agent_name)
         try:
             runs = Runs(rows)
-            (remote.space if remote else self._registry.space()).check(runs)
+            (remote.link if remote else self._registry.space).check(runs)
         except (Error, ValueError) as error:
             raise _translate(error) from None
         return nixl_prepped_dlist_handle(runs, remote)
@@ -239,13 +261,10 @@ class nixl_agent:
         if here is None or there is None or remote is None or local_xfer_side._remote is not None:
             raise nixlInvalidParamError("it takes a local and then a remote list, neither released")
         try:
-            if remote.is_removed:
-                raise NotFound
-            local = self._registry.space()
-            plan = remote.space.plan_runs(local, here, local_indices, there, remote_indices)
+            prepared = remote.link.prepare(here, local_indices, there, remote_indices)
         except (Error, ValueError) as error:
             raise remote.explain(error) from None
-        return nixl_xfer_handle(plan, remote, _is_read(operation), notif_msg)
+        return nixl_xfer_handle(prepared, remote, _is_read(operation), notif_msg)
 
     def initialize_xfer(
         self,
@@ -260,10 +279,10 @@ class nixl_agent:
         remote = self._remote(remote_agent)
         try:
             here, there = Runs(local_descs._rows), Runs(remote_descs._rows)
-            plan = remote.space.plan_runs(self._registry.space(), here, None, there, None)
+            prepared = remote.link.prepare(here, None, there, None)
         except (Error, ValueError) as error:
             raise remote.explain(error) from None
-        return nixl_xfer_handle(plan, remote, _is_read(operation), notif_msg)
+        return nixl_xfer_handle(prepared, remote, _is_read(operation), notif_msg)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
         """Start the request, and give `"PROC"` or `"DONE"`. A failure raises."""
@@ -288,8 +307,7 @@ class nixl_agent:
     ) -> None:
         remote = self._remote(remote_agent_name)
         try:
-            data = notif_msg.encode() if isinstance(notif_msg, str) else notif_msg
-            remote.last_notice = remote.peer.notify(data)
+            remote.link.notify(notif_msg.encode() if isinstance(notif_msg, str) else notif_msg)
         except (Error, ValueError) as error:
             raise remote.explain(error) from None
 

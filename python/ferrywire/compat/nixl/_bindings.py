@@ -1,7 +1,8 @@
 """A drop-in for `nixl._bindings`: exceptions, enumerations and descriptor lists."""
 
 import enum
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from ... import _errors
@@ -47,7 +48,7 @@ class nixlRepostActiveError(_errors.Error):
 
 
 class nixlNotAllowedError(_errors.AccessDenied):
-    """The tokens differ, or the memory is read-only."""
+    """The tokens differ, the memory is read-only, or the name is another agent's."""
 
 
 def _translate(error: Exception) -> Exception:
@@ -88,7 +89,7 @@ DRAM_SEG, VRAM_SEG, BLK_SEG, OBJ_SEG, FILE_SEG = nixl_mem_t
 
 
 class nixlXferTelemetry(NamedTuple):
-    """Times are in microseconds. `xferDuration` runs until the caller first saw the end."""
+    """Times are in microseconds. `xferDuration` runs from the post to the transfer's end."""
 
     startTime: int
     postDuration: int
@@ -135,6 +136,24 @@ class nixlXferDList(_DescriptorList):
 
 class nixlRegDList(_DescriptorList):
     """Memory to register: `(address, length, device, note)`."""
+
+    def __init__(self, type: nixl_mem_t, descs: Any = ()) -> None:
+        super().__init__(type, descs)
+        # The tensors that it was made from, by address and length.
+        self._tensors: MutableMapping[tuple[int, int], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tensors": {}}
+
+    def _tensor(self, address: int, length: int) -> Any:
+        """The tensor of a row, if it has one that still lies there."""
+        tensor = self._tensors.get((address, length))
+        is_there = tensor is not None and (tensor.data_ptr(), tensor.nbytes) == (address, length)
+        return tensor if is_there else None
+
+    def _let_tensors_go(self) -> None:
+        """Their registrations hold them now, so that deregistering can free them."""
+        self._tensors = weakref.WeakValueDictionary(self._tensors)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         note = self._rows[index][3] if len(self._rows[index]) > 3 else b""

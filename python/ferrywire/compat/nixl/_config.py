@@ -1,11 +1,10 @@
 """An agent's configuration, and the engine that UCX's variables ask for."""
 
 import dataclasses
-from typing import Any
 
 from ... import Engine, _native
 from .. import _common
-from .._common import number_variable, text_variable
+from .._common import variable
 from ._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t
 
 # NIXL gives an agent no address. These are where its callers keep the one that peers can reach.
@@ -40,18 +39,15 @@ class nixl_agent_config:
 
 def start_engine(token: str | None) -> Engine:
     _common.apply_log_level("NIXL_LOG_LEVEL")
-    devices, interfaces = _common.devices("UCX_NET_DEVICES", text_variable("UCX_NET_DEVICES"))
-    fallbacks: dict[str, Any] = {
-        "listen": None
-        if _native.variable("listen")
-        else _common.join_address(_host(interfaces), 0),
-        "devices": devices,
-        "transports": _transports(only_interfaces=bool(interfaces) and not devices),
-        "gid_index": number_variable("UCX_IB_GID_INDEX"),
-        "service_level": number_variable("UCX_IB_SL"),
-        "traffic_class": number_variable("UCX_IB_TRAFFIC_CLASS"),
-        "partition_key": number_variable("UCX_IB_PKEY"),
-    }
+    devices, interfaces = _native.library_devices("nixl")
+    fallbacks = _native.library_settings("nixl") | devices
+    fallbacks["timeout"] = _common.silence_seconds(), None
+    if not variable("FERRYWIRE_LISTEN"):
+        fallbacks["listen"] = _common.join_address(_host(interfaces), 0), None
+    if transports := _transports():
+        fallbacks["transports"] = transports, "UCX_TLS"
+    elif interfaces and not devices:
+        fallbacks["transports"] = "shm,tcp", "UCX_NET_DEVICES"
     return _native.start_engine({"token": token}, fallbacks)
 
 
@@ -64,16 +60,15 @@ def _host(interfaces: list[str]) -> str:
         raise ValueError(f"UCX_NET_DEVICES: {', '.join(interfaces)} is down or has no address")
     # A variable may hold a wildcard, or an address that is translated to this host's.
     own = [address for _, address in addresses]
-    given = (text_variable(name).strip("[]") for name in _HOST_VARIABLES)
+    given = ((variable(name) or "").strip("[]") for name in _HOST_VARIABLES)
     hosts = ("127.0.0.1" if host == "localhost" else host for host in given)
     return next((host for host in hosts if host in own), own[0] if own else "127.0.0.1")
 
 
-def _transports(only_interfaces: bool) -> str | None:
+def _transports() -> str | None:
     """`UCX_TLS` narrows the automatic choice only where it leaves RDMA out."""
-    text = text_variable("UCX_TLS")
-    names = {name.strip() for name in text.split(",")} - _LOCAL_TLS - {""}
+    names = set(variable("UCX_TLS") or ()) - _LOCAL_TLS
     if names and names <= _SAME_HOST_TLS | {"tcp"}:
         chosen = {"shm": names & _SAME_HOST_TLS, "tcp": "tcp" in names}
         return ",".join(transport for transport, is_chosen in chosen.items() if is_chosen)
-    return "shm,tcp" if only_interfaces else None
+    return None

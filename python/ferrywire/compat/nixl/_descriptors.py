@@ -36,7 +36,10 @@ def make_list(kind: type[_List], descs: Any, mem_type: str | None) -> _List:
             raise nixlInvalidParamError("the tensors must be contiguous and on one device")
         device = descs[0].get_device()
         rows = [(tensor.data_ptr(), tensor.nbytes, max(device, 0)) for tensor in descs]
-        return kind(DRAM_SEG if device < 0 else VRAM_SEG, rows)
+        made = kind(DRAM_SEG if device < 0 else VRAM_SEG, rows)
+        if isinstance(made, nixlRegDList):
+            made._tensors = {row[:2]: tensor for row, tensor in zip(rows, descs, strict=True)}
+        return made
     if hasattr(descs, "ndim") and descs.shape[1:] != (3,):
         raise nixlInvalidParamError(f"a descriptor array is N x 3, not {descs.shape}")
     return kind(memory_type(mem_type), descs)

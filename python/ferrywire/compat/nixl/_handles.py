@@ -3,9 +3,8 @@
 import contextlib
 from time import monotonic_ns
 
-from ... import Error, Transfer
-from ..._native import Plan, Runs
-from .._addresses import Directory
+from ... import Error, PeerLost
+from ..._native import Link, Prepared, Request, Runs
 from ._bindings import (
     _translate,
     nixlInvalidParamError,
@@ -19,18 +18,23 @@ from ._bindings import (
 _DRAIN_SECONDS = 1.0  # How long a release waits for a cancelled transfer to end.
 
 
-class Remote(Directory):
+class Remote:
     """An agent that has been added."""
 
-    name = ""
-    identity = ""
-    is_removed = False
-    last_notice: Transfer | None = None
+    def __init__(self, name: str, identity: str, link: Link) -> None:
+        self.name = name
+        self.identity = identity
+        self.link = link
+        self.is_removed = False
+
+    def remove(self) -> None:
+        self.is_removed = True
+        self.link.close()
 
     def explain(self, error: Exception) -> Exception:
         if self.is_removed:
             return nixlNotFoundError(f"agent {self.name!r} has been removed")
-        if self.peer.closed and not isinstance(error, ValueError):
+        if isinstance(error, PeerLost):
             return nixlRemoteDisconnectError(f"agent {self.name!r}: {error}")
         return _translate(error)
 
@@ -52,34 +56,34 @@ class nixl_xfer_handle:
     """A request, which may be posted again once it has ended. Dropping it lets it run on."""
 
     __slots__ = (
-        "_ended",
         "_notice",
-        "_plan",
         "_posted",
+        "_prepared",
         "_read",
         "_remote",
+        "_seconds",
         "_started",
         "_transfer",
     )
 
-    def __init__(self, plan: Plan, remote: Remote, read: bool, notice: bytes | str) -> None:
-        self._plan: Plan | None = plan
+    def __init__(self, prepared: Prepared, remote: Remote, read: bool, notice: bytes | str) -> None:
+        self._prepared: Prepared | None = prepared
         self._remote = remote
         self._read = read
         self._notice = notice
-        self._transfer: Transfer | None = None
+        self._transfer: Request | None = None
 
     def _post(self, notice: bytes | str) -> str:
-        if self._plan is None:
+        if self._prepared is None:
             raise nixlInvalidParamError("the handle has been released")
         if self._transfer is not None and not self._transfer.done():
             raise nixlRepostActiveError("the handle's last transfer is still running")
         notice = self._notice = notice or self._notice
         self._started = monotonic_ns()
         self._transfer = None
-        self._ended = 0
+        self._seconds: float | None = None
         try:
-            self._transfer = self._plan.start(
+            self._transfer = self._prepared.start(
                 self._read, (notice.encode() if isinstance(notice, str) else notice) or None
             )
         except (Error, ValueError) as error:
@@ -91,23 +95,25 @@ class nixl_xfer_handle:
         transfer = self._transfer
         if transfer is None:
             raise nixlNotPostedError("the handle has not been posted, or has been released")
-        if not self._ended:
+        if self._seconds is None:
             if not transfer.done():
                 return "PROC"
             try:
-                transfer.wait()
+                self._seconds = transfer.wait()
             except Error as error:
                 raise self._remote.explain(error) from None
-            self._ended = monotonic_ns()
         return "DONE"
 
     def _telemetry(self) -> nixlXferTelemetry:
-        if self._state() != "DONE" or self._plan is None:
+        self._state()
+        transfer, seconds = self._transfer, self._seconds
+        if transfer is None or seconds is None:
             raise nixlRepostActiveError("the transfer is still running")
         # Callers divide by these, so a transfer quicker than a microsecond counts as one.
-        post, whole = (max((at - self._started) // 1000, 1) for at in (self._posted, self._ended))
-        plan = self._plan
-        return nixlXferTelemetry(self._started // 1000, post, whole, plan.nbytes, plan.blocks)
+        post = max((self._posted - self._started) // 1000, 1)
+        whole = max(round(seconds * 1e6), post)
+        start = self._started // 1000
+        return nixlXferTelemetry(start, post, whole, transfer.nbytes, transfer.blocks)
 
     def release(self) -> None:
         """End the transfer, so that its memory may be reused, or raise if it has not ended."""
@@ -121,4 +127,4 @@ class nixl_xfer_handle:
                     f"the transfer with agent {self._remote.name!r} is cancelled but has not "
                     "ended; release it again before reusing its memory"
                 )
-        self._plan = self._transfer = None
+        self._prepared = self._transfer = None

@@ -1,0 +1,130 @@
+//! The regions that a peer is known to have. Their names outlast the connection.
+
+use std::collections::HashMap;
+
+use ferrywire::{Peer, RemoteRegion};
+
+use super::names;
+use super::table::{Place, Table};
+
+/// Closed regions are swept out no more often than once in this many new ones.
+const FEWEST_BETWEEN_SWEEPS: usize = 64;
+
+/// A region as a connection knows it, or `None` if it has not been looked up.
+pub type Found = Option<RemoteRegion>;
+
+pub fn is_open(found: &Found) -> bool {
+    found.as_ref().is_some_and(|region| !region.is_closed())
+}
+
+struct Entry {
+    id: usize,
+    /// `None` if its name holds no address.
+    place: Option<Place>,
+    found: Found,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    /// The connection on which the regions were looked up.
+    peer: Option<Peer>,
+    /// Rises when another process may have taken the peer's address.
+    pub life: u64,
+    /// The last entry of the peer's journal that was read on this connection.
+    pub journal_read_to: String,
+    pub table: Table<Found>,
+    entries: HashMap<String, Entry>,
+    unasked: Vec<String>,
+    last_id: usize,
+    /// The id at which closed regions are next swept out.
+    next_sweep: usize,
+}
+
+impl Directory {
+    /// The connection, unless there is none or it has ended.
+    #[inline]
+    pub fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref().filter(|peer| !peer.is_closed())
+    }
+
+    /// `None` if the name is not known.
+    pub fn get(&self, name: &str) -> Option<&Found> {
+        self.entries.get(name).map(|entry| &entry.found)
+    }
+
+    /// Notes a name, to be looked up.
+    pub fn learn(&mut self, name: &str) {
+        if self.entries.contains_key(name) {
+            return;
+        }
+        self.last_id += 1;
+        let id = self.last_id;
+        // Until it has been looked up, a region of unknown length may hold any later address.
+        let place =
+            names::parse(name).map(|(start, len)| Place::new(start, len.unwrap_or(u64::MAX), id));
+        if let Some(place) = place {
+            self.table.insert(place, None);
+        }
+        self.entries.insert(name.to_owned(), Entry { id, place, found: None });
+        self.unasked.push(name.to_owned());
+        if id >= self.next_sweep {
+            self.sweep();
+        }
+    }
+
+    /// A region also looks closed when only its connection has ended, so the peer is asked again.
+    fn sweep(&mut self) {
+        let mut open = 0;
+        for (name, entry) in &self.entries {
+            match &entry.found {
+                Some(region) if region.is_closed() => self.unasked.push(name.clone()),
+                _ => open += 1,
+            }
+        }
+        self.next_sweep = self.last_id + open.max(FEWEST_BETWEEN_SWEEPS);
+    }
+
+    pub fn has_unasked(&self) -> bool {
+        !self.unasked.is_empty()
+    }
+
+    pub fn take_unasked(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.unasked)
+    }
+
+    pub fn ask_again(&mut self, names: Vec<String>) {
+        self.unasked.extend(names);
+    }
+
+    /// Every name, for a new connection to look up.
+    pub fn take_all(&mut self) -> Vec<String> {
+        self.unasked.clear();
+        self.entries.keys().cloned().collect()
+    }
+
+    /// Moves to a new connection, given its answers about every name.
+    pub fn connect(&mut self, peer: Peer, answers: Vec<(String, Found)>) {
+        if answers.iter().all(|(_, found)| found.is_none()) {
+            self.life += 1;
+        }
+        self.peer = Some(peer);
+        self.journal_read_to.clear();
+        self.record(answers);
+    }
+
+    /// Takes the peer's answers, and forgets the regions that it does not have.
+    pub fn record(&mut self, answers: Vec<(String, Found)>) {
+        for (name, found) in answers {
+            let Some(Entry { id, place, .. }) = self.entries.remove(&name) else { continue };
+            if let Some(place) = place {
+                self.table.remove(place);
+            }
+            let Some(region) = &found else { continue };
+            let place = place.map(|place| Place::new(place.start, region.len(), id));
+            if let Some(place) = place {
+                self.table.insert(place, found.clone());
+            }
+            self.entries.insert(name, Entry { id, place, found });
+        }
+    }
+}

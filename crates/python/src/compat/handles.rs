@@ -1,0 +1,347 @@
+//! Links and requests as the drop-ins' Python code holds them.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferrywire::{ConnectOptions, MAX_NOTIFICATION};
+use ferrywire_transport::os::sync::{lock, read};
+use pyo3::prelude::*;
+
+use super::directory::is_open;
+use super::link::{self, Planned, Target, may_pass};
+use super::local::LocalSpace;
+use super::names;
+use super::request::{self, Order};
+use super::runs::{Pairing, Runs, Selection};
+use super::work::Work;
+use crate::errors::{OrRaise, invalid};
+use crate::integers::Batch;
+use crate::peer::payload;
+use crate::plan::{Direction, sized};
+use crate::region::Region;
+use crate::waiting;
+
+/// Batches up to this size are planned with the GIL held: some tens of microseconds.
+const FEW_BLOCKS: usize = 8192;
+/// A caller that asks again this soon is spinning, as NIXL's and MORI's callers do.
+const SPINNING: Duration = Duration::from_micros(20);
+/// How long such a caller drives the transfer before it is answered.
+const STINT: Duration = Duration::from_micros(100);
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A peer of a drop-in. It is dialled in the background whenever it is needed and not connected.
+#[pyclass(frozen, module = "ferrywire._native")]
+pub struct Link {
+    link: Arc<link::Link>,
+    _space: Py<LocalSpace>,
+}
+
+fn order(work: Arc<Work>, read: bool, notice: Option<Any>) -> PyResult<Order> {
+    let posted = Instant::now();
+    let notice = notice.map(payload).transpose()?;
+    if let Some(len) = notice.as_ref().map(|notice| notice.len())
+        && len > MAX_NOTIFICATION
+    {
+        let message = format!("a notification has at most {MAX_NOTIFICATION} bytes, not {len}");
+        return Err(invalid(message));
+    }
+    let direction = if read { Direction::Read } else { Direction::Write };
+    Ok(Order { work, direction, notice: notice.map(Into::into), posted })
+}
+
+impl Link {
+    /// `None` if the plan must wait for the peer.
+    fn plan(&self, py: Python<'_>, work: &Work) -> PyResult<Option<Planned>> {
+        self.link.check_open().or_raise()?;
+        let plan = || match self.link.plan(work) {
+            Err(error) if may_pass(&error) => Ok(None),
+            planned => planned.map(Some),
+        };
+        if work.len() <= FEW_BLOCKS { plan() } else { py.detach(plan) }.or_raise()
+    }
+
+    /// `planned` is a plan made earlier, if there is one.
+    fn post(this: &Bound<'_, Self>, order: Order, planned: Option<Planned>) -> PyResult<Request> {
+        let (py, link) = (this.py(), &this.get().link);
+        link.check_open().or_raise()?;
+        let planned = match planned {
+            Some(planned) if !planned.is_stale() => Some(planned),
+            _ => this.get().plan(py, &order.work)?,
+        };
+        let bytes = planned.as_ref().map_or(u64::MAX, Planned::bytes);
+        let request = sized(py, bytes, || link.post(order, planned)).or_raise()?;
+        Ok(Request::new(this, request))
+    }
+}
+
+#[pymethods]
+impl Link {
+    /// `label` introduces this side. The rest is as in [`Target`], with times in seconds.
+    #[new]
+    #[pyo3(signature = (
+        space, address, *, limit, dial_limit, token=None, label="", proof=None, lists=false,
+        expects_shm=false
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        space: Py<LocalSpace>,
+        address: String,
+        limit: f64,
+        dial_limit: f64,
+        token: Option<&str>,
+        label: &str,
+        proof: Option<String>,
+        lists: bool,
+        expects_shm: bool,
+    ) -> PyResult<Self> {
+        ferrywire::split_address(&address).or_raise()?;
+        let mut options = ConnectOptions::new().label(label.as_bytes());
+        if let Some(token) = token {
+            options = options.token(token);
+        }
+        let limit = waiting::seconds(Some(limit))?.unwrap_or(Duration::MAX);
+        let dial_limit = waiting::seconds(Some(dial_limit))?.unwrap_or(Duration::MAX);
+        let target = Target { address, options, proof, lists, expects_shm, limit, dial_limit };
+        Ok(Self { link: link::Link::new(space.get().local.clone(), target), _space: space })
+    }
+
+    /// The transport of the open connection, if there is one.
+    #[getter]
+    fn transport(&self) -> Option<&'static str> {
+        self.link.check_open().ok()?;
+        self.link.peer().map(|peer| peer.transport())
+    }
+
+    /// Whether it has no connection, and is making none.
+    #[getter]
+    fn idle(&self) -> bool {
+        self.link.check_open().is_err()
+            || (!lock(&self.link.queue).has_thread && self.link.peer().is_none())
+    }
+
+    /// Whether a request has failed for want of the peer, which has not answered since.
+    #[getter]
+    fn lost(&self) -> bool {
+        self.link.is_lost.load(Relaxed)
+    }
+
+    /// Dials if there is no connection, and looks up new regions, both in the background.
+    fn contact(&self) -> PyResult<()> {
+        self.link.contact().or_raise()
+    }
+
+    /// Notes the regions of an agent's metadata: their names in quotes, oldest first.
+    fn load(&self, listing: &[u8]) -> PyResult<()> {
+        self.link.check_open().or_raise()?;
+        let quoted = listing.rsplit(|&byte| byte == b'"').skip(1).step_by(2);
+        let directory = read(&self.link.directory);
+        let mut fresh = Vec::new();
+        for name in quoted.filter_map(|name| str::from_utf8(name).ok()) {
+            match names::parse(name) {
+                // The metadata that brought this one brought every older one too.
+                Some((_, Some(_))) if directory.get(name).is_some() => break,
+                Some(_) => fresh.push(name),
+                None => {}
+            }
+        }
+        drop(directory);
+        self.link.learn(fresh.into_iter().rev());
+        Ok(())
+    }
+
+    /// Notes one region by its name.
+    fn learn(&self, name: &str) -> PyResult<()> {
+        self.link.check_open().or_raise()?;
+        if read(&self.link.directory).get(name).is_none() {
+            self.link.learn([name]);
+        }
+        Ok(())
+    }
+
+    /// Whether a region has been noted, and is not known to be closed.
+    fn has(&self, name: &str) -> PyResult<bool> {
+        self.link.check_open().or_raise()?;
+        let directory = read(&self.link.directory);
+        let is_unsure = directory.peer().is_none();
+        Ok(directory.get(name).is_some_and(|found| is_unsure || found.is_none() || is_open(found)))
+    }
+
+    /// Raises `NotFound` unless every block is in a region that has been noted.
+    fn check(&self, runs: &Runs) -> PyResult<()> {
+        self.link.check_open().or_raise()?;
+        runs.check(&read(&self.link.directory).table, &self.link.target.address).or_raise()
+    }
+
+    /// Pairs the blocks that the indices choose; `None` chooses them all.
+    fn prepare(
+        this: &Bound<'_, Self>,
+        local: &Runs,
+        local_indices: Option<Any>,
+        remote: &Runs,
+        remote_indices: Option<Any>,
+    ) -> PyResult<Prepared> {
+        let local = Selection::new(local, local_indices, "local_indices")?;
+        let remote = Selection::new(remote, remote_indices, "remote_indices")?;
+        let work = Arc::new(Work::Chosen(Pairing::new(local, remote)?));
+        let (py, link) = (this.py(), this.get());
+        let planned = link.plan(py, &work)?;
+        if planned.is_none() {
+            py.detach(|| link.link.check(&work)).or_raise()?;
+        }
+        Ok(Prepared { link: this.clone().unbind(), work, planned: Mutex::new(planned) })
+    }
+
+    /// Starts moving blocks that are given by address.
+    fn move_addresses(
+        this: &Bound<'_, Self>,
+        read: bool,
+        local: Any,
+        remote: Any,
+        lengths: Any,
+    ) -> PyResult<Request> {
+        let blocks = Batch::new([
+            (local, "local addresses"),
+            (remote, "remote addresses"),
+            (lengths, "lengths"),
+        ])?;
+        Self::post(this, order(Arc::new(Work::Addresses(blocks)), read, None)?, None)
+    }
+
+    /// Starts moving blocks between `local` and the region of that name and length.
+    fn move_offsets(
+        this: &Bound<'_, Self>,
+        read: bool,
+        local: &Region,
+        remote: (String, u64),
+        blocks: (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>),
+        notice: Option<Any>,
+    ) -> PyResult<Request> {
+        let (remote, remote_len) = remote;
+        let blocks = Batch::new([
+            (&blocks.0, "local_offsets"),
+            (&blocks.1, "remote_offsets"),
+            (&blocks.2, "sizes"),
+        ])?;
+        this.get().learn(&remote)?;
+        let work = Work::Offsets { local: local.inner()?, remote, remote_len, blocks };
+        Self::post(this, order(Arc::new(work), read, notice)?, None)
+    }
+
+    /// Sends a notification, behind the earlier ones. Raises if the last dial was turned down.
+    fn notify(&self, py: Python<'_>, data: Any) -> PyResult<()> {
+        self.link.check_open().or_raise()?;
+        let order = order(Arc::new(Work::Notice), false, Some(data))?;
+        let bytes = order.notice.as_ref().map_or(0, Vec::len) as u64;
+        sized(py, bytes, || self.link.post_notice(order)).or_raise()
+    }
+
+    /// A request that succeeds once the peer has listed its new regions.
+    fn probe(this: &Bound<'_, Self>) -> PyResult<Request> {
+        let link = &this.get().link;
+        link.check_open().or_raise()?;
+        let request = request::Request::waiting(order(Arc::new(Work::Probe), true, None)?, 0);
+        link.enqueue(&request).or_raise()?;
+        Ok(Request::new(this, request))
+    }
+
+    /// Ends every transfer, for good. Bare notifications go on in the background.
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.link.close());
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.link.close();
+    }
+}
+
+/// Checked blocks, ready to be moved any number of times.
+#[pyclass(frozen, module = "ferrywire._native")]
+pub struct Prepared {
+    link: Py<Link>,
+    work: Arc<Work>,
+    /// For the first start alone, as a plan holds its regions.
+    planned: Mutex<Option<Planned>>,
+}
+
+#[pymethods]
+impl Prepared {
+    fn start(&self, py: Python<'_>, read: bool, notice: Option<Any>) -> PyResult<Request> {
+        let order = order(self.work.clone(), read, notice)?;
+        let planned = lock(&self.planned).take();
+        Link::post(self.link.bind(py), order, planned)
+    }
+}
+
+/// A transfer that waits for its peer or is under way. Dropping it lets it run on.
+#[pyclass(frozen, module = "ferrywire._native")]
+pub struct Request {
+    request: Arc<request::Request>,
+    link: Py<Link>,
+    last_asked: Mutex<Option<Instant>>,
+}
+
+impl Request {
+    fn new(link: &Bound<'_, Link>, request: Arc<request::Request>) -> Self {
+        Self { request, link: link.clone().unbind(), last_asked: Mutex::new(None) }
+    }
+
+    fn link(&self) -> PyResult<&Arc<link::Link>> {
+        let link = &self.link.get().link;
+        link.local.check_process().or_raise().map(|()| link)
+    }
+}
+
+#[pymethods]
+impl Request {
+    #[getter]
+    fn nbytes(&self) -> PyResult<u64> {
+        self.link().map(|_| self.request.bytes())
+    }
+
+    /// Its number of blocks after merging, once it has started.
+    #[getter]
+    fn blocks(&self) -> PyResult<usize> {
+        self.link().map(|_| self.request.blocks())
+    }
+
+    /// Whether it has ended, well or badly; `wait` tells which.
+    fn done(&self, py: Python<'_>) -> bool {
+        let Ok(link) = self.link() else { return true };
+        if self.request.outcome(link).is_some() {
+            return true;
+        }
+        // Driving as a waiter does lets the background thread sleep, and frees its core.
+        let is_spinning = lock(&self.last_asked).is_some_and(|then| then.elapsed() < SPINNING);
+        py.detach(|| self.request.drive(is_spinning.then_some(STINT)));
+        *lock(&self.last_asked) = Some(Instant::now());
+        self.request.outcome(link).is_some()
+    }
+
+    /// Gives the seconds from its posting to its success, or raises its failure. After `Timeout`
+    /// or `KeyboardInterrupt` it is still under way.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<f64> {
+        let (link, timeout) = (self.link()?, waiting::seconds(timeout)?);
+        let ended = match self.request.outcome(link) {
+            Some(outcome) => outcome.or_raise(),
+            None => waiting::wait(py, timeout, |slice| self.request.wait(link, slice)),
+        };
+        Ok(ended?.saturating_duration_since(self.request.order.posted).as_secs_f64())
+    }
+
+    /// Starts no more of it, and returns at once.
+    fn cancel(&self, py: Python<'_>) -> PyResult<()> {
+        self.link().map(|link| py.detach(|| self.request.cancel(link)))
+    }
+
+    /// Ends it so that nothing more of it lands, on either side.
+    fn abandon(&self, py: Python<'_>) {
+        if let Ok(link) = self.link() {
+            py.detach(|| self.request.abandon(link));
+        }
+    }
+}

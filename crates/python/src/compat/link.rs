@@ -1,0 +1,294 @@
+//! A peer that outlasts its connections.
+//!
+//! No call here waits for the peer. A request starts on the caller's thread if the connection is
+//! open and its regions are known. Otherwise it waits in a queue, and a thread dials, looks the
+//! regions up and starts it: see [`super::tending`].
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock};
+use std::time::Duration;
+
+use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Result, Transfer};
+use ferrywire_transport::os::sync::{lock, read, write};
+
+use super::directory::Directory;
+use super::local::{Charge, Local};
+use super::request::{Order, Request, Running};
+use super::tending;
+use super::work::Work;
+use crate::plan::Builder;
+
+/// About what a waiting request takes, and each of its blocks.
+const REQUEST_BYTES: usize = 512;
+const BLOCK_BYTES: usize = 24;
+
+/// How to reach a peer, and what to expect of it.
+pub struct Target {
+    pub address: String,
+    pub options: ConnectOptions,
+    /// The name of a region that this peer has, and no other process at its address would.
+    pub proof: Option<String>,
+    /// Whether the peer is asked which regions it has. Otherwise the caller names them.
+    pub lists: bool,
+    /// Whether the caller asked for a path within this host.
+    pub expects_shm: bool,
+    /// How long a request may wait to start.
+    pub limit: Duration,
+    /// How long one dial may take. It is short of `limit`, as the kernel retries ever more rarely.
+    pub dial_limit: Duration,
+}
+
+pub struct Waiting {
+    pub request: Arc<Request>,
+    _charge: Charge,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// Oldest first. A request stays here until it has started, which keeps notices in order.
+    pub waiting: VecDeque<Waiting>,
+    /// Running requests that another registration could carry on, were theirs released.
+    pub watched: Vec<Arc<Request>>,
+    /// The peer is to be dialled, or asked about regions, even if no request waits.
+    pub wants_contact: bool,
+    pub has_thread: bool,
+}
+
+/// A request's blocks, sorted into the regions of one connection.
+pub struct Planned {
+    peer: Peer,
+    pub life: u64,
+    parts: Builder,
+    may_overlap: bool,
+}
+
+impl Planned {
+    pub fn bytes(&self) -> u64 {
+        self.parts.bytes()
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.peer.is_closed()
+    }
+}
+
+pub struct Link {
+    pub local: Arc<Local>,
+    pub target: Target,
+    pub directory: RwLock<Directory>,
+    pub queue: Mutex<Queue>,
+    pub stirred: Condvar,
+    /// The bare notifications that may still be on their way, oldest first.
+    notices: Mutex<VecDeque<Arc<Transfer>>>,
+    /// Why the last dial failed, if it was turned down and not just unanswered.
+    pub refusal: Mutex<Option<Error>>,
+    /// A request has failed for want of the peer, which has not answered since.
+    pub is_lost: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+impl Link {
+    pub fn new(local: Arc<Local>, target: Target) -> Arc<Self> {
+        Arc::new(Self {
+            local,
+            target,
+            directory: RwLock::default(),
+            queue: Mutex::default(),
+            stirred: Condvar::new(),
+            notices: Mutex::default(),
+            refusal: Mutex::default(),
+            is_lost: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+        })
+    }
+
+    pub fn peer(&self) -> Option<Peer> {
+        read(&self.directory).peer().cloned()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.local.check_process()?;
+        if self.is_closed() { Err(self.closed_error()) } else { Ok(()) }
+    }
+
+    fn closed_error(&self) -> Error {
+        Error::new(ErrorKind::Closed, format!("peer {} has been removed", self.target.address))
+    }
+
+    /// Dials in the background if need be, and looks up the regions that are new.
+    pub fn contact(self: &Arc<Self>) -> Result<()> {
+        self.check_open()?;
+        let directory = read(&self.directory);
+        if directory.peer().is_some() && !directory.has_unasked() {
+            return Ok(());
+        }
+        drop(directory);
+        let mut queue = lock(&self.queue);
+        queue.wants_contact = true;
+        self.stir(&mut queue)
+    }
+
+    /// Notes the names of some of the peer's regions.
+    pub fn learn<'a>(&self, names: impl IntoIterator<Item = &'a str>) {
+        let mut directory = write(&self.directory);
+        names.into_iter().for_each(|name| directory.learn(name));
+    }
+
+    /// Finds the faults that need no connection to be found, and gives the number of bytes.
+    pub fn check(&self, work: &Work) -> Result<u64> {
+        let (local, directory) = (read(&self.local.table), read(&self.directory));
+        work.check(&local, (!self.target.lists).then_some(&directory.table), &self.target.address)
+    }
+
+    pub fn plan(&self, work: &Work) -> Result<Planned> {
+        let (local, directory) = (read(&self.local.table), read(&self.directory));
+        let address = &self.target.address;
+        let Some(peer) = directory.peer().cloned() else {
+            return Err(Error::new(ErrorKind::PeerLost, format!("{address} is not connected")));
+        };
+        Ok(Planned {
+            peer,
+            life: directory.life,
+            parts: work.plan(&local, &directory, address)?,
+            may_overlap: local.has_overlapped() || directory.table.has_overlapped(),
+        })
+    }
+
+    /// Hands an order to the engine. After an error, its notice has not been sent.
+    pub fn start(&self, order: &Order, planned: Planned) -> Result<Running> {
+        let Planned { peer, life, parts, may_overlap } = planned;
+        let notice = order.notice.as_deref();
+        let transfer = if let Work::Notice = *order.work {
+            let transfer = Arc::new(peer.notify(notice.unwrap_or_default())?);
+            self.unfinished_notices().push_back(transfer.clone());
+            transfer
+        } else {
+            Arc::new(parts.start(&peer, order.direction, notice)?)
+        };
+        Ok(Running {
+            transfer,
+            peer,
+            life,
+            bytes: parts.bytes(),
+            blocks: parts.blocks(),
+            may_overlap: may_overlap && parts.bytes() > 0,
+        })
+    }
+
+    /// Starts an order by its plan. Without one that still holds, it starts as soon as it can.
+    pub fn post(self: &Arc<Self>, order: Order, planned: Option<Planned>) -> Result<Arc<Request>> {
+        match planned.map(|planned| self.start(&order, planned)) {
+            Some(Ok(running)) => {
+                let may_overlap = running.may_overlap;
+                let request = Request::running(order, running);
+                if may_overlap {
+                    self.watch(&request);
+                }
+                Ok(request)
+            }
+            Some(Err(error)) if !may_pass(&error) => Err(error),
+            _ => {
+                let bytes = self.check(&order.work)?;
+                let request = Request::waiting(order, bytes);
+                self.enqueue(&request).map(|()| request)
+            }
+        }
+    }
+
+    /// Sends a bare notification, behind every one that still waits.
+    pub fn post_notice(self: &Arc<Self>, order: Order) -> Result<()> {
+        if lock(&self.queue).waiting.is_empty() {
+            match self.plan(&order.work).and_then(|planned| self.start(&order, planned)) {
+                Err(error) if may_pass(&error) => {}
+                started => return started.map(drop),
+            }
+        }
+        // Nothing else would tell a caller that only sends notices that the peer has gone.
+        let refusal = lock(&self.refusal).clone();
+        match refusal {
+            Some(refusal) => {
+                self.is_lost.store(true, Relaxed);
+                self.contact().and(Err(refusal))
+            }
+            None => self.enqueue(&Request::waiting(order, 0)),
+        }
+    }
+
+    pub fn enqueue(self: &Arc<Self>, request: &Arc<Request>) -> Result<()> {
+        let Order { work, notice, .. } = &request.order;
+        let bytes = work.len().saturating_mul(BLOCK_BYTES).min(u32::MAX as usize);
+        let bytes = REQUEST_BYTES + bytes + notice.as_ref().map_or(0, Vec::len);
+        let waiting = Waiting { request: request.clone(), _charge: self.local.charge(bytes)? };
+        let mut queue = lock(&self.queue);
+        self.check_open()?;
+        self.stir(&mut queue)?;
+        queue.waiting.push_back(waiting);
+        Ok(())
+    }
+
+    pub fn watch(self: &Arc<Self>, request: &Arc<Request>) {
+        let mut queue = lock(&self.queue);
+        // Without a thread, it still carries on when its caller polls it.
+        if queue.has_thread || self.stir(&mut queue).is_ok() {
+            queue.watched.push(request.clone());
+        }
+    }
+
+    fn stir(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
+        if queue.has_thread {
+            self.stirred.notify_one();
+            return Ok(());
+        }
+        let link = self.clone();
+        let thread = std::thread::Builder::new().name("ferrywire-dial".into());
+        if let Err(cause) = thread.spawn(move || tending::tend(&link)) {
+            return Err(Error::new(ErrorKind::System, format!("starting a thread: {cause}")));
+        }
+        queue.has_thread = true;
+        Ok(())
+    }
+
+    pub fn unfinished_notices(&self) -> MutexGuard<'_, VecDeque<Arc<Transfer>>> {
+        let mut notices = lock(&self.notices);
+        while notices.front().is_some_and(|notice| notice.outcome().is_some()) {
+            notices.pop_front();
+        }
+        notices
+    }
+
+    /// Ends every transfer, for good. Bare notifications go on in the background.
+    pub fn close(self: &Arc<Self>) {
+        if self.local.check_process().is_err() {
+            return;
+        }
+        let queue = lock(&self.queue);
+        if self.is_closed.swap(true, Relaxed) {
+            return;
+        }
+        for Waiting { request, .. } in &queue.waiting {
+            if !request.is_notice() {
+                request.give_up(self, self.closed_error());
+            }
+        }
+        drop(queue);
+        let Some(peer) = self.peer() else { return };
+        let notices = self.unfinished_notices().len() as u64;
+        let carries_only_notices = notices > 0 && peer.stats().counters.in_flight <= notices;
+        if !carries_only_notices || self.stir(&mut lock(&self.queue)).is_err() {
+            // It fails only where the peer has mapped this end's memory, and it maps none.
+            let _ = peer.close();
+        }
+    }
+}
+
+/// Whether another connection, or newer knowledge of the regions, may mend this error.
+pub fn may_pass(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::NotFound)
+}

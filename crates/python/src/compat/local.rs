@@ -1,0 +1,123 @@
+//! This side of an engine's links: its regions by address, and what all the links share.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, RwLock};
+use std::time::{Duration, Instant};
+
+use ferrywire::{Error, ErrorKind, Result};
+use ferrywire_transport::os::fork;
+use ferrywire_transport::os::sync::{read, write};
+use pyo3::prelude::*;
+
+use super::runs::Runs;
+use super::table::{Place, Table};
+use crate::engine::Engine;
+use crate::errors::OrRaise;
+use crate::region::Region;
+
+/// The memory that an engine's waiting requests may take.
+const MOST_BACKLOG: usize = 1 << 30;
+/// How long the requests that still wait for a connection may hold up the end of a program.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+pub const THIS_PROCESS: &str = "this process";
+
+pub struct Local {
+    pub engine: Arc<ferrywire::Engine>,
+    pub table: RwLock<Table<ferrywire::Region>>,
+    backlog: AtomicUsize,
+    fork_epoch: u64,
+}
+
+impl Local {
+    /// Call before taking a lock: in a forked child, a thread that is gone may hold it.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if fork::epoch() == self.fork_epoch {
+            return Ok(());
+        }
+        let message = "this engine belongs to the parent process; a forked child starts its own";
+        Err(Error::new(ErrorKind::Closed, message))
+    }
+
+    /// Counts `bytes` of a waiting request, unless the backlog is full.
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
+        let charge = Charge { local: self.clone(), bytes };
+        if self.backlog.fetch_add(bytes, Relaxed) < MOST_BACKLOG {
+            return Ok(charge);
+        }
+        let message = "1 GiB of requests already wait for peers that do not answer";
+        Err(Error::new(ErrorKind::System, message))
+    }
+}
+
+/// A request's share of the backlog.
+pub struct Charge {
+    local: Arc<Local>,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.local.backlog.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cold]
+pub fn unregistered(address: u64, owner: &str) -> Error {
+    let message = format!("{address:#x} is not in memory that {owner} has registered");
+    Error::new(ErrorKind::NotFound, message)
+}
+
+/// An engine's regions, by address.
+#[pyclass(frozen, module = "ferrywire._native")]
+pub struct LocalSpace {
+    pub local: Arc<Local>,
+    _engine: Py<Engine>,
+}
+
+#[pymethods]
+impl LocalSpace {
+    #[new]
+    fn new(engine: Py<Engine>) -> Self {
+        let local = Local {
+            engine: engine.get().inner.clone(),
+            table: RwLock::default(),
+            backlog: AtomicUsize::new(0),
+            fork_epoch: fork::epoch(),
+        };
+        Self { local: Arc::new(local), _engine: engine }
+    }
+
+    /// `serial` is higher for each newer region.
+    fn insert(&self, address: u64, serial: usize, region: &Region) -> PyResult<()> {
+        self.local.check_process().or_raise()?;
+        let region = region.inner()?;
+        write(&self.local.table).insert(Place::new(address, region.len(), serial), region);
+        Ok(())
+    }
+
+    fn remove(&self, address: u64, serial: usize, length: u64) {
+        if self.local.check_process().is_ok() {
+            write(&self.local.table).remove(Place::new(address, length, serial));
+        }
+    }
+
+    /// Raises `NotFound` unless every block is registered.
+    fn check(&self, runs: &Runs) -> PyResult<()> {
+        self.local.check_process().or_raise()?;
+        runs.check(&read(&self.local.table), THIS_PROCESS).or_raise()
+    }
+
+    /// Gives the requests that wait for a connection a moment to start.
+    fn flush(&self, py: Python<'_>) {
+        let (local, began) = (&self.local, Instant::now());
+        let is_waiting = || local.check_process().is_ok() && local.backlog.load(Relaxed) > 0;
+        py.detach(|| {
+            while is_waiting() && began.elapsed() < LAST_CHANCE {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        });
+    }
+}

@@ -18,6 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from comparison.isolation import isolate
+
 SIZE = 1 << 20
 ITERATIONS = "1000"
 Environment = dict[str, str]
@@ -111,6 +113,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="keep the rows whose names contain this")
     arguments = parser.parse_args()
+    if not isolate():
+        parser.exit(1, "the libraries' benchmarks listen everywhere, and `unshare -n` fails\n")
     print(f"{'GB/s':26} {'library':>9} {'ferrywire':>9} {'ratio':>6}")
     for pairing in (p for p in pairings() if arguments.only in p.name):
         theirs, ours = 0.0, 0.0

@@ -6,13 +6,11 @@ Exit status: 0 if every cell was measured, met or not; 1 if one could not be; 2 
 import argparse
 import json
 import os
-import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 from . import faces, native, report, softroce
+from .isolation import isolate
 from .lab import RELEASE, Lab, install
 
 SECTIONS = {
@@ -47,22 +45,6 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def isolate() -> bool:
-    """Restart in a network namespace that has only loopback. False if that is not allowed."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"] or "COMPARE_ISOLATED" in os.environ:
-        return True
-    script = ["sh", "-c", 'ip link set lo up && COMPARE_ISOLATED=1 exec "$@"', "sh"]
-    for flags in ("-n", "-rn") if shutil.which("unshare") else ():
-        trial = subprocess.run(
-            ["unshare", flags, *script, "true"], capture_output=True, check=False
-        )
-        if trial.returncode == 0:
-            os.execvp(
-                "unshare", ["unshare", flags, *script, sys.executable, *sys.argv, "--no-install"]
-            )
-    return False
-
-
 def main() -> int:
     args = parse_arguments()
     sections = list(dict.fromkeys(args.sections or SECTIONS))
@@ -75,7 +57,7 @@ def main() -> int:
         sys.exit(f"compare: {error}")
     if not args.no_install:
         install(lab, sections)
-    if not isolate() and not args.allow_exposed:
+    if not isolate("--no-install") and not args.allow_exposed:
         sys.exit(
             "compare: the peers listen on every interface, and `unshare -n` or `ip` does not work "
             "here; pass --allow-exposed to run them anyway"

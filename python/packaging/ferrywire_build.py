@@ -14,7 +14,9 @@ from typing import Any
 
 import maturin
 from maturin import (
+    build_sdist,
     get_requires_for_build_editable,
+    get_requires_for_build_sdist,
     get_requires_for_build_wheel,
     prepare_metadata_for_build_editable,
     prepare_metadata_for_build_wheel,
@@ -22,8 +24,10 @@ from maturin import (
 
 __all__ = [
     "build_editable",
+    "build_sdist",
     "build_wheel",
     "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
     "get_requires_for_build_wheel",
     "prepare_metadata_for_build_editable",
     "prepare_metadata_for_build_wheel",

@@ -151,7 +151,7 @@ def test_a_cancelled_await_ends_only_with_its_transfer(server, stuck_read, cance
         server.thaw()
         with pytest.raises((TimeoutError, asyncio.CancelledError, ExceptionGroup)):
             await task
-        assert stuck_read.elapsed is not None
+        assert stuck_read.done()
 
     asyncio.run(main())
     with pytest.raises(ferrywire.Cancelled):

@@ -9,7 +9,6 @@ import weakref
 
 import pytest
 from drop_ins import SIZE, Far, Mooncake, Mori, Nixl
-from skips import import_or_skip
 from support import eventually
 
 import ferrywire
@@ -88,7 +87,9 @@ def test_nixl_reads_the_metadata_of_the_first_release():
     whole, regions = near.offer(), []
     for offset in (64, 0):
         name = f"{far.base + offset:#x}/{len(regions)}"
-        regions.append(ferrywire._native.register_address(far.agent._engine, name, far.base + offset, 8))
+        regions.append(
+            ferrywire._native.register_address(far.agent._engine, name, far.base + offset, 8)
+        )
         card = json.loads(far.card())
         del card["proof"]
         near.meet(json.dumps(card | {"regions": sorted(one.name for one in regions)}).encode())
@@ -128,7 +129,7 @@ def test_the_names_of_closed_regions_are_forgotten():
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_nixl_holds_a_tensor_in_place_until_it_is_deregistered(listed):
-    torch = import_or_skip("torch")
+    torch = pytest.importorskip("torch")
     agent, tensor = nixl.nixl_agent("owner"), torch.zeros(1 << 16)
     descs = agent.register_memory(agent.get_reg_descs([tensor]) if listed else tensor)
     assert pickle.loads(pickle.dumps(descs)) == descs and len(pickle.dumps(descs)) < 1000

@@ -1,4 +1,4 @@
-"""A collective of a job names the rank that left, on every rank and whatever that rank does next."""
+"""A collective names the rank that left, on every rank and whatever that rank does next."""
 
 import sys
 

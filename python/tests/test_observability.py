@@ -1,7 +1,6 @@
 import errno
 import logging
 import os
-import time
 
 import pytest
 from support import eventually, run_python
@@ -57,32 +56,6 @@ def test_an_exception_carries_the_errno_of_the_system(engine):
     with pytest.raises(ferrywire.NotFound) as caught:
         engine.connect(engine.address).region("absent")
     assert caught.value.errno is None
-
-
-def test_elapsed_runs_from_posting_to_the_end_however_late_it_is_read(engine, server):
-    peer = engine.connect(server.address)
-    local, remote = engine.allocate(8), peer.region("pool")
-    server.freeze()
-    before = time.monotonic()
-    transfer = peer.write(local, 0, remote, 0, 8)
-    posted = time.monotonic()
-    time.sleep(0.02)
-    assert transfer.elapsed is None
-    thawed = time.monotonic()
-    server.thaw()
-    eventually(lambda: engine.stats()["transfers"] == 1)
-    ended = time.monotonic()
-    time.sleep(0.05)
-    assert thawed - posted <= transfer.elapsed <= ended - before
-
-
-@pytest.mark.parametrize("size", [8, 1 << 16])
-def test_a_transfer_that_ends_at_once_has_its_time_too(engine, size):
-    peer, region = engine.connect(engine.address), engine.allocate(1 << 20)
-    remote, before = peer.region(region.name), time.monotonic()
-    transfer = peer.write(region, 0, remote, 1 << 19, size)
-    transfer.wait()
-    assert 0 < transfer.elapsed <= time.monotonic() - before
 
 
 @pytest.mark.parametrize("set_up", ["", "import logging; logging.basicConfig()"])

@@ -50,7 +50,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     match dispatch(command) {
         Ok(outcome) => outcome.status(),
         Err(failure) => {
-            output::note(format_args!("ferrywire: {failure}"));
+            output::long_note(format_args!("ferrywire: {failure}"));
             failure.status()
         }
     }

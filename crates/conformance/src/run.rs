@@ -20,7 +20,10 @@ pub fn run(test: &'static str, provider: Provider, cases: &[Case]) {
     let stage = Stage::enter(test);
     let role = Role::new(test);
     if role.is_playing() {
-        return run_here(&Bed::new(stage, provider), cases);
+        return role.play(|parent| {
+            run_here(&Bed::new(stage, provider), cases);
+            parent.say("passed");
+        });
     }
     let alone = provider.emulated || provider.hook.is_some();
     let _exclusive = alone.then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
@@ -31,8 +34,10 @@ pub fn run(test: &'static str, provider: Provider, cases: &[Case]) {
     }
     let mut command = role.command();
     command.envs(provider.environment);
-    let status = Child::spawn(command).wait(LONGEST_TEST);
-    assert!(status.success(), "the process that ran the cases failed: {status}");
+    // Its status alone would not do: a harness that finds no test of that name succeeds.
+    let mut child = Child::spawn(command);
+    assert_eq!(child.hear_within(LONGEST_TEST), "passed");
+    child.finish();
 }
 
 fn run_here(bed: &Bed, cases: &[Case]) {

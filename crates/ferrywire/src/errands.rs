@@ -20,6 +20,8 @@ pub(crate) enum Queue {
     First,
     /// Further rails and redials on one local port.
     Port(u8),
+    /// Mappings of peers' memory to let go of.
+    Unmapping,
 }
 
 impl Queue {

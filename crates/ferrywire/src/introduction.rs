@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrywire_host::DeviceList;
+use ferrywire_host::text::{is_unprintable, printable};
 use ferrywire_transport::{Link, Port};
 use serde::{Deserialize, Serialize};
 
@@ -113,24 +114,6 @@ fn is_loopback(address: &str) -> bool {
         Ok(ip) => ip.to_canonical().is_loopback(),
         Err(_) => host.eq_ignore_ascii_case("localhost"),
     })
-}
-
-/// Control characters, line separators, and the marks that reorder text.
-fn is_unprintable(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// A peer's text, fit for a log line.
-pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_unprintable(character) {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
 }
 
 pub(crate) fn escape_ports(ports: &mut [Port]) {

@@ -11,6 +11,7 @@ use ferrywire_transport::{Direction, Move, Position, Slices};
 
 use crate::batch::Batch;
 use crate::connection::OperationId;
+use crate::errands::Queue;
 use crate::memory::RegionCore;
 use crate::node::Node;
 use crate::wait::nap_until;
@@ -111,7 +112,7 @@ impl Drop for Release {
 /// of a large region takes seconds, so another thread does it.
 pub(crate) fn release_windows(node: &Node, windows: Vec<Arc<Window>>) {
     let release = Release(windows);
-    node.errands.start(Box::new(move || drop(release)));
+    node.errands.start(Queue::Unmapping, Box::new(move || drop(release)));
 }
 
 /// A large copy, which the waiting thread and the background thread share step by step.

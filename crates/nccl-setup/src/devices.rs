@@ -43,15 +43,21 @@ pub struct Device {
 
 impl Setup {
     /// Adds the RDMA ports to use, whose engines listen at `address`.
-    pub(crate) fn add_ports(&mut self, environment: &Environment, address: SocketAddr) -> Result<()> {
+    pub(crate) fn add_ports(
+        &mut self,
+        environment: &Environment,
+        address: SocketAddr,
+    ) -> Result<()> {
         let options = self.settings.options()?;
         let host = Host::read(&options.sysfs);
         // FERRYWIRE_DEVICES outranks it.
         let hca = environment.typed("NCCL_IB_HCA").filter(|_| options.devices.is_none());
         if let Some(Typed { source, text }) = &hca {
-            let resolved = lists::nccl(text, &host).map_err(|cause| format!("{source}: {cause}"))?;
+            let resolved =
+                lists::nccl(text, &host).map_err(|cause| format!("{source}: {cause}"))?;
             self.warnings.extend(resolved.warnings.iter().map(|it| format!("{source}: {it}")));
-            self.settings = self.settings.clone().fallback_from("devices", resolved.devices, source);
+            self.settings =
+                self.settings.clone().fallback_from("devices", resolved.devices, source);
         }
 
         let options = self.settings.options()?;

@@ -64,7 +64,8 @@ impl Setup {
             }
             let setting = if *is_ethernet { "traffic_class" } else { "service_level" };
             if let Some(class) = class.filter(|_| settings.value(setting).is_none()) {
-                settings = settings.fallback_from(setting, class, "the communicator's trafficClass");
+                settings =
+                    settings.fallback_from(setting, class, "the communicator's trafficClass");
             }
         }
         match settings.source("devices") {

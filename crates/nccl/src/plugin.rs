@@ -51,7 +51,7 @@ impl Plugin {
     pub const fn new(environment: fn() -> Environment) -> Self {
         let state = State {
             setup: None,
- protocol: None,
+            protocol: None,
             fused: Vec::new(),
             fused_are_old: false,
             contexts: 0,
@@ -95,7 +95,8 @@ impl Plugin {
 
     pub fn describe(&self, index: i32) -> Result<Description> {
         let state = lock(&self.state);
-        let (Setup { devices: physical, settings, .. }, members) = (state.setup()?, state.members(index)?);
+        let (Setup { devices: physical, settings, .. }, members) =
+            (state.setup()?, state.members(index)?);
         let mut device = physical[members[0]].clone();
         for other in members[1..].iter().map(|&member| &physical[member]) {
             device.name = format!("{}+{}", device.name, other.name);

@@ -13,7 +13,7 @@ use crate::integers::{Batch, integer, is_int};
 use crate::pages::{self, Pages, RemotePages};
 use crate::plan::{self, Direction};
 use crate::region::{Region, RemoteRegion};
-use crate::transfer::{Posted, Transfer};
+use crate::transfer::Transfer;
 use crate::{text, waiting};
 
 /// One connection to another engine.
@@ -24,9 +24,6 @@ pub struct Peer {
 }
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
-
-/// A copy of this many bytes through a mapping is quicker than reading the clock twice.
-const UNTIMED: u64 = 256;
 
 /// The bytes of a notification, or of another message.
 pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
@@ -88,22 +85,14 @@ impl Peer {
                 integer(remote_offsets, "remote_offsets")?,
                 integer(lengths, "lengths")?,
             );
-            let is_mapped = || remote.0.window().is_some_and(|window| window.device().is_none());
-            if block.len <= UNTIMED && notify.is_none() && is_mapped() && !local.is_on_device() {
-                start(&[block]).map(Posted::untimed)
-            } else {
-                plan::sized(py, block.len, || Posted::timed(|| start(&[block])))
-            }
+            plan::sized(py, block.len, || start(&[block]))
         } else {
             let batch = Batch::new([
                 (local_offsets, "local_offsets"),
                 (remote_offsets, "remote_offsets"),
                 (lengths, "lengths"),
             ])?;
-            py.detach(|| {
-                let blocks = batch.blocks()?;
-                Posted::timed(|| start(&blocks))
-            })
+            py.detach(|| start(&batch.blocks()?))
         };
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
@@ -115,8 +104,12 @@ impl Peer {
         remote: (&RemotePages, Any),
         notify: Option<Any>,
     ) -> PyResult<Transfer> {
+        let py = local.1.py();
         check_length(notify)?;
-        pages::plan(self, direction, local, remote)?.submit(local.1.py(), direction, notify)
+        let notify = notify.map(payload).transpose()?;
+        let plan = pages::plan(direction, local, remote)?;
+        let start = || plan.start(&self.inner, direction, notify.as_deref());
+        Ok(Transfer::new(py, &self.engine, plan::sized(py, plan.bytes(), start).or_raise()?))
     }
 
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
@@ -254,8 +247,7 @@ impl Peer {
     fn notify(&self, py: Python<'_>, data: Any) -> PyResult<Transfer> {
         check_length(Some(data))?;
         let data = payload(data)?;
-        let transfer =
-            plan::sized(py, data.len() as u64, || Posted::timed(|| self.inner.notify(&data)));
+        let transfer = plan::sized(py, data.len() as u64, || self.inner.notify(&data));
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 

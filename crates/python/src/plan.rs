@@ -5,11 +5,6 @@ use std::collections::HashMap;
 use ferrywire::{Block, Error, Part, Region, RemoteRegion, Result, Then};
 use pyo3::prelude::*;
 
-use crate::engine::Engine;
-use crate::errors::OrRaise;
-use crate::peer::{Peer, payload};
-use crate::transfer::{Posted, Transfer};
-
 /// Up to this many bytes, submitting costs less than giving the GIL away.
 const SMALL: u64 = 16 << 10;
 
@@ -121,31 +116,5 @@ impl Builder {
             Direction::Read => ferrywire::Direction::Read,
         };
         peer.transfer_parts(direction, &self.parts, then(notify))
-    }
-
-    pub fn finish(self, py: Python<'_>, peer: &Peer) -> Plan {
-        let (engine, peer) = (peer.engine.clone_ref(py), peer.inner.clone());
-        Plan { parts: self, peer, engine }
-    }
-}
-
-/// Checked blocks, ready to be moved any number of times.
-pub struct Plan {
-    parts: Builder,
-    peer: ferrywire::Peer,
-    engine: Py<Engine>,
-}
-
-impl Plan {
-    pub fn submit(
-        &self,
-        py: Python<'_>,
-        direction: Direction,
-        notify: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Transfer> {
-        let notify = notify.map(payload).transpose()?;
-        let start = || self.parts.start(&self.peer, direction, notify.as_deref());
-        let posted = sized(py, self.parts.bytes, || Posted::timed(start)).or_raise()?;
-        Ok(Transfer::new(py, &self.engine, posted))
     }
 }

@@ -1,5 +1,7 @@
 //! The engine's messages, made fit for users' terminals and logs.
 
+use ferrywire_host::text::is_unprintable;
+
 use crate::pages::names::array_suffix_len;
 
 /// A peer chooses part of some messages, and so their length.
@@ -26,7 +28,7 @@ pub fn message(text: &str) -> String {
             shown.push_str("...");
             rest = &rest[SECRET_PREFIX.len() + SECRET_DIGITS..];
         } else {
-            if is_control(next) {
+            if is_unprintable(next) {
                 shown.extend(next.escape_default());
             } else {
                 shown.push(next);
@@ -40,9 +42,4 @@ pub fn message(text: &str) -> String {
 fn starts_with_secret(text: &str) -> bool {
     let digits = text.strip_prefix(SECRET_PREFIX).and_then(|rest| rest.get(..SECRET_DIGITS));
     digits.is_some_and(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
-}
-
-/// Unicode's line breaks and changes of direction count too.
-fn is_control(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -14,8 +14,6 @@ use crate::{lock, modules, text, waiting};
 const SPINNING: Duration = Duration::from_micros(20);
 /// How long such a caller drives the transfer before it is answered.
 const STINT: Duration = Duration::from_micros(100);
-/// What a transfer too short to time is said to have taken, so that a rate can be computed.
-const SHORTEST: Duration = Duration::from_nanos(1);
 
 /// A transfer under way. Wait for it or `await` it; dropping it lets it run on.
 ///
@@ -24,50 +22,14 @@ const SHORTEST: Duration = Duration::from_nanos(1);
 #[pyclass(frozen, module = "ferrywire")]
 pub struct Transfer {
     inner: ferrywire::Transfer,
-    timing: Timing,
     last_asked: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
 }
 
-enum Timing {
-    /// It ended inside the call that posted it.
-    Took(Duration),
-    Since(Instant),
-}
-
-/// A transfer that has just been posted, with what its `elapsed` needs.
-pub struct Posted {
-    inner: ferrywire::Transfer,
-    timing: Timing,
-}
-
-impl Posted {
-    /// Call it inside `detach`, so that the wait for the GIL is not counted.
-    #[inline]
-    pub fn timed(
-        post: impl FnOnce() -> ferrywire::Result<ferrywire::Transfer>,
-    ) -> ferrywire::Result<Self> {
-        let start = Instant::now();
-        let inner = post()?;
-        let has_ended = inner.outcome().is_some();
-        let timing = if has_ended { Timing::Took(start.elapsed()) } else { Timing::Since(start) };
-        Ok(Self { inner, timing })
-    }
-
-    /// For one that is expected to have ended in less time than reading the clock takes.
-    #[inline]
-    pub fn untimed(inner: ferrywire::Transfer) -> Self {
-        let has_ended = inner.outcome().is_some();
-        let timing = if has_ended { Timing::Took(SHORTEST) } else { Timing::Since(Instant::now()) };
-        Self { inner, timing }
-    }
-}
-
 impl Transfer {
     #[inline]
-    pub fn new(py: Python<'_>, engine: &Py<Engine>, posted: Posted) -> Self {
-        let Posted { inner, timing } = posted;
-        Self { inner, timing, last_asked: Mutex::new(None), _engine: engine.clone_ref(py) }
+    pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
+        Self { inner, last_asked: Mutex::new(None), _engine: engine.clone_ref(py) }
     }
 }
 
@@ -113,19 +75,6 @@ impl Transfer {
             Err(error) if self.inner.outcome().is_none() => Err(error),
             _ => Ok(()),
         })
-    }
-
-    /// The seconds from its posting to its end, however late it is asked. `None` while it runs.
-    #[getter]
-    fn elapsed(&self) -> Option<f64> {
-        let elapsed = match self.timing {
-            Timing::Took(time) => time,
-            Timing::Since(posted) => {
-                let _ended = self.inner.outcome()?;
-                self.inner.ended_at().map_or(SHORTEST, |end| end.duration_since(posted))
-            }
-        };
-        Some(elapsed.max(SHORTEST).as_secs_f64())
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {

@@ -15,6 +15,8 @@ pub enum Status {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CaseResult {
     pub name: String,
+    /// Empty for a result that is about the whole job.
+    pub transport: String,
     pub status: Status,
     /// The rank at fault: a lost or hung one, else the first to fail.
     pub rank: Option<usize>,
@@ -26,11 +28,22 @@ pub struct CaseResult {
 impl CaseResult {
     pub fn failed(name: &str, rank: Option<usize>, message: impl Into<String>) -> Self {
         let (name, message) = (name.into(), message.into());
-        Self { name, status: Status::Failed, rank, message, seconds: 0.0 }
+        Self { name, transport: String::new(), status: Status::Failed, rank, message, seconds: 0.0 }
     }
 
     pub fn skipped(name: &str, reason: impl Into<String>) -> Self {
         Self { status: Status::Skipped, ..Self::failed(name, None, reason) }
+    }
+
+    pub fn over(self, transport: &str) -> Self {
+        Self { transport: transport.into(), ..self }
+    }
+
+    fn title(&self) -> String {
+        match self.transport.as_str() {
+            "" => self.name.clone(),
+            transport => format!("{} over {transport}", self.name),
+        }
     }
 }
 
@@ -49,12 +62,22 @@ impl Report {
         self.count(Status::Failed) == 0
     }
 
+    /// Those over which some case has passed or failed.
+    pub fn transports(&self) -> Vec<&str> {
+        let run = self.cases.iter().filter(|case| case.status != Status::Skipped);
+        let mut names: Vec<_> = run.map(|case| case.transport.as_str()).collect();
+        names.retain(|name| !name.is_empty());
+        names.dedup();
+        names
+    }
+
     pub fn json(&self) -> serde_json::Value {
         serde_json::json!({
             "passed": self.count(Status::Passed),
             "failed": self.count(Status::Failed),
             "skipped": self.count(Status::Skipped),
             "ranks": self.ranks,
+            "transports": self.transports(),
             "cases": self.cases,
         })
     }
@@ -63,22 +86,31 @@ impl Report {
     pub fn summary(&self) -> String {
         let mut text = String::new();
         let skipped: Vec<_> = self.with(Status::Skipped).collect();
-        for alike in skipped.chunk_by(|a, b| a.message == b.message) {
+        for alike in
+            skipped.chunk_by(|a, b| (&a.transport, &a.message) == (&b.transport, &b.message))
+        {
             let mut groups: Vec<_> = alike.iter().map(|case| first_part(&case.name)).collect();
             groups.dedup();
             let what = match alike {
-                [only] => only.name.clone(),
-                _ => format!("{} cases of {}", alike.len(), groups.join(", ")),
+                [only] => only.title(),
+                _ => {
+                    let (count, transport) = (alike.len(), &alike[0].transport);
+                    format!("{count} cases of {} over {transport}", groups.join(", "))
+                }
             };
             let _ = writeln!(text, "\nSKIPPED {what}\n{}", indent(&alike[0].message));
         }
         for case in self.with(Status::Failed) {
-            let _ = writeln!(text, "\nFAILED {}\n{}", case.name, indent(&case.message));
+            let _ = writeln!(text, "\nFAILED {}\n{}", case.title(), indent(&case.message));
         }
         let [passed, failed, skipped] =
             [Status::Passed, Status::Failed, Status::Skipped].map(|status| self.count(status));
         let ranks = if self.ranks == 1 { "1 rank".into() } else { format!("{} ranks", self.ranks) };
-        text + &format!("\n{passed} passed, {failed} failed, {skipped} skipped on {ranks}")
+        let over = match &self.transports()[..] {
+            [] => String::new(),
+            names => format!(", over {}", names.join(" and ")),
+        };
+        text + &format!("\n{passed} passed, {failed} failed, {skipped} skipped on {ranks}{over}")
     }
 
     pub fn junit(&self, suite: &str) -> String {
@@ -94,7 +126,7 @@ impl Report {
             "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
              <testsuites {totals}>\n  <testsuite {totals}>\n"
         );
-        for CaseResult { name, status, message, seconds, .. } in &self.cases {
+        for CaseResult { name, transport, status, message, seconds, .. } in &self.cases {
             let headline = escape(message.lines().next().unwrap_or_default());
             let detail = match status {
                 Status::Passed => String::new(),
@@ -103,7 +135,12 @@ impl Report {
                     format!(r#"<failure message="{headline}">{}</failure>"#, escape(message))
                 }
             };
-            let (class, name) = (escape(first_part(name)), escape(name));
+            // Readers tell cases apart by class and name, and each name recurs on every transport.
+            let class = match transport.as_str() {
+                "" => escape(first_part(name)),
+                transport => escape(&format!("{transport}.{}", first_part(name))),
+            };
+            let name = escape(name);
             let _ = writeln!(
                 xml,
                 r#"    <testcase classname="{class}" name="{name}" time="{seconds:.3}">{detail}</testcase>"#

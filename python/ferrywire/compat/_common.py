@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from .. import Unsupported, _log, _native
-from .._native import variable as variable
+from .._native import variable
 
 log = logging.getLogger("ferrywire")
 

@@ -7,16 +7,15 @@ logger. Mooncake's receiver has no call that fences a writer, so neither has thi
 import errno
 import random
 import socket
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from .. import Engine, Error, Timeout, _native
-from .._native import Link, Request
+from .._native import Link, Request, variable
 from . import _common
 from ._addresses import Range, Registry
-from ._common import join_address, log, variable
+from ._common import join_address, log
 
 __all__ = ["TransferEngine"]
 
@@ -210,14 +209,8 @@ def _fallbacks(protocol: str, device_name: str) -> _common.Fallbacks:
         return {"transports": ("tcp", "protocol")}
     fallbacks = _native.library_settings("mooncake")
     if "transports" not in fallbacks:
-        fallbacks |= _native.mooncake_devices(device_name or "", _current_gpu())
+        fallbacks |= _native.mooncake_devices(device_name or "")
     return fallbacks
-
-
-def _current_gpu() -> int | None:
-    """The GPU that this process has chosen, if it has. Asking must not start CUDA."""
-    torch = sys.modules.get("torch")
-    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else None
 
 
 def _ports(given: int | None) -> list[int]:

@@ -84,7 +84,7 @@ impl Report {
             within_host: survey.transports.within_host().filter(|_| starts),
             between_hosts: survey.transports.between_hosts().filter(|_| starts),
             lists: lists(survey),
-variables: variables(survey),
+            variables: variables(survey),
             findings: findings::all(survey, matrix.as_ref()),
             pairs: matrix.and_then(Result::ok).map(|matrix| matrix.pairs).unwrap_or_default(),
         }
@@ -153,7 +153,9 @@ fn lists(survey: &Survey) -> Vec<List> {
             value: typed.text.clone(),
             applies_to: part.name,
             selects: match resolved {
-                Ok(it) if it.devices.is_empty() && !it.interfaces.is_empty() => it.interfaces.clone(),
+                Ok(it) if it.devices.is_empty() && !it.interfaces.is_empty() => {
+                    it.interfaces.clone()
+                }
                 Ok(it) => selects(&it.devices),
                 Err(_) => Vec::new(),
             },

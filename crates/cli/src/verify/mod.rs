@@ -27,7 +27,7 @@ pub struct Args {
     /// Ranks to start on this host [default: 2, or the launcher's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
     ranks: Option<u16>,
-    /// Transport to test [default: the automatic choice]
+    /// Transport to test [default: each one that works]
     #[arg(long, value_name = "T")]
     transport: Option<String>,
     /// Run only the cases whose names contain TEXT
@@ -62,18 +62,17 @@ fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: Args) -> Result<Outcome, Failure> {
     let mut settings = Settings::new().notifications(true);
     if let Some(transport) = &args.transport {
-        settings = settings.transports(transport);
+        settings = settings.set_from("transports", transport, "--transport");
     }
     settings.options().map_err(Failure::usage)?;
-    let cases = matrix::cases(settings, &args.filter, args.inject);
-    if cases.is_empty() {
+    if matrix::names(&args.filter).next().is_none() {
         return Err(Failure::usage(format!(
             "no case has {:?} in its name; see --list",
             args.filter
         )));
     }
     if args.list {
-        cases.iter().try_for_each(|case| output::line(&case.name))?;
+        matrix::names(&args.filter).try_for_each(output::line)?;
         return Ok(Outcome::Fine);
     }
 
@@ -97,7 +96,11 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
     let Some((rank, _)) = launched else { return on_own_ranks(&args, size) };
 
     let mut audience = Reporter { args: &args, progress: Progress::default(), published: None };
-    match (runner::run(cases, args.timeout, &mut audience), audience.published) {
+    let plan = |job: &Job| {
+        let transports = matrix::transports_to_test(job, &settings, args.timeout)?;
+        Ok(matrix::cases(&settings, &transports, &args.filter, args.inject))
+    };
+    match (runner::run(plan, args.timeout, &mut audience), audience.published) {
         (_, Some(published)) => published,
         (Ok(fine), None) => Ok(if fine { Outcome::Fine } else { Outcome::Failed }),
         (Err(error), None) if error.kind() == ErrorKind::Invalid => Err(Failure::usage(error)),
@@ -152,7 +155,7 @@ fn publish(args: &Args, report: &Report) -> Result<Outcome, Failure> {
         if args.json {
             output::json(&report.json())?
         } else {
-            output::line(report.summary())?
+            report.summary().lines().try_for_each(output::line)?
         }
         write_junit(args, report).map_err(Failure::failed)?;
     }

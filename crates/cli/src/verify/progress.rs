@@ -1,4 +1,4 @@
-//! One line for each kind of memory and operation, as its cases end.
+//! One line for each transport, kind of memory and operation, as its cases end.
 
 use ferrywire_testkit::report::{CaseResult, Status};
 
@@ -14,6 +14,7 @@ impl Progress {
     /// Gives the line of the group before, if `result` starts another.
     pub fn add(&mut self, result: &CaseResult) -> Option<String> {
         let group = result.name.split('/').take(2).collect::<Vec<_>>().join("/");
+        let group = format!("{:<10}{group}", result.transport);
         let line = if group == self.group { None } else { self.take() };
         self.group = group;
         self.passed += usize::from(result.status == Status::Passed);
@@ -27,6 +28,6 @@ impl Progress {
         let Self { group, passed, failed, seconds } = std::mem::take(self);
         let failures = if failed > 0 { format!("  {failed} FAILED") } else { String::new() };
         (passed + failed > 0)
-            .then(|| format!("{group:<32}{passed:>3} passed{seconds:>7.2} s{failures}"))
+            .then(|| format!("{group:<42}{passed:>3} passed{seconds:>7.2} s{failures}"))
     }
 }

@@ -86,16 +86,16 @@ fn when_rank_0_is_killed_rank_1_reports() {
 
 #[test]
 fn the_console_says_what_the_json_does() {
-    let arguments = "--filter /get/4K/ --inject stale";
+    let arguments = "--transport shm --filter /get/4K/ --inject stale";
     let report = report_of(verify(arguments));
     let output = verify(arguments).output().unwrap();
     let console = String::from_utf8(output.stdout).unwrap();
     assert_eq!(output.status.code(), Some(1));
     let failure = only_failure(&report);
     assert_has(&console, &failure.message.lines().collect::<Vec<_>>());
-    assert_has(&console, &["1 FAILED\n", "\nFAILED registered/get/4K/1-context\n"]);
+    assert_has(&console, &["1 FAILED\n", "\nFAILED registered/get/4K/1-context over shm\n"]);
     let [passed, skipped] = [Status::Passed, Status::Skipped].map(|status| report.count(status));
-    assert!(
-        console.ends_with(&format!("\n{passed} passed, 1 failed, {skipped} skipped on 2 ranks\n"))
-    );
+    assert!(console.ends_with(&format!(
+        "\n{passed} passed, 1 failed, {skipped} skipped on 2 ranks, over shm\n"
+    )));
 }

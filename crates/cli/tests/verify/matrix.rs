@@ -34,6 +34,23 @@ fn every_operation_passes_over_rc_and_uc_in_vm() {
 }
 
 #[test]
+fn by_default_each_transport_that_works_is_run_and_named() {
+    let empty = tempfile::tempdir().unwrap();
+    let mut command = verify("--filter registered/put/4K/");
+    command.env("FERRYWIRE_SYSFS", empty.path());
+    let report = report_of(command);
+    assert_eq!(report.transports(), ["shm", "tcp"]);
+    assert_eq!(report.count(Status::Passed), 4);
+}
+
+#[test]
+fn a_run_that_checked_nothing_fails() {
+    let mut command = verify("--filter gpu-dmabuf/put/4K/");
+    command.env("CUDA_VISIBLE_DEVICES", "-1").env("HIP_VISIBLE_DEVICES", "-1");
+    assert_has(&only_failure(&report_of(command)).message, &["nothing was checked"]);
+}
+
+#[test]
 fn one_rank_checks_itself() {
     assert_host_memory_passes(verify("--ranks 1 --filter /257/"), 1, 48);
 }

@@ -18,7 +18,7 @@ impl Audience for Tell<'_> {
 }
 
 fn case(name: &str, run: fn(&Rank) -> Result<(), Stop>) -> Case<()> {
-    Case::new(name, move |rank, ()| run(rank))
+    Case::new(name, "tcp", move |rank, ()| run(rank))
 }
 
 role!(RANK, |parent| {
@@ -46,7 +46,7 @@ role!(RANK, |parent| {
             Ok(())
         }),
     ];
-    assert!(!runner::run(cases, Duration::from_secs(2), &mut Tell(parent)).unwrap());
+    assert!(!runner::run(|_| Ok(cases), Duration::from_secs(2), &mut Tell(parent)).unwrap());
 });
 
 #[test]

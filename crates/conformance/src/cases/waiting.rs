@@ -15,8 +15,13 @@ use super::endless;
 use super::transfers::there_and_back;
 use crate::{Bed, Pair, finish, remote, scattered, whole};
 
-/// The least that an executor does: it polls again only when woken.
 fn block_on<F: Future>(future: F) -> F::Output {
+    block_on_while(future, || {})
+}
+
+/// The least that an executor does: it polls again only when woken. It calls `pending` before it
+/// sleeps.
+fn block_on_while<F: Future>(future: F, mut pending: impl FnMut()) -> F::Output {
     struct Bell(mpsc::Sender<()>);
     impl Wake for Bell {
         fn wake(self: Arc<Self>) {
@@ -30,6 +35,7 @@ fn block_on<F: Future>(future: F) -> F::Output {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return output;
         }
+        pending();
         woken.recv_timeout(PATIENCE).expect("the future is woken");
     }
 }
@@ -55,16 +61,13 @@ pub fn a_transfer_ends_whether_polled_awaited_or_left_alone(bed: &Bed) {
 pub fn a_pending_future_is_woken(bed: &Bed) {
     let Pair { b, ab, ba, .. } = &bed.pair();
     let inbox = b.blank(8);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            thread::sleep(Duration::from_millis(20));
-            finish(ab.notify(b"wake up"));
-            thread::sleep(Duration::from_millis(20));
-            finish(ab.send_bytes(1, b"again"));
-        });
-        assert_eq!(block_on(b.engine.next_notification()).unwrap().data(), b"wake up");
-        assert_eq!(block_on(ba.receive(1, &inbox, 0, 8).unwrap()).unwrap(), 5);
-    });
+    // Each is sent only once its future has been found pending.
+    let mut unsent = Some(b"wake up");
+    let notify = || drop(unsent.take().map(|data| ab.notify(data).unwrap()));
+    assert_eq!(block_on_while(b.engine.next_notification(), notify).unwrap().data(), b"wake up");
+    let mut unsent = Some(b"again");
+    let send = || drop(unsent.take().map(|data| ab.send_bytes(1, data).unwrap()));
+    assert_eq!(block_on_while(ba.receive(1, &inbox, 0, 8).unwrap(), send).unwrap(), 5);
 }
 
 pub fn a_wait_that_times_out_leaves_the_transfer_running(bed: &Bed) {

@@ -11,6 +11,7 @@ mod mappings;
 mod rails;
 mod scale;
 mod strangers;
+mod users;
 
 use ferrywire_conformance::{Bed, Memory, Provider, Side, Stage, suite, vm_suite};
 

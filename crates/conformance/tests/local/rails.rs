@@ -101,3 +101,46 @@ fn when_acknowledgements_are_dropped_both_ends_see_the_loss() {
     assert!(error.starts_with("PeerLost") && error.contains(&owner.address), "{error}");
     eventually("the owner sees the loss", || owner.peers() == 0);
 }
+
+#[test]
+fn a_link_that_comes_up_after_the_connection_was_made_is_used() {
+    let stage = stage!(a_link_that_comes_up_after_the_connection_was_made_is_used);
+    if !may_unshare("a late link") {
+        return;
+    }
+    let (near, far) = (Host::new(), Host::new());
+    near.link(&far, "rail0", "192.0.2");
+    let mut sender = near.actor(stage, &[("transports", "tcp")]);
+    let mut receiver = far.actor(stage, &[("listen", "0.0.0.0:7000")]);
+    receiver.blank("kv", 2 * MEBIBYTE);
+    receiver.order(&["receive-stream", "kv"]);
+    sender.connect("192.0.2.2:7000");
+    sender.order(&["send-stream", "kv"]);
+    near.link(&far, "rail1", "198.51.100");
+    await_traffic(&mut sender, &near, &["rail0", "rail1"], "once both are up");
+    sender.order(&["end-stream"]);
+}
+
+/// TCP tries again 0.2 s after a loss, and then at 0.6, 1.4, 3, 6.2 and 12.6 s.
+#[test]
+fn a_cut_shorter_than_the_timeout_loses_nothing_though_tcp_would_retry_only_later() {
+    let stage =
+        stage!(a_cut_shorter_than_the_timeout_loses_nothing_though_tcp_would_retry_only_later);
+    if !may_unshare("a long cut") {
+        return;
+    }
+    let (near, far) = (Host::new(), Host::new());
+    near.link(&far, "rail0", "192.0.2");
+    let mut sender = near.actor(stage, &[("timeout", "10")]);
+    let mut receiver = far.actor(stage, &[("listen", "192.0.2.2:7000"), ("timeout", "10")]);
+    receiver.blank("kv", 2 * MEBIBYTE);
+    receiver.order(&["receive-stream", "kv"]);
+    sender.connect("192.0.2.2:7000");
+    sender.order(&["send-stream", "kv"]);
+    await_traffic(&mut sender, &near, &["rail0"], "at first");
+    far.cut("rail0");
+    std::thread::sleep(std::time::Duration::from_secs(7));
+    far.mend();
+    await_traffic(&mut sender, &near, &["rail0"], "after the cut");
+    sender.order(&["end-stream"]);
+}

@@ -1,7 +1,7 @@
 //! The messages that run a connection, in postcard's encoding. New variants go at the end.
 
 use ferrywire_transport::{Port, Route};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::OperationId;
 use super::wire::Verdict;
@@ -116,12 +116,14 @@ pub enum Control {
 pub struct Declined {
     /// Expected, such as shared memory between two hosts.
     pub by_nature: bool,
+    #[serde(deserialize_with = "escaped")]
     pub reason: String,
 }
 
 /// What a closing end still owes, since its last frames on other rails may be lost.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Goodbye {
+    #[serde(deserialize_with = "escaped")]
     pub reason: String,
     /// Every ordered frame before this number was applied.
     pub expected: u32,
@@ -133,4 +135,24 @@ pub struct Goodbye {
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(message).expect("plain data always encodes into a vector")
+}
+
+/// A peer's words end up in logs and errors, where they must not forge lines.
+fn escaped<'de, D: Deserializer<'de>>(source: D) -> Result<String, D::Error> {
+    String::deserialize(source).map(|text| ferrywire_host::text::printable(&text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_reason_arrives_with_its_control_characters_escaped() {
+        let reason = "gone\n\x1b[2J".to_owned();
+        let declined = encode(&Declined { by_nature: false, reason: reason.clone() });
+        let goodbye = encode(&Goodbye { reason, expected: 0, verdicts: vec![], received: vec![] });
+        let shown = r"gone\n\u{1b}[2J";
+        assert_eq!(postcard::from_bytes::<Declined>(&declined).unwrap().reason, shown);
+        assert_eq!(postcard::from_bytes::<Goodbye>(&goodbye).unwrap().reason, shown);
+    }
 }

@@ -2,8 +2,8 @@
 
 use ferrywire_host::variables::Environment;
 
-use super::Deadline;
 use super::store::{Alone, Pmi, Pmix, Server, Star, Store};
+use super::{Deadline, bad_variable};
 use crate::text::join_address;
 use crate::{Error, Result, Settings};
 
@@ -128,7 +128,7 @@ fn pmi(env: &Environment) -> Result<Launcher> {
     // may not even be loaded yet.
     if is_slurm
         && has("SLURM_STEP_NODELIST")
-        && env.number("SLURM_STEP_NUM_TASKS")? == Some(size as i64)
+        && env.number("SLURM_STEP_NUM_TASKS").map_err(bad_variable)? == Some(size as i64)
     {
         return Ok(Launcher::Variables(slurm(env)?));
     }
@@ -138,7 +138,8 @@ fn pmi(env: &Environment) -> Result<Launcher> {
 
 fn torchrun(env: &Environment) -> Result<Stated> {
     let (rank, size) = place(env, "RANK", "WORLD_SIZE")?;
-    let one_host = env.number("LOCAL_WORLD_SIZE")?.map(|local| local as usize >= size);
+    let one_host =
+        env.number("LOCAL_WORLD_SIZE").map_err(bad_variable)?.map(|local| local as usize >= size);
     let root = root(env, one_host, || master(env, one_host))?;
     // Each host counts its own restarts, and one that joins later starts from 0.
     let restarts = env.text("TORCHELASTIC_RESTART_COUNT").filter(|_| one_host == Some(true));
@@ -149,7 +150,10 @@ fn torchrun(env: &Environment) -> Result<Stated> {
 
 fn open_mpi(env: &Environment) -> Result<Stated> {
     let (rank, size) = place(env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
-    let one_host = env.number("OMPI_COMM_WORLD_LOCAL_SIZE")?.map(|local| local as usize >= size);
+    let one_host = env
+        .number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        .map_err(bad_variable)?
+        .map(|local| local as usize >= size);
     let root = root(env, one_host, || master(env, one_host))?;
     let id = joined(env, ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]);
     Ok(Stated { launcher: "Open MPI", rank, size, id, root, spans_hosts: one_host == Some(false) })
@@ -189,7 +193,9 @@ fn root(
 
 /// The port beside `MASTER_PORT`, which is torch's own.
 fn master(env: &Environment, one_host: Option<bool>) -> Result<Root> {
-    let Some((host, _)) = env.address("MASTER_ADDR")? else { return Ok(Root::Unknown) };
+    let Some((host, _)) = env.address("MASTER_ADDR").map_err(bad_variable)? else {
+        return Ok(Root::Unknown);
+    };
     if one_host.is_none() && is_loopback(&host) {
         return Ok(Root::ThisHost);
     }
@@ -198,7 +204,7 @@ fn master(env: &Environment, one_host: Option<bool>) -> Result<Root> {
 }
 
 fn host_and_port(env: &Environment, name: &str) -> Result<Option<(String, u16)>> {
-    match env.address(name)? {
+    match env.address(name).map_err(bad_variable)? {
         None => Ok(None),
         Some((host, Some(port @ 1..))) => Ok(Some((host, port))),
         Some(_) => {
@@ -240,7 +246,7 @@ fn place(env: &Environment, rank_name: &str, size_name: &str) -> Result<(usize, 
 
 /// `T` holds the whole range of the variable's row.
 fn number<T: TryFrom<i64>>(env: &Environment, name: &str) -> Result<T> {
-    let number = env.number(name)?.and_then(|number| number.try_into().ok());
+    let number = env.number(name).map_err(bad_variable)?.and_then(|number| number.try_into().ok());
     number.ok_or_else(|| Error::invalid(format!("the launcher did not set {name}")))
 }
 

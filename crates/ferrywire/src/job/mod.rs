@@ -59,8 +59,10 @@ impl JobOptions {
     fn deadline(&self) -> Result<Deadline> {
         let limit = match self.join_timeout {
             Some(limit) => limit,
-            None => (Environment::of_process().duration("FERRYWIRE_JOIN_TIMEOUT")?)
-                .unwrap_or(DEFAULT_JOIN_TIMEOUT),
+            None => (Environment::of_process()
+                .duration("FERRYWIRE_JOIN_TIMEOUT")
+                .map_err(bad_variable)?)
+            .unwrap_or(DEFAULT_JOIN_TIMEOUT),
         };
         Ok(Deadline::after(Some(limit)))
     }
@@ -309,11 +311,8 @@ fn accepted(engine: &Engine, purpose: &str, rank: usize) -> Option<Peer> {
     peers.find(|peer| peer.is_inbound() && labelled_rank(peer, purpose) == Some(rank))
 }
 
-#[doc(hidden)]
-impl From<ferrywire_host::Error> for Error {
-    fn from(error: ferrywire_host::Error) -> Self {
-        Self::invalid(error.to_string())
-    }
+fn bad_variable(error: ferrywire_host::Error) -> Error {
+    Error::invalid(error.to_string())
 }
 
 fn about(rank: usize, error: &Error) -> Error {

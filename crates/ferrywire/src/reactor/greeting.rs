@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrywire_host::text::printable;
 use ferrywire_transport::Link;
 use ferrywire_transport::os::Fd;
 use ferrywire_transport::os::owner::{self, Owner};
@@ -20,7 +21,7 @@ use crate::connection::control::encode;
 use crate::driver::Driver;
 use crate::handshake::{Event, Handshake, Side, VERSIONS, not_own_user};
 use crate::introduction::{
-    Admitted, Appendix, Ends, Hello, Introduction, MAX_LABEL, Request, Welcome, printable,
+    Admitted, Appendix, Ends, Hello, Introduction, MAX_LABEL, Request, Welcome,
 };
 use crate::listen::{SOCKET_FLAGS, socket_for};
 use crate::node::Node;

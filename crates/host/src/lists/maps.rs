@@ -18,15 +18,25 @@ const MAX_FILE: u64 = 1 << 20;
 /// An engine has one set of devices, so the rows of a map are merged, with a warning if they differ.
 pub fn device_name(text: &str, host: &Host) -> Result<Resolved> {
     let text = unquote(text);
-    let (subject, json) = if text.to_ascii_lowercase().ends_with(".json") {
-        (format!("the device map {text:?}"), read(text)?)
+    if text.to_ascii_lowercase().ends_with(".json") {
+        device_map_file(text, host)
     } else if text.starts_with('{') {
-        (format!("{text:?}"), text.to_owned())
+        device_map(&format!("{text:?}"), text, host)
     } else {
-        return resolve(DeviceList::parse(text)?, host);
-    };
+        resolve(DeviceList::parse(text)?, host)
+    }
+}
+
+/// A file with either map, whatever it is called.
+pub fn device_map_file(path: &str, host: &Host) -> Result<Resolved> {
+    let path = unquote(path);
+    device_map(&format!("the device map {path:?}"), &read(path)?, host)
+}
+
+/// `subject` is what errors call the map.
+fn device_map(subject: &str, json: &str, host: &Host) -> Result<Resolved> {
     let wrong = |cause: String| Error(format!("{subject}: {cause}"));
-    let rows = parse(&json).map_err(|cause| {
+    let rows = parse(json).map_err(|cause| {
         // Only a matrix has brackets.
         wrong(format!("{cause}; {}", if json.contains('[') { MATRIX } else { MAP }))
     })?;

@@ -9,7 +9,7 @@ mod nccl;
 mod own;
 
 pub use exact::{mooncake_filter, mori, rocshmem, ucx};
-pub use maps::device_name;
+pub use maps::{device_map_file, device_name};
 pub use nccl::{nccl, nccl_interfaces};
 pub use own::DeviceList;
 

@@ -76,7 +76,8 @@ impl Environment {
     fn first_set_with_row<'a>(&self, variable: &'a Variable) -> Option<(Typed, &'a Variable)> {
         let flagcx = variable.name.strip_prefix("NCCL_").filter(|_| self.is_flagcx);
         let flagcx = flagcx.map(|rest| format!("FLAGCX_{rest}"));
-        let mut names = flagcx.as_deref().into_iter().chain(variable.names().map(|name| name as &str));
+        let mut names =
+            flagcx.as_deref().into_iter().chain(variable.names().map(|name| name as &str));
         names.find_map(|name| {
             let (typed, row) = (self.named(name)?, find(name).unwrap_or(variable));
             (!row.grammar.means_unset(&typed.text)).then_some((typed, row))
@@ -84,7 +85,9 @@ impl Environment {
     }
 
     fn read(&self, variable: &Variable) -> Result<Option<Reading>> {
-        let Some((Typed { source, text }, variable)) = self.first_set_with_row(variable) else { return Ok(None) };
+        let Some((Typed { source, text }, variable)) = self.first_set_with_row(variable) else {
+            return Ok(None);
+        };
         match variable.grammar.parse(&text) {
             Some(value) => Ok(Some(Reading { source, value })),
             None => Err(Error(format!("{source} is {text:?}; it takes {}", variable.takes()))),

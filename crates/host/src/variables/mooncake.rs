@@ -2,16 +2,15 @@
 
 use super::Grammar::{Devices, Number, Switch, Text};
 use super::{Ecosystem, Variable};
-use crate::lists::{self, Resolved};
+use crate::lists;
 use crate::text::Dialect::Atoi;
-use crate::{Error, Host, Result, unquote};
 
 pub static MOONCAKE: Ecosystem = Ecosystem {
     reader: "the Mooncake drop-in",
     variables: &[
         Variable::new(
             "MC_CUSTOM_TOPO_JSON",
-            Devices(topology_file),
+            Devices(lists::device_map_file),
             "A file with a matrix of NICs. It outranks `device_name`.",
         )
         .feeds("devices"),
@@ -58,11 +57,3 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
         Variable::new("MC_LOG_LEVEL", Text, "How much to log, if `FERRYWIRE_LOG` is not set."),
     ],
 };
-
-/// Mooncake reads the file whatever it is called.
-fn topology_file(path: &str, host: &Host) -> Result<Resolved> {
-    let path = unquote(path);
-    let json = std::fs::read_to_string(path)
-        .map_err(|cause| Error(format!("cannot read {path:?}: {cause}")))?;
-    lists::mooncake(json.trim_start_matches('\u{feff}'), None, host)
-}

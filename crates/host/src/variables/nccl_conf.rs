@@ -55,7 +55,8 @@ impl NcclConf {
         match read(file) {
             Ok(bytes) => {
                 if bytes.contains(&0) {
-                    let cause = "has NUL bytes, as UTF-16 does; NCCL reads each line up to the first";
+                    let cause =
+                        "has NUL bytes, as UTF-16 does; NCCL reads each line up to the first";
                     self.warnings.push(format!("{name} {cause}"));
                 }
                 for (line, number) in bytes.split(|&byte| byte == b'\n').zip(1..) {
@@ -83,7 +84,11 @@ impl NcclConf {
         }
         if let Some(first) = self.entries.get(&*name) {
             if first.text != text {
-                self.repeats.push(format!("{} has no effect, as {} comes first", place(), first.source));
+                self.repeats.push(format!(
+                    "{} has no effect, as {} comes first",
+                    place(),
+                    first.source
+                ));
             }
             return;
         }
@@ -117,7 +122,13 @@ fn home() -> Option<PathBuf> {
     // SAFETY: zeroes are a valid record, which the call fills with C strings in `strings`.
     unsafe {
         let mut user: libc::passwd = std::mem::zeroed();
-        libc::getpwuid_r(libc::getuid(), &mut user, strings.as_mut_ptr(), strings.len(), &mut found);
+        libc::getpwuid_r(
+            libc::getuid(),
+            &mut user,
+            strings.as_mut_ptr(),
+            strings.len(),
+            &mut found,
+        );
         (!found.is_null()).then(|| OsStr::from_bytes(CStr::from_ptr(user.pw_dir).to_bytes()).into())
     }
 }

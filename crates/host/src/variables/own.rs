@@ -16,9 +16,9 @@ pub static ENGINE: Ecosystem = Ecosystem {
         Variable::new("FERRYWIRE_TRANSPORTS", List, "The end that connects tries them in its order, and no other is ever used. The default, `auto`, is `shm,rc,libfabric,tcp`.")
             .taking("auto, or a list of shm, tcp, rc, uc, mlx5, libfabric, ucx")
             .feeds("transports"),
-        Variable::new("FERRYWIRE_TOKEN", Text, "The secret that both ends must have. Listening beyond loopback needs it, or `insecure`.")
+        Variable::new("FERRYWIRE_TOKEN", Text, "The secret that both ends must have. Without it, only the same user on the same host gets in.")
             .feeds("token"),
-        Variable::new("FERRYWIRE_INSECURE", Flag, "Listen beyond loopback with no token. Anyone who reaches the port can then read and write the regions. Off by default.")
+        Variable::new("FERRYWIRE_INSECURE", Flag, "Admit anyone, with no token. Whoever reaches the port can then read and write the regions. Off by default.")
             .feeds("insecure"),
         Variable::new("FERRYWIRE_TIMEOUT", Duration, "How long a peer may be silent, and how long `connect` tries: 10 seconds by default.")
             .feeds("timeout"),

@@ -1,5 +1,6 @@
 mod gids;
 mod lists;
+mod manual;
 mod nccl_conf;
 mod selection;
 mod text;

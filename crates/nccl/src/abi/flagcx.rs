@@ -72,7 +72,10 @@ unsafe extern "C" fn reg_mr(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe { decline_foreign_device(kind, handle).unwrap_or_else(|| net::reg_mr(comm, data, size, kind, handle)) }
+    unsafe {
+        decline_foreign_device(kind, handle)
+            .unwrap_or_else(|| net::reg_mr(comm, data, size, kind, handle))
+    }
 }
 
 unsafe extern "C" fn reg_mr_dma_buf(
@@ -86,7 +89,10 @@ unsafe extern "C" fn reg_mr_dma_buf(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe { decline_foreign_device(kind, handle).unwrap_or_else(|| net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle)) }
+    unsafe {
+        decline_foreign_device(kind, handle)
+            .unwrap_or_else(|| net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle))
+    }
 }
 
 unsafe extern "C" fn get_device_from_name(name: *mut c_char, index: *mut c_int) -> Code {

@@ -111,14 +111,14 @@ fn library_devices(library: &str) -> PyResult<(Fallbacks, Vec<String>)> {
     Ok((fallbacks, listed.map(|(_, resolved)| resolved.interfaces).unwrap_or_default()))
 }
 
-/// The devices and the partition that Mooncake would use. `gpu` chooses from a map by GPU.
+/// The devices and the partition that Mooncake would use.
 #[pyfunction]
-fn mooncake_devices(device_name: &str, gpu: Option<u32>) -> PyResult<Fallbacks> {
+fn mooncake_devices(device_name: &str) -> PyResult<Fallbacks> {
     let host = this_host()?;
     let (mut fallbacks, devices) = match Settings::new().value("devices") {
         Some(own) => (Fallbacks::new(), DeviceList::parse(&own).unwrap_or_default()),
         None => {
-            let listed = mooncake_list(device_name, gpu, &host)?;
+            let listed = mooncake_list(device_name, &host)?;
             (as_fallbacks(listed.as_ref()), listed.unwrap_or_default().1.devices)
         }
     };
@@ -128,14 +128,13 @@ fn mooncake_devices(device_name: &str, gpu: Option<u32>) -> PyResult<Fallbacks> 
     Ok(fallbacks)
 }
 
-fn mooncake_list(device_name: &str, gpu: Option<u32>, host: &Host) -> PyResult<Option<Listed>> {
+fn mooncake_list(device_name: &str, host: &Host) -> PyResult<Option<Listed>> {
     let variable = Environment::of_process().devices(&MOONCAKE, host).map_err(refuse)?;
     let is_topology = variable.as_ref().is_some_and(|(source, _)| source == "MC_CUSTOM_TOPO_JSON");
     if is_topology || unquote(device_name).is_empty() {
         return Ok(variable);
     }
-    let mut named = lists::mooncake(device_name, None, host)
-        .or_else(|error| lists::sglang(device_name, gpu, host).map_err(|_| error))
+    let mut named = lists::device_name(device_name, host)
         .map_err(|cause| invalid(format!("device_name: {cause}")))?;
     if let Some((source, filter)) = variable {
         let both = host.ports.iter().filter(|port| {

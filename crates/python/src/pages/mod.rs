@@ -13,8 +13,7 @@ pub use remote::{RemotePages, may_name_cache};
 use self::layout::Layout;
 use crate::errors::{OrRaise, invalid, room_for};
 use crate::integers::Column;
-use crate::peer::Peer;
-use crate::plan::{Builder, Direction, Plan};
+use crate::plan::{Builder, Direction};
 use crate::region::Region;
 
 fn ids_in(layout: &Layout, ids: &Bound<'_, PyAny>, what: &str) -> PyResult<Vec<u64>> {
@@ -47,11 +46,10 @@ fn check_distinct(ids: &[u64], what: &str) -> PyResult<()> {
 }
 
 pub fn plan(
-    peer: &Peer,
     direction: Direction,
     (local, local_ids): (&Pages, &Bound<'_, PyAny>),
     (remote, remote_ids): (&RemotePages, &Bound<'_, PyAny>),
-) -> PyResult<Plan> {
+) -> PyResult<Builder> {
     let py = local_ids.py();
     local.layout.check_against(&remote.layout).map_err(invalid)?;
     let local_ids = ids_in(&local.layout, local_ids, "local_ids")?;
@@ -62,7 +60,7 @@ pub fn plan(
     }
     let regions: Vec<_> = local.arrays.iter().map(Region::inner).collect::<PyResult<_>>()?;
     let planes = local.layout.planes().zip(remote.layout.planes());
-    let builder = py.detach(|| {
+    py.detach(|| {
         match direction {
             Direction::Write => check_distinct(&remote_ids, "remote_ids")?,
             Direction::Read => check_distinct(&local_ids, "local_ids")?,
@@ -76,7 +74,6 @@ pub fn plan(
                 builder.push((here.array, local), (there.array, remote), block).or_raise()?;
             }
         }
-        PyResult::Ok(builder)
-    });
-    Ok(builder?.finish(py, peer))
+        Ok(builder)
+    })
 }

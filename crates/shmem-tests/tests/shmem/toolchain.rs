@@ -1,6 +1,6 @@
 //! Building programs as users do.
 
-use crate::harness::{built, installed, script};
+use crate::harness::{built, script};
 
 const HELLO: &str = r#"#include <mpp/shmem.h>
 #include <pshmem.h>
@@ -22,7 +22,7 @@ fn the_experts_example_builds_and_checks_itself() {
 
 #[test]
 fn an_installed_prefix_builds_c_and_cpp_wherever_it_is_moved() {
-    if !installed(&["c++", "pkg-config"]) {
+    if !ferrywire_skip::has_programs(&["c++", "pkg-config"]) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();

@@ -25,13 +25,16 @@ pub enum Alltoallv {
 impl Config {
     pub fn from_environment() -> Result<Self> {
         let env = Environment::of_process();
-        let heap_bytes =
-            env.size("SHMEM_SYMMETRIC_SIZE")?.map_or(DEFAULT_HEAP_BYTES, |bytes| bytes as usize);
-        let alltoallv = match env.choice("FERRYWIRE_ALLTOALLV")? {
-            Some("get") => Alltoallv::Get,
-            Some("put" | "copy") => Alltoallv::Put,
-            _ => Alltoallv::BySize,
-        };
+        let heap_bytes = env
+            .size("SHMEM_SYMMETRIC_SIZE")
+            .map_err(|error| invalid(error.to_string()))?
+            .map_or(DEFAULT_HEAP_BYTES, |bytes| bytes as usize);
+        let alltoallv =
+            match env.choice("FERRYWIRE_ALLTOALLV").map_err(|error| invalid(error.to_string()))? {
+                Some("get") => Alltoallv::Get,
+                Some("put" | "copy") => Alltoallv::Put,
+                _ => Alltoallv::BySize,
+            };
         Ok(Self { heap_bytes, statics: false, alltoallv, settings: Settings::new() })
     }
 }
@@ -52,7 +55,8 @@ pub(super) fn with_rocshmem_devices(settings: Settings) -> Result<Settings> {
         return Ok(settings);
     };
     let local_rank = LOCAL_RANKS.iter().find_map(|name| env.number(name).transpose());
-    let local_rank = local_rank.transpose()?.unwrap_or(0) as usize;
+    let local_rank =
+        local_rank.transpose().map_err(|error| invalid(error.to_string()))?.unwrap_or(0) as usize;
     let host = ferrywire_host::Host::read(&settings.options()?.sysfs);
     let list = ferrywire_host::lists::rocshmem(&text, Some(local_rank), &host)
         .map_err(|error| invalid(format!("{NAME}: {error}")))?;

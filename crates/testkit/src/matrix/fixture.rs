@@ -6,7 +6,7 @@ use ferrywire::{Access, ConnectOptions, Engine, Peer, Region, RemoteRegion, Sett
 
 use super::LARGEST;
 use super::memory::{self, Kind, Memory};
-use crate::report::Status;
+use crate::report::{CaseResult, Status};
 use crate::runner::{Rank, Stop};
 use crate::{Damage, Landing, Pattern, Readable};
 
@@ -20,10 +20,16 @@ pub(super) const SIGNALS_LEN: u64 = 4096;
 /// A kind of memory that fails this often is left, since each failure may take a whole timeout.
 const MOST_FAILURES: usize = 8;
 
+/// One run through the cases.
+pub(super) struct Pass {
+    pub transport: String,
+    pub settings: Settings,
+}
+
 #[derive(Default)]
 pub struct State {
-    /// What it was made for: a kind of memory, after so many failed cases.
-    made_for: Option<(Kind, usize)>,
+    /// What it was made for: a transport and a kind of memory, after so many failed cases.
+    made_for: Option<(String, Kind, usize)>,
     /// The error is the reason to skip.
     fixture: Option<Result<Fixture, String>>,
 }
@@ -67,25 +73,28 @@ impl State {
     pub(super) fn ring(
         &mut self,
         rank: &Rank,
-        settings: &Settings,
+        pass: &Pass,
         kind: Kind,
         number: u64,
         contexts: usize,
     ) -> Result<Ring<'_>, Stop> {
         let prefix = format!("{}/", kind.name());
+        let is_alike =
+            |case: &&CaseResult| case.transport == pass.transport && case.name.starts_with(&prefix);
         let (failures, of_this_kind) = rank.with_results(|results| {
             let failed = results.iter().filter(|result| result.status == Status::Failed);
-            (failed.clone().count(), failed.filter(|case| case.name.starts_with(&prefix)).count())
+            (failed.clone().count(), failed.filter(is_alike).count())
         });
         if of_this_kind >= MOST_FAILURES {
             return Err(Stop::Skipped(format!(
                 "not run: {MOST_FAILURES} cases like it have failed"
             )));
         }
-        if self.made_for != Some((kind, failures)) {
+        let wanted = Some((pass.transport.clone(), kind, failures));
+        if self.made_for != wanted {
             *self = Self::default();
-            self.fixture = Some(Fixture::new(rank, settings, kind)?);
-            self.made_for = Some((kind, failures));
+            self.fixture = Some(Fixture::new(rank, &pass.settings, kind)?);
+            self.made_for = wanted;
         }
         match self.fixture.as_mut().expect("it was just made") {
             Ok(fixture) => fixture.ring(rank, kind, number, contexts),

@@ -4,6 +4,7 @@ mod exchange;
 mod fault;
 mod fixture;
 mod memory;
+mod transports;
 mod words;
 
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use ferrywire::Settings;
 use crate::runner::{Case, Rank, Stop};
 use exchange::{Exchange, Operation};
 pub use fault::Fault;
-use fixture::Ring;
 pub use fixture::State;
+use fixture::{Pass, Ring};
 use memory::Kind;
+pub use transports::to_test as transports_to_test;
 
 /// Connections between a pair of ranks that a case uses together.
 const CONTEXTS: [usize; 2] = [1, 3];
@@ -44,43 +46,69 @@ enum Work {
     Words(WordCase),
 }
 
-/// The cases whose names contain `filter`, on engines with `settings`. The first gets the `fault`.
-pub fn cases(settings: Settings, filter: &str, mut fault: Option<Fault>) -> Vec<Case<State>> {
-    let settings = Arc::new(settings);
+/// The names of the cases that contain `filter`.
+pub fn names(filter: &str) -> impl Iterator<Item = String> {
+    chosen(filter).map(|entry| entry.name)
+}
+
+/// Those cases over each of `transports` in turn. The first that suits it gets the `fault`.
+pub fn cases(
+    settings: &Settings,
+    transports: &[String],
+    filter: &str,
+    mut fault: Option<Fault>,
+) -> Vec<Case<State>> {
     let mut cases = Vec::new();
-    let all = Kind::ALL.into_iter().flat_map(|kind| work_for(kind).map(move |work| (kind, work)));
-    // Numbered before filtering, so that a case has the same seed and partners when run alone.
-    for ((kind, (label, work, contexts)), number) in all.zip(0..) {
-        let name = case_name(kind, &label, contexts);
-        if !name.contains(filter) {
-            continue;
-        }
-        let settings = settings.clone();
-        let fault = fault.take_if(|fault| fault.suits(work));
-        cases.push(Case::new(name, move |rank, state: &mut State| {
-            let ring = state.ring(rank, &settings, kind, number, contexts)?;
-            let fault = fault.filter(|fault| fault.rank() == rank.rank());
-            if let Some(fault) = fault {
-                fault.strike(rank)?;
-            }
-            match work {
-                Work::Exchange(operation, size) => {
-                    Exchange { rank, ring, size, fault }.run(operation)
+    for transport in transports {
+        let pass = Arc::new(Pass {
+            transport: transport.clone(),
+            settings: settings.clone().transports(transport),
+        });
+        for Entry { name, kind, work, contexts, number } in chosen(filter) {
+            let pass = pass.clone();
+            let fault = fault.take_if(|fault| fault.suits(work));
+            cases.push(Case::new(name, transport, move |rank, state: &mut State| {
+                let ring = state.ring(rank, &pass, kind, number, contexts)?;
+                let fault = fault.filter(|fault| fault.rank() == rank.rank());
+                if let Some(fault) = fault {
+                    fault.strike(rank)?;
                 }
-                Work::Words(case) => case(rank, &ring),
-            }
-        }));
+                match work {
+                    Work::Exchange(operation, size) => {
+                        Exchange { rank, ring, size, fault }.run(operation)
+                    }
+                    Work::Words(case) => case(rank, &ring),
+                }
+            }));
+        }
     }
     cases
 }
 
 /// Whether some case that passes `filter` can take `fault`.
 pub fn can_inject(filter: &str, fault: Fault) -> bool {
-    Kind::ALL.into_iter().any(|kind| {
-        work_for(kind).any(|(label, work, contexts)| {
-            fault.suits(work) && case_name(kind, &label, contexts).contains(filter)
-        })
-    })
+    chosen(filter).any(|entry| fault.suits(entry.work))
+}
+
+struct Entry {
+    name: String,
+    kind: Kind,
+    work: Work,
+    contexts: usize,
+    number: u64,
+}
+
+fn chosen(filter: &str) -> impl Iterator<Item = Entry> {
+    let all = Kind::ALL.into_iter().flat_map(|kind| work_for(kind).map(move |work| (kind, work)));
+    // Numbered before filtering, so that a case has the same seed and partners when run alone.
+    let all = all.zip(0..).map(|((kind, (label, work, contexts)), number)| Entry {
+        name: case_name(kind, &label, contexts),
+        kind,
+        work,
+        contexts,
+        number,
+    });
+    all.filter(move |entry| entry.name.contains(filter))
 }
 
 fn case_name(kind: Kind, label: &str, contexts: usize) -> String {

@@ -29,15 +29,17 @@ type Body<State> = Box<dyn Fn(&Rank, &mut State) -> Result<(), Stop> + Send>;
 /// Something that all ranks do together. A rank's `State` lasts from case to case.
 pub struct Case<State> {
     pub name: String,
+    pub transport: String,
     run: Body<State>,
 }
 
 impl<State> Case<State> {
     pub fn new(
         name: impl Into<String>,
+        transport: &str,
         run: impl Fn(&Rank, &mut State) -> Result<(), Stop> + Send + 'static,
     ) -> Self {
-        Self { name: name.into(), run: Box::new(run) }
+        Self { name: name.into(), transport: transport.into(), run: Box::new(run) }
     }
 }
 
@@ -52,11 +54,11 @@ pub trait Audience {
     fn end(&mut self, report: &Report);
 }
 
-/// Joins the job, runs the cases, and tells on every rank whether none failed.
+/// Joins the job, runs the cases that `plan` gives every rank, and tells on each whether all is well.
 ///
 /// `timeout` limits each wait. The process should exit soon afterwards: a case may still hang.
 pub fn run<State: Default + 'static>(
-    cases: Vec<Case<State>>,
+    plan: impl FnOnce(&Job) -> ferrywire::Result<Vec<Case<State>>>,
     timeout: Duration,
     audience: &mut dyn Audience,
 ) -> ferrywire::Result<bool> {
@@ -64,6 +66,7 @@ pub fn run<State: Default + 'static>(
     let silence = timeout * 2 + Duration::from_secs(2);
     let settings = Settings::new().transports("tcp").notifications(true).timeout(silence);
     let job = Arc::new(Job::join(JobOptions::new().settings(settings))?);
+    let cases = plan(&job)?;
     supervisor::supervise(job, cases, timeout, audience)
 }
 

@@ -119,7 +119,7 @@ impl Referee {
             (None, None) => (Status::Passed, message),
         };
         let seconds = now.duration_since(self.started).as_secs_f64();
-        CaseResult { name: name.into(), status, rank, message, seconds }
+        CaseResult { name: name.into(), transport: String::new(), status, rank, message, seconds }
     }
 
     fn decide(&mut self) -> Option<Order> {

@@ -11,7 +11,7 @@ use ferrywire::{Error, ErrorKind, Notification, Peer, Result};
 use super::rank::Board;
 use super::referee::Referee;
 use super::{Audience, Case, Order, Rank, lock, send, worker};
-use crate::report::{CaseResult, Report};
+use crate::report::{CaseResult, Report, Status};
 
 const GLANCE: Duration = Duration::from_millis(20);
 /// How long the last order, and the worker's tidying, may take when something is already wrong.
@@ -19,7 +19,8 @@ const PARTING: Duration = Duration::from_secs(1);
 
 struct Supervisor {
     job: Arc<Job>,
-    names: Vec<String>,
+    /// Each case's name and transport.
+    names: Vec<(String, String)>,
     board: Arc<Board>,
     orders: mpsc::Sender<Order>,
     timeout: Duration,
@@ -32,7 +33,7 @@ pub(super) fn supervise<State: Default + 'static>(
     audience: &mut dyn Audience,
 ) -> Result<bool> {
     let (leader, board, (orders, inbox)) = (job.peer(0)?, Arc::default(), mpsc::channel());
-    let names = cases.iter().map(|case| case.name.clone()).collect();
+    let names = cases.iter().map(|case| (case.name.clone(), case.transport.clone())).collect();
     let rank = Rank {
         job: job.clone(),
         leader: leader.clone(),
@@ -73,10 +74,10 @@ impl Supervisor {
         let ranks = (0..size).map(inbound).collect::<Result<Vec<_>>>()?;
 
         let (mut results, mut whole) = (Vec::<CaseResult>::new(), true);
-        for (case, name) in self.names.iter().enumerate() {
+        for (case, (name, transport)) in self.names.iter().enumerate() {
             self.tell_all(&ranks, Order::Start { case, previous: results.last().cloned() });
             let referee = self.referee_case(&ranks)?;
-            results.push(referee.result(name, Instant::now()));
+            results.push(referee.result(name, Instant::now()).over(transport));
             audience.case_ended(&results[case]);
             if referee.ends_the_job() {
                 whole = false;
@@ -159,8 +160,9 @@ impl Supervisor {
         lines.append(&mut lock(&self.board.failures));
         if self.job.rank() == 1 {
             let mut results = lock(&self.board.results).clone();
-            let name = self.names.get(results.len()).map_or("job", String::as_str);
-            results.push(CaseResult::failed(name, Some(0), lines.join("\n")));
+            let current = self.names.get(results.len());
+            let (name, transport) = current.map_or(("job", ""), |(name, over)| (name, over));
+            results.push(CaseResult::failed(name, Some(0), lines.join("\n")).over(transport));
             audience.end(&self.report(results));
         } else if lines.len() > 1 {
             return Err(Error::new(ErrorKind::PeerLost, lines.join("\n")));
@@ -186,12 +188,16 @@ impl Supervisor {
         let _ = self.orders.send(order);
     }
 
-    /// Lists the cases that were never reached as skipped.
+    /// Lists the cases that were never reached as skipped. A run that checked nothing fails.
     fn report(&self, mut cases: Vec<CaseResult>) -> Report {
         let last = cases.last().map_or("", |case| &case.name);
         let reason = format!("not run: the job ended in {last}");
         let unreached = self.names.iter().skip(cases.len());
-        cases.extend(unreached.map(|name| CaseResult::skipped(name, &reason)));
+        cases.extend(unreached.map(|(name, over)| CaseResult::skipped(name, &reason).over(over)));
+        if cases.iter().all(|case| case.status == Status::Skipped) {
+            let message = "nothing was checked: every case was skipped";
+            cases.push(CaseResult::failed("job", None, message));
+        }
         Report { ranks: self.job.size(), cases }
     }
 

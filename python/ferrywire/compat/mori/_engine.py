@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import Engine, Error, NotFound, Region, Unsupported, _log, _native
-from ..._native import Link
+from ..._native import Link, variable
 from .. import _common
-from .._common import variable
 from . import _status
 from ._inbound import Inbound, notice
 from ._status import StatusCode, TransferStatus
@@ -30,7 +29,7 @@ def set_log_level(level: str) -> None:
 
 
 class _Remote:
-    """A registered engine. Its link is made on first use, as most targets never start a transfer."""
+    """A registered engine. Its link is made on first use, as most targets start no transfer."""
 
     def __init__(self, desc: EngineDesc) -> None:
         self.desc = desc

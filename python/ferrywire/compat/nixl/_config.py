@@ -3,8 +3,8 @@
 import dataclasses
 
 from ... import Engine, _native
+from ..._native import variable
 from .. import _common
-from .._common import variable
 from ._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t
 
 # NIXL gives an agent no address. These are where its callers keep the one that peers can reach.

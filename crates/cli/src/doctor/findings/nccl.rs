@@ -74,7 +74,8 @@ fn partition(survey: &Survey, part: &Part, found: &mut Findings) {
     let lacking = selection.selected().filter(|it| it.port.partition_key(index as u32).is_none());
     let ports = lacking.map(|choice| choice.port.name()).collect::<Vec<_>>().join(", ");
     if !ports.is_empty() {
-        let message = format!("{} is an empty slot on {ports}.", super::assignment(&reading.source, index));
+        let message =
+            format!("{} is an empty slot on {ports}.", super::assignment(&reading.source, index));
         let fix = "give an index, not a key: see /sys/class/infiniband/*/ports/*/pkeys";
         found.add(Error, message, fix);
     }

@@ -73,7 +73,8 @@ fn misspelt(found: &mut Findings) {
     let own: Vec<_> = own.filter(|name| name.starts_with("FERRYWIRE_")).collect();
     for name in names().filter(|name| !own.contains(&name.as_str())) {
         let distance = |known: &str| strsim::osa_distance(&name.to_uppercase(), known);
-        if let Some(meant) = own.iter().filter(|it| distance(it) <= 2).min_by_key(|it| distance(it)) {
+        if let Some(meant) = own.iter().filter(|it| distance(it) <= 2).min_by_key(|it| distance(it))
+        {
             let message = format!("{name} is no setting, and has no effect.");
             found.add(Warning, message, format!("spell it `{meant}`"));
         }
@@ -82,9 +83,12 @@ fn misspelt(found: &mut Findings) {
 
 fn values(part: &Part, found: &mut Findings) {
     // What launchers set counts only under that launcher, and has names that others use too.
-    let is_launchers = |name: &str| std::ptr::eq(part.ecosystem, &JOBS) && !name.starts_with("FERRYWIRE_");
+    let is_launchers =
+        |name: &str| std::ptr::eq(part.ecosystem, &JOBS) && !name.starts_with("FERRYWIRE_");
     for name in part.ecosystem.variables.iter().map(|it| it.name).filter(|it| !is_launchers(it)) {
-        if let (Err(cause), Some(typed)) = (part.environment.get(name), part.environment.typed(name)) {
+        if let (Err(cause), Some(typed)) =
+            (part.environment.get(name), part.environment.typed(name))
+        {
             let fix = format!("correct or unset `{}`", name_in(&typed.source));
             found.add(Error, format!("{cause}."), fix);
         }
@@ -102,7 +106,11 @@ fn lists(survey: &Survey, part: &Part, found: &mut Findings) {
     let resolved = match resolved {
         Ok(resolved) => resolved,
         Err(cause) => {
-            return found.add(Error, format!("{variable} is wrong, for {}: {cause}.", part.name), fix);
+            return found.add(
+                Error,
+                format!("{variable} is wrong, for {}: {cause}.", part.name),
+                fix,
+            );
         }
     };
     for warning in &resolved.warnings {

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from skips import skip_without_hardware
 from support import ROOT, run
 
 import ferrywire
@@ -35,7 +36,7 @@ def test_device_memory_moves_by_every_route_into_the_package(driver, transport):
 def test_a_cuda_tensor_is_written_in_place(engine):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        skip_without_hardware("a GPU")
     source = torch.randn(4, 64, 128, dtype=torch.bfloat16, device="cuda")
     target = torch.zeros_like(source)
     torch.cuda.synchronize()

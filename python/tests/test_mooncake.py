@@ -145,13 +145,22 @@ def test_it_binds_only_its_address_and_follows_the_protocol():
         assert native.connect(engine.session).transport == "tcp"
 
 
-@pytest.mark.parametrize(("token", "warnings"), [("", 1), ("secret", 0)])
-def test_beyond_loopback_it_warns_once_or_wants_the_token(monkeypatch, token, warnings):
-    monkeypatch.setenv("FERRYWIRE_TOKEN", token)
+@pytest.mark.parametrize(
+    ("variables", "outcome"),
+    [
+        ({}, "no engine"),
+        ({"FERRYWIRE_TOKEN": "secret"}, "refused"),
+        ({"FERRYWIRE_INSECURE": "1"}, "admitted"),
+    ],
+)
+def test_beyond_loopback_it_wants_a_token_or_leave_to_admit_anyone(monkeypatch, variables, outcome):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     code = program("""
         from ferrywire.compat.mooncake import TransferEngine
         engines = TransferEngine(), TransferEngine()
-        assert not any(one.initialize("192.0.2.1", "P2PHANDSHAKE", "tcp", "") for one in engines)
+        if any(one.initialize("192.0.2.1", "P2PHANDSHAKE", "tcp", "") for one in engines):
+            sys.exit(print("no engine"))
         session = f"192.0.2.1:{engines[1].get_rpc_port()}"
         assert engines[0].send_probe(session) == 0
         os.environ["FERRYWIRE_TOKEN"] = ""
@@ -162,8 +171,20 @@ def test_beyond_loopback_it_warns_once_or_wants_the_token(monkeypatch, token, wa
             print("refused")
     """)
     done = run(*isolated(sys.executable, "-c", code, setup="ip address add 192.0.2.1/24 dev lo"))
-    assert done.stdout == ("refused\n" if token else "admitted\n")
-    assert done.stderr.count("admits anyone") == warnings
+    assert done.stdout == f"{outcome}\n"
+    assert ("FERRYWIRE_INSECURE" in done.stderr) == (not variables)
+
+
+def test_a_translated_address_is_advertised_and_every_address_is_bound(monkeypatch):
+    monkeypatch.setenv("FERRYWIRE_TOKEN", "secret")
+    code = program("""
+        from ferrywire.compat.mooncake import TransferEngine
+        engine = TransferEngine()
+        assert engine.initialize("198.51.100.7", "P2PHANDSHAKE", "tcp", "") == 0
+        print(ferrywire.Engine().connect(f"192.0.2.1:{engine.get_rpc_port()}").address)
+    """)
+    done = run(*isolated(sys.executable, "-c", code, setup="ip address add 192.0.2.1/24 dev lo"))
+    assert done.stdout.startswith("198.51.100.7:")
 
 
 def test_a_setting_that_cannot_be_met_is_named(caplog, monkeypatch):

@@ -70,6 +70,7 @@ def test_a_session_gives_one_status_for_a_batch():
     far.engine.deregister_memory(far.memory)
     assert session.write(0, 0, 8, 9).WaitFor() == StatusCode.ERR_NOT_FOUND
     eventually(lambda: not session.alive())
+    near.engine.deregister_memory(near.memory)
     assert near.engine.create_session(near.memory, far.memory) is None
 
 

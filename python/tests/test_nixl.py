@@ -46,6 +46,7 @@ def pull_from(near, target, size=SIZE):
 def test_releasing_a_handle_ends_its_transfer_or_raises(start):
     target, near = start(TARGET), agent_with("near", np.zeros(SIZE, np.uint8))
     handle = pull_from(near, target)
+    finish(near, handle)
     target.freeze()
     assert near.transfer(handle) == "PROC"
     for call in (near.transfer, near.release_xfer_handle):
@@ -157,7 +158,8 @@ def test_it_binds_one_address_which_its_variables_choose():
 )
 def test_ucx_tls_narrows_the_transports(monkeypatch, tls, transport):
     monkeypatch.setenv("UCX_TLS", tls)
-    assert nixl.nixl_agent("alone")._remote("alone").peer.transport == transport
+    agent = nixl.nixl_agent("alone")
+    assert eventually(lambda: agent._remote("alone").link.transport) == transport
 
 
 def test_what_is_not_offered_names_itself(monkeypatch):

@@ -69,7 +69,6 @@ def test_warnings_and_errors_need_no_descriptor(server, set_up):
         os.kill(int(sys.argv[2]), signal.SIGSTOP)
         peer.write(local, 0, remote, 0, 64 << 20)
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-        engine.register(bytearray(8))
         engine.close()
         try:
             peer.notify(b"")

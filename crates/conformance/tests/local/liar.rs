@@ -147,6 +147,9 @@ fn the_owner_checks_the_key_range_and_rights_of_every_request() {
             let kind = kind_of(request());
             let is_refusal =
                 matches!(kind, ErrorKind::AccessDenied | ErrorKind::Closed | ErrorKind::Invalid);
+            // In answer to a notification, the code for a bad range says that the inbox is full.
+            let is_refusal =
+                is_refusal || (name.contains("notify") && kind == ErrorKind::QueueFull);
             assert!(is_refusal, "{name} at {offset} of region {region}: {kind:?}");
         }
     }

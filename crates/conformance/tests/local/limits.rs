@@ -198,3 +198,31 @@ fn draining_delivers_what_runs_and_gives_up_on_a_program_that_never_reads() {
     a.engine.drain(Some(PATIENCE)).unwrap();
     assert!(!unwanted.is_done());
 }
+
+ferrywire_testkit::role!(RACING_ALLOCATOR, |parent| {
+    let engine = ferrywire::Engine::new(ferrywire::Settings::new().transports("shm")).unwrap();
+    std::fs::write(parent.hear().unwrap(), "0").unwrap();
+    let start = std::sync::Barrier::new(4);
+    let outcomes = std::thread::scope(|scope| {
+        let (engine, start) = (&engine, &start);
+        let racers = ["a", "b", "c", "d"].map(|name| {
+            scope.spawn(move || {
+                start.wait();
+                engine.allocate(name, 40 << 20, ferrywire::Access::ReadWrite)
+            })
+        });
+        racers.map(|racer| racer.join().unwrap())
+    });
+    parent.say(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
+});
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn of_allocations_that_race_for_a_containers_last_memory_one_wins_in_vm() {
+    let script = "mount -t cgroup2 none /sys/fs/cgroup && cd /sys/fs/cgroup && \
+                  echo +memory >cgroup.subtree_control && mkdir cap && echo 70M >cap/memory.max";
+    assert!(std::process::Command::new("sh").args(["-c", script]).status().unwrap().success());
+    let mut child = RACING_ALLOCATOR.spawn();
+    assert_eq!(child.ask("/sys/fs/cgroup/cap/cgroup.procs"), "1");
+    child.finish();
+}

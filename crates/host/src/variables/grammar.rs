@@ -13,6 +13,8 @@ pub enum Grammar {
     Flag,
     /// On whatever it holds, as its owner only asks whether it is set; but a word for `false` is off.
     Switch,
+    /// A switch that is on even when blank, as in the OpenSHMEM specification.
+    Presence,
     /// A whole number from the first bound to the second.
     Number(Dialect, i64, i64),
     /// At least this many bytes.
@@ -35,6 +37,7 @@ impl Grammar {
     /// Whether `typed` is how the variable's owner spells "not set".
     pub(super) fn means_unset(&self, typed: &str) -> bool {
         match *self {
+            Self::Presence => false,
             _ if text::unquote(typed).is_empty() => true,
             Self::Number(dialect @ Dialect::Strtoll, ..) => {
                 text::number(typed, dialect) == Some(-1)
@@ -50,7 +53,7 @@ impl Grammar {
     pub fn parse(&self, typed: &str) -> Option<Value> {
         Some(match *self {
             Self::Flag => Value::Flag(text::flag(typed)?),
-            Self::Switch => Value::Flag(text::flag(typed).unwrap_or(true)),
+            Self::Switch | Self::Presence => Value::Flag(text::flag(typed).unwrap_or(true)),
             Self::Number(dialect, least, most) => {
                 Value::Number(text::number(typed, dialect).filter(|n| (least..=most).contains(n))?)
             }
@@ -70,7 +73,7 @@ impl Grammar {
     pub(super) fn takes(&self) -> String {
         match *self {
             Self::Flag => "true or false (or 1 or 0)".into(),
-            Self::Switch => "any value but 0 or false".into(),
+            Self::Switch | Self::Presence => "any value but 0 or false".into(),
             Self::Number(_, least, i64::MAX) => format!("a whole number from {least}"),
             Self::Number(_, least, most) => format!("a whole number from {least} to {most}"),
             Self::HeapSize => "a size such as 512M or 1.5G".into(),

@@ -1,6 +1,6 @@
 //! The variables of the OpenSHMEM specification, of rocSHMEM, and of the compiler wrappers.
 
-use super::Grammar::{Choice, Devices, HeapSize, Switch, Text};
+use super::Grammar::{Choice, Devices, HeapSize, Presence, Text};
 use super::{Ecosystem, Variable};
 use crate::{lists, unquote};
 
@@ -9,11 +9,11 @@ pub static OPENSHMEM: Ecosystem = Ecosystem {
     variables: &[
         Variable::new("SHMEM_SYMMETRIC_SIZE", HeapSize, "The size of the heap: 256M by default.")
             .or(&["SMA_SYMMETRIC_SIZE"]),
-        Variable::new("SHMEM_VERSION", Switch, "Print the version at the start.")
+        Variable::new("SHMEM_VERSION", Presence, "Print the version at the start.")
             .or(&["SMA_VERSION"]),
-        Variable::new("SHMEM_INFO", Switch, "Print these variables at the start.")
+        Variable::new("SHMEM_INFO", Presence, "Print these variables at the start.")
             .or(&["SMA_INFO"]),
-        Variable::new("SHMEM_DEBUG", Switch, "Log at `debug`.").or(&["SMA_DEBUG"]),
+        Variable::new("SHMEM_DEBUG", Presence, "Log at `debug`.").or(&["SMA_DEBUG"]),
         Variable::new(
             "ROCSHMEM_HCA_LIST",
             Devices(|text, host| lists::rocshmem(text, None, host)),

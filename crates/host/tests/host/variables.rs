@@ -16,7 +16,7 @@ fn sample(variable: &Variable) -> String {
         Grammar::Duration => "5min".into(),
         Grammar::Address => "[::1]:9000".into(),
         Grammar::List | Grammar::Devices(_) => "a,b".into(),
-        Grammar::Flag | Grammar::Switch | Grammar::Text => "on".into(),
+        Grammar::Flag | Grammar::Switch | Grammar::Presence | Grammar::Text => "on".into(),
     }
 }
 
@@ -51,7 +51,8 @@ fn every_variable_drops_space_and_quotes_and_is_unset_when_blank() {
                 assert_eq!(read(&typed), read(&clean), "{name}={typed:?}");
             }
             for blank in ["", " \r", "\"\"", "' '"] {
-                assert_eq!(read(blank), None, "{name}={blank:?}");
+                let counts = matches!(variable.grammar, Grammar::Presence);
+                assert_eq!(read(blank).is_some(), counts, "{name}={blank:?}");
             }
         }
     }

@@ -47,6 +47,10 @@ impl Directory {
         self.peer.as_ref().filter(|peer| !peer.is_closed())
     }
 
+    pub fn has_connected(&self) -> bool {
+        self.peer.is_some()
+    }
+
     /// `None` if the name is not known.
     pub fn get(&self, name: &str) -> Option<&Found> {
         self.entries.get(name).map(|entry| &entry.found)

@@ -2,7 +2,7 @@
 //!
 //! No call here waits for the peer. A request starts on the caller's thread if the connection is
 //! open and its regions are known. Otherwise it waits in a queue, and a thread dials, looks the
-//! regions up and starts it: see [`super::tending`].
+//! regions up and starts it: see [`super::dialler`].
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -13,10 +13,10 @@ use std::time::Duration;
 use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Result, Transfer};
 use ferrywire_transport::os::sync::{lock, read, write};
 
+use super::dialler;
 use super::directory::Directory;
 use super::local::{Charge, Local};
 use super::request::{Order, Request, Running};
-use super::tending;
 use super::work::Work;
 use crate::plan::Builder;
 
@@ -59,7 +59,7 @@ pub struct Queue {
 /// A request's blocks, sorted into the regions of one connection.
 pub struct Planned {
     peer: Peer,
-    pub life: u64,
+    life: u64,
     parts: Builder,
     may_overlap: bool,
 }
@@ -79,7 +79,7 @@ pub struct Link {
     pub target: Target,
     pub directory: RwLock<Directory>,
     pub queue: Mutex<Queue>,
-    pub stirred: Condvar,
+    pub has_work: Condvar,
     /// The bare notifications that may still be on their way, oldest first.
     notices: Mutex<VecDeque<Arc<Transfer>>>,
     /// Why the last dial failed, if it was turned down and not just unanswered.
@@ -96,7 +96,7 @@ impl Link {
             target,
             directory: RwLock::default(),
             queue: Mutex::default(),
-            stirred: Condvar::new(),
+            has_work: Condvar::new(),
             notices: Mutex::default(),
             refusal: Mutex::default(),
             is_lost: AtomicBool::new(false),
@@ -132,7 +132,7 @@ impl Link {
         drop(directory);
         let mut queue = lock(&self.queue);
         queue.wants_contact = true;
-        self.stir(&mut queue)
+        self.wake_dialler(&mut queue)
     }
 
     /// Notes the names of some of the peer's regions.
@@ -228,7 +228,7 @@ impl Link {
         let waiting = Waiting { request: request.clone(), _charge: self.local.charge(bytes)? };
         let mut queue = lock(&self.queue);
         self.check_open()?;
-        self.stir(&mut queue)?;
+        self.wake_dialler(&mut queue)?;
         queue.waiting.push_back(waiting);
         Ok(())
     }
@@ -236,19 +236,19 @@ impl Link {
     pub fn watch(self: &Arc<Self>, request: &Arc<Request>) {
         let mut queue = lock(&self.queue);
         // Without a thread, it still carries on when its caller polls it.
-        if queue.has_thread || self.stir(&mut queue).is_ok() {
+        if queue.has_thread || self.wake_dialler(&mut queue).is_ok() {
             queue.watched.push(request.clone());
         }
     }
 
-    fn stir(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
+    fn wake_dialler(self: &Arc<Self>, queue: &mut Queue) -> Result<()> {
         if queue.has_thread {
-            self.stirred.notify_one();
+            self.has_work.notify_one();
             return Ok(());
         }
         let link = self.clone();
         let thread = std::thread::Builder::new().name("ferrywire-dial".into());
-        if let Err(cause) = thread.spawn(move || tending::tend(&link)) {
+        if let Err(cause) = thread.spawn(move || dialler::run(&link)) {
             return Err(Error::new(ErrorKind::System, format!("starting a thread: {cause}")));
         }
         queue.has_thread = true;
@@ -281,7 +281,7 @@ impl Link {
         let Some(peer) = self.peer() else { return };
         let notices = self.unfinished_notices().len() as u64;
         let carries_only_notices = notices > 0 && peer.stats().counters.in_flight <= notices;
-        if !carries_only_notices || self.stir(&mut lock(&self.queue)).is_err() {
+        if !carries_only_notices || self.wake_dialler(&mut lock(&self.queue)).is_err() {
             // It fails only where the peer has mapped this end's memory, and it maps none.
             let _ = peer.close();
         }

@@ -48,7 +48,7 @@ impl Local {
             return Ok(charge);
         }
         let message = "1 GiB of requests already wait for peers that do not answer";
-        Err(Error::new(ErrorKind::System, message))
+        Err(Error::new(ErrorKind::QueueFull, message))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the drop-ins of `ferrywire.compat` need beyond the public API.
 
+mod dialler;
 mod directory;
 mod handles;
 mod link;
@@ -9,7 +10,6 @@ mod request;
 mod runs;
 mod settings;
 mod table;
-mod tending;
 mod work;
 
 use ferrywire::Access;

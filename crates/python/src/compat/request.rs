@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Error, ErrorKind, Peer, Result, Transfer};
-use ferrywire_transport::os::sync::lock;
+use ferrywire_transport::os::sync::{lock, read};
 
 use super::link::{Link, may_pass};
 use super::work::Work;
@@ -144,13 +144,12 @@ impl Request {
         if let Work::Probe = *self.order.work {
             return self.end(link, &mut state, Ok(Instant::now()));
         }
-        let started = link.plan(&self.order.work).and_then(|planned| {
-            if state.life.is_some_and(|life| life != planned.life) {
-                let message = format!("peer {} has restarted", link.target.address);
-                return Err(Error::new(ErrorKind::PeerLost, message));
-            }
-            link.start(&self.order, planned)
-        });
+        let started = if state.life.is_some_and(|life| life != read(&link.directory).life) {
+            let message = format!("peer {} has restarted", link.target.address);
+            Err(Error::new(ErrorKind::PeerLost, message))
+        } else {
+            link.plan(&self.order.work).and_then(|planned| link.start(&self.order, planned))
+        };
         match started {
             Ok(running) => {
                 let may_overlap = running.may_overlap;

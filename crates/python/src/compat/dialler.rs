@@ -17,7 +17,7 @@ const TICK: Duration = Duration::from_millis(20);
 /// Look-ups on their way at once.
 const LOOKUPS: usize = 4096;
 
-pub fn tend(link: &Arc<Link>) {
+pub fn run(link: &Arc<Link>) {
     loop {
         look_at_watched(link);
         let mut queue = lock(&link.queue);
@@ -28,14 +28,14 @@ pub fn tend(link: &Arc<Link>) {
             drop(queue);
             serve(link, &batch);
         } else if !queue.watched.is_empty() {
-            drop(link.stirred.wait_timeout(queue, TICK).unwrap_or_else(PoisonError::into_inner));
+            drop(link.has_work.wait_timeout(queue, TICK).unwrap_or_else(PoisonError::into_inner));
         } else {
             queue.has_thread = false;
             break;
         }
     }
     if link.is_closed() {
-        take_leave(link);
+        close_when_delivered(link);
     }
 }
 
@@ -47,7 +47,7 @@ fn look_at_watched(link: &Arc<Link>) {
 }
 
 /// Closes the connection once the last notification has arrived.
-fn take_leave(link: &Link) {
+fn close_when_delivered(link: &Link) {
     let last = link.unfinished_notices().pop_back();
     if let Some(last) = last {
         let _ = last.wait_timeout(link.target.limit);
@@ -114,7 +114,10 @@ fn dial(link: &Link) -> Result<Peer> {
         match connecting.wait(Some(TICK)) {
             Err(error) if error.kind() == ErrorKind::Timeout => {}
             // The same token was good before.
-            Err(error) if error.kind() == ErrorKind::AccessDenied && has_connected(link) => {
+            Err(error)
+                if error.kind() == ErrorKind::AccessDenied
+                    && read(&link.directory).has_connected() =>
+            {
                 return Err(replaced(link));
             }
             outcome => return outcome,
@@ -127,10 +130,6 @@ fn dial(link: &Link) -> Result<Peer> {
             link.check_open()?;
         }
     }
-}
-
-fn has_connected(link: &Link) -> bool {
-    read(&link.directory).life > 0
 }
 
 fn check_identity(link: &Link, peer: &Peer) -> Result<()> {

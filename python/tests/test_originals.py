@@ -85,3 +85,28 @@ def test_the_rest_of_an_original_stays_importable(tmp_path):
 def test_nothing_is_replaced_or_imported_without_compat():
     code = "import sys, importlib.util as u; print('ferrywire' in sys.modules, u.find_spec('mori'))"
     assert run(sys.executable, "-c", code).stdout == "False None\n"
+
+
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_only_the_chosen_libraries_are_replaced(by_flag):
+    code = """if True:
+        import importlib.util as u, nixl._api
+        print(nixl._api.nixl_agent.__module__[:9], u.find_spec("mori"))
+        print(u.find_spec("mooncake.engine").origin == "ferrywire.compat")
+    """
+    prefix = (
+        [COMMAND, "run", "--compat=NIXL", "--"] if by_flag else ["env", "FERRYWIRE_COMPAT=nixl"]
+    )
+    assert run(*isolated(*prefix, sys.executable, "-c", code)).stdout == "ferrywire None\nFalse\n"
+
+
+def test_mori_s_other_parts_can_be_named_where_it_is_not_installed():
+    code = """if True:
+        import ferrywire, mori
+        def as_vllm_does(op: mori.ops.EpDispatchCombineOp): ...
+        try:
+            mori.ops.EpDispatchCombineOp(None)
+        except ferrywire.Unsupported as error:
+            print(error)
+    """
+    assert "install MORI" in run(*COMPAT, sys.executable, "-c", code).stdout

@@ -4,8 +4,10 @@ import ctypes
 import importlib.metadata
 import inspect
 import json
+import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -75,3 +77,12 @@ def test_prefill_and_decode_generate_what_one_process_would():
         pytest.skip("needs transformers")
     output = run(sys.executable, ROOT / "examples/disaggregated.py").stdout
     assert "the 24 tokens are the same" in output
+
+
+def test_the_source_package_holds_every_part(tmp_path):
+    code = "import ferrywire_build, sys; print(ferrywire_build.build_sdist(sys.argv[1]))"
+    variables = os.environ | {"PYTHONPATH": str(ROOT / "python/packaging")}
+    built = run(sys.executable, "-c", code, tmp_path, cwd=ROOT, env=variables)
+    with tarfile.open(tmp_path / built.stdout.split()[-1]) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"python/packaging/ferrywire_build.py", "crates/nccl/Cargo.toml", "Cargo.lock"} <= names

@@ -59,8 +59,11 @@ impl Lookup {
 
     fn region(&self) -> Result<RemoteRegion> {
         let Some(Answer::Region(region)) = self.query.answer() else {
-            let message =
+            let mut message =
                 format!("peer {} has no region called {:?}", self.peer.address(), self.name);
+            if self.name.strip_prefix("unnamed-").is_some_and(|rest| rest.parse::<u32>().is_ok()) {
+                message += "; a region without a name gets a random one, which its owner must tell";
+            }
             return Err(Error::new(ErrorKind::NotFound, message));
         };
         // Here, as it takes long for a large region and no lock is held.

@@ -178,3 +178,31 @@ fn a_missing_interface_is_found_in_nccls_own_file() {
     let report = Report::of(doctor().env("NCCL_CONF_FILE", tree.path().join("nccl.conf")));
     report.finds("error", &["gone0", "selects no running interface", "lo"], "NCCL_SOCKET_IFNAME");
 }
+
+#[test]
+fn nccl_s_file_is_read_as_nccl_reads_it() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().to_str().unwrap();
+    std::fs::write(path, b"# r\xe9seau\nNCCL_IB_TC=106 # lossless\nNCCL_IB_TC=999\n").unwrap();
+    let report = with("bond", &[("NCCL_CONF_FILE", path)]);
+    assert_eq!(report.troubles(), [""; 0]);
+    let class = report.list("variables").iter().find(|it| it["name"] == "NCCL_IB_TC").unwrap();
+    assert_eq!(class["value"], "106");
+}
+
+#[test]
+fn what_would_stop_the_plugin_is_an_error() {
+    for (name, value) in [("NCCL_IB_GID_INDEX", "auto"), ("NCCL_IB_TIMEOUT", "long")] {
+        with("bond", &[(name, value)]).finds("error", &[name, value], name);
+    }
+}
+
+#[test]
+fn control_characters_do_not_reach_the_terminal() {
+    let (tree, list) = (Tree::recorded("bond"), "mlx5\x1b[2J\u{9b}");
+    for flags in [&[][..], &["--json"]] {
+        let output = doctor_on(&tree).env("NCCL_IB_HCA", list).args(flags).output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(text.contains("[2J") && !text.contains(['\x1b', '\u{9b}']), "{text:?}");
+    }
+}

@@ -1,5 +1,6 @@
 """A collective names the rank that left, on every rank and whatever that rank does next."""
 
+import subprocess
 import sys
 
 import pytest
@@ -23,3 +24,14 @@ def test_every_rank_s_barrier_names_the_leaver(leaver, tmp_path):
     run(COMMAND, "run", "-n", "6", "--", sys.executable, "-c", code)
     for rank in range(6):
         assert f"rank {leaver} was lost: it left" in (tmp_path / str(rank)).read_text()
+
+
+def test_the_launcher_names_the_rank_that_failed_and_gives_its_status():
+    code = program("""
+        job = ferrywire.Job()
+        sys.exit(7) if job.rank == 2 else job.barrier()
+    """)
+    command = [COMMAND, "run", "-n", "4", "--", sys.executable, "-c", code]
+    for _ in range(6):
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 7 and "rank 2" in done.stderr.splitlines()[-1], done.stderr

@@ -197,11 +197,16 @@ impl Shared {
     /// With the neighbour that it came from.
     fn next_news(&self) -> Option<(usize, News)> {
         let lost = |rank, reason| Some((rank, News::Lost(Loss { rank, status: None, reason })));
+        // A connection that this rank has closed itself, as at its exit, tells nothing of the other.
+        let failed = |rank, error: Error| match error.kind() {
+            ErrorKind::Closed if self.tree.engine.node.is_closed() => None,
+            _ => lost(rank, error.to_string()),
+        };
         let mut inboxes = Vec::new();
         for (rank, peer) in self.tree.branches() {
             match Inbox::post(&self.tree.engine, peer, NEWS_TAG, 2 * MAX_REASON) {
                 Ok(inbox) => inboxes.push((*rank, inbox)),
-                Err(error) => return lost(*rank, error.to_string()),
+                Err(error) => return failed(*rank, error),
             }
         }
         let waker = thread_waker();
@@ -212,7 +217,7 @@ impl Shared {
                     None => {}
                     Some(Ok(Ok(news))) => return Some((*rank, news)),
                     Some(Ok(Err(error))) => return lost(*rank, format!("malformed news: {error}")),
-                    Some(Err(error)) => return lost(*rank, error.to_string()),
+                    Some(Err(error)) => return failed(*rank, error),
                 }
             }
             thread::park();

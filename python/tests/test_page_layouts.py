@@ -129,8 +129,11 @@ def test_another_layout_is_refused(pair, shapes, words):
     assert pair.near.stats()["transfers"] == 0
 
 
-def test_stacks_in_different_orders_are_refused(pair):
-    exchange_both_ways(pair, cache([(3, 2, IDS, 8)]), cache([(2, 3, IDS, 8)]), "different orders")
+@pytest.mark.parametrize("layers", [3, 4, 32])
+def test_stacks_in_different_orders_are_refused(pair, layers):
+    for by_layer in [(layers, 2, IDS, 8)], [(2, IDS, 8)] * layers:
+        for stacked in [(2, layers, IDS, 8)], [(layers, IDS, 8)] * 2:
+            exchange_both_ways(pair, cache(by_layer), cache(stacked), "different orders")
 
 
 @pytest.mark.parametrize("name", ["kv", "é" * 120, 'a#0/1:1x4"'])

@@ -78,17 +78,20 @@ impl Layout {
         })
     }
 
-    /// The number of arrays and the planes in each, if each has one outer dimension, all alike.
-    fn grid(&self) -> Option<(u64, u64)> {
-        let planes = self.0[0].planes;
-        let is_row = |array: &Array| array.format.as_ref().is_some_and(|it| it.outer == [planes]);
-        self.0.iter().all(is_row).then_some((self.0.len() as u64, planes))
+    /// The dimensions before the ids, for each array. Empty where they are not known.
+    fn outers(&self) -> impl Iterator<Item = &[u64]> {
+        self.0.iter().map(|array| array.format.as_ref().map_or(&[][..], |format| &format.outer))
     }
 
     /// Whether this is a stack of keys and one of values, and `other` has both in each layer.
     fn is_transpose_of(&self, other: &Self) -> bool {
-        let Some((2, layers)) = self.grid() else { return false };
-        layers != 2 && other.grid() == Some((layers, 2))
+        let is_stack = |outer: &[u64]| outer.last().is_some_and(|&layers| layers != 2);
+        let is_two_stacks = match self.outers().collect::<Vec<_>>()[..] {
+            [[2, outer @ ..]] => is_stack(outer),
+            [keys, values] => keys == values && is_stack(keys),
+            _ => false,
+        };
+        is_two_stacks && other.outers().all(|outer| outer.ends_with(&[2]))
     }
 
     /// Says why this cache cannot exchange pages with a peer's, if it cannot.

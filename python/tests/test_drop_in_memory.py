@@ -71,6 +71,22 @@ def test_a_nixl_transfer_under_way_moves_to_the_registration_that_is_left(start)
     assert far("side.agent.get_new_notifs()") == {"near": [b"1"]}
 
 
+@pytest.mark.parametrize("kind", [Mooncake, Nixl])
+def test_a_transfer_under_way_never_moves_to_a_later_registration(start, kind):
+    near, far = kind("near"), Far(start, kind)
+    whole = near.offer()
+    near.meet(far.card)
+    assert near.read(whole, far.whole, SIZE)
+    far.process.freeze()
+    finish = near.start(True, whole, far.whole, SIZE)
+    eventually(lambda: any(stats["in_flight"] for stats in ferrywire._native.all_stats()))
+    near.release(whole)
+    near.memory[:] = b"n" * SIZE
+    near.offer()
+    far.process.thaw()
+    assert not finish() and near.memory[:] == b"n" * SIZE
+
+
 def test_nixl_metadata_adds_to_what_is_known_in_any_order():
     near, far = Nixl("near"), Nixl("far")
     whole, offers, cards = near.offer(), [], []

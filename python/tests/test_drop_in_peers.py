@@ -2,12 +2,13 @@
 
 import gc
 import os
+import sys
 import time
 from pathlib import Path
 
 import pytest
 from drop_ins import SIZE, Far, Mooncake, Mori, Nixl
-from support import eventually, run_python
+from support import eventually, isolated, program, run, run_python
 
 import ferrywire
 from ferrywire.compat import _common, mooncake, mori, nixl
@@ -198,6 +199,37 @@ def test_a_nixl_notification_sent_just_before_exit_arrives():
     """
     run_python(code, near.card())
     assert eventually(near.agent.get_new_notifs) == {"brief": [b"bye"]}
+
+
+def test_a_mori_write_posted_just_before_exit_lands():
+    near = Mori("near")
+    code = """
+        sys.path.append(sys.argv[1])
+        from drop_ins import Mori
+        side = Mori("brief")
+        side.memory[:3] = b"bye"
+        side.meet(bytes.fromhex(sys.argv[2]))
+        side.start(False, side.offer(), bytes.fromhex(sys.argv[3]), 3)
+    """
+    run_python(code, Path(__file__).parent, near.card().hex(), near.offer().hex())
+    assert near.memory[:3] == b"bye"
+
+
+def test_a_transfer_waits_for_a_route_to_its_peer():
+    code = """
+        import subprocess, threading
+        sys.path.append(sys.argv[1])
+        from drop_ins import Mooncake
+        near, far = Mooncake("near"), Mooncake("far")
+        near.memory[:2] = b"up"
+        near.meet(far.card())
+        subprocess.run("ip address del 127.0.0.1/8 dev lo".split(), check=True)
+        finish = near.start(False, near.offer(), far.offer(), 2)
+        time.sleep(1)
+        subprocess.run("ip address add 127.0.0.1/8 dev lo".split(), check=True)
+        assert finish() and far.memory[:2] == b"up"
+    """
+    run(*isolated(sys.executable, "-c", program(code), Path(__file__).parent))
 
 
 def test_a_second_nixl_agent_of_one_name_is_refused_until_the_first_is_removed(start):

@@ -4,16 +4,29 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
+use crate::budget::{Account, Budget};
 use crate::memory::RegionCore;
 use crate::names::secret_of;
+use crate::{Error, Result};
+
+/// About what a region takes, with its name and its handles.
+const RECORD: usize = 1024;
 
 type ByName = BTreeMap<String, Arc<RegionCore>>;
 
 /// Secret names are kept apart, so that a listing never has to step over them.
-#[derive(Default)]
 pub(crate) struct Directory {
     public: ByName,
     secret: ByName,
+    /// It has no limit of its own, and only notices that memory is running out.
+    account: Account,
+}
+
+impl Default for Directory {
+    fn default() -> Self {
+        let account = Account::new(&Budget::new(usize::MAX));
+        Self { public: ByName::new(), secret: ByName::new(), account }
+    }
 }
 
 impl Directory {
@@ -29,14 +42,17 @@ impl Directory {
         self.table(name).get(name)
     }
 
-    pub fn insert(&mut self, region: Arc<RegionCore>) {
+    pub fn insert(&mut self, region: Arc<RegionCore>) -> Result<()> {
+        self.account.charge(RECORD).map_err(|_| Error::out_of_memory("one more region"))?;
         self.table_mut(&region.name).insert(region.name.clone(), region);
+        Ok(())
     }
 
     /// Frees a region's name, unless another region has taken it since.
     pub fn remove(&mut self, region: &RegionCore) {
         if self.find(&region.name).is_some_and(|known| known.id == region.id) {
             self.table_mut(&region.name).remove(&region.name);
+            self.account.release(RECORD);
         }
     }
 

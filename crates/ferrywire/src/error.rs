@@ -76,6 +76,15 @@ impl Error {
         Self { os_error: os_error_of(&cause), ..error }
     }
 
+    pub(crate) fn lost(cause: impl fmt::Display + Any) -> Self {
+        Self { os_error: os_error_of(&cause), ..Self::new(ErrorKind::PeerLost, cause.to_string()) }
+    }
+
+    /// The same failure, with `context` before its words.
+    pub(crate) fn within(self, context: impl fmt::Display) -> Self {
+        Self { message: format!("{context}: {self}").into(), ..self }
+    }
+
     /// An allocation whose size the caller chose has failed.
     #[doc(hidden)]
     pub fn out_of_memory(what: impl fmt::Display) -> Self {

@@ -204,7 +204,7 @@ impl Node {
         *write(&region.registrations) = registrations;
         let mut regions = lock(&self.regions);
         self.check_name_in(&regions, name)?;
-        regions.insert(region.clone());
+        regions.insert(region.clone())?;
         Ok(region)
     }
 

@@ -40,8 +40,8 @@ class Registry:
         self._by_key: dict[Hashable, list[_Registration]] = {}
         # No name recurs, even in a restarted process, so an old one never reaches new memory.
         self._serials = itertools.count(int.from_bytes(os.urandom(7), "little"))
-        self._names: dict[str, None] = {}  # Oldest first.
-        self._listing: bytearray | None = None
+        # Each name in quotes behind a comma, oldest first. An engine with a journal needs none.
+        self._listing = bytearray()
 
     def add(self, ranges: Iterable[Range]) -> None:
         """Register every range, or none."""
@@ -78,11 +78,8 @@ class Registry:
         key, address, serial, region, _ = registration
         self.space.insert(address, serial, region)
         self._by_key.setdefault(key, []).append(registration)
-        self._names[region.name] = None
-        if self._listing:
-            self._listing += f', "{region.name}"'.encode()
-        else:
-            self._listing = None
+        if not self._keeps_journal:
+            self._listing += _item(region)
 
     def remove(self, key: Hashable) -> bool:
         """Close the latest registration with this key, and tell whether there was one."""
@@ -95,8 +92,8 @@ class Registry:
                 del self._by_key[key]
             _, address, serial, region, _ = registration
             self.space.remove(address, serial, region.nbytes)
-            self._names.pop(region.name, None)
-            self._listing = None
+            if (start := self._listing.rfind(item := _item(region))) >= 0:
+                del self._listing[start : start + len(item)]
         try:
             _close(registration)
         except BaseException:
@@ -106,13 +103,14 @@ class Registry:
             raise
         return True
 
-    def listing(self) -> bytes:
-        """The regions' names, oldest first, as the items of a JSON array."""
-        with self._lock:
-            if self._listing is None:
-                names = '", "'.join(self._names)
-                self._listing = bytearray(f'"{names}"' if names else "", "ascii")
-            return bytes(self._listing)
+    def listing(self, before: bytes, after: bytes) -> bytes:
+        """The regions' names, oldest first, as the items of a JSON array between two texts."""
+        with self._lock, memoryview(self._listing) as items, items[1:] as rest:
+            return b"".join((before, rest, after))
+
+
+def _item(region: Region) -> bytes:
+    return f',"{region.name}"'.encode()
 
 
 def _close(registration: _Registration) -> None:

@@ -1,8 +1,10 @@
 """What the three drop-ins share: settings, tokens, and the calls that they do not offer."""
 
+import atexit
 import functools
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -85,3 +87,12 @@ def join_address(host: str, port: int) -> str:
 def fresh_token() -> str | None:
     """A token to carry in a descriptor, or `None` if `FERRYWIRE_TOKEN`, never sent, serves."""
     return None if variable("FERRYWIRE_TOKEN") else _native.random_token()
+
+
+def flush_at_end(owner: object, space: _native.LocalSpace, links: object) -> None:
+    """Let the requests that wait for a connection start, when `owner` or the program ends.
+
+    `links` is held until then, as dropping a link ends what waits for it.
+    """
+    # The finaliser's own exit hook may come after the one that closes the engines.
+    atexit.register(weakref.finalize(owner, lambda _held: space.flush(), links))

@@ -4,6 +4,7 @@ Calls give 0 for success and a negative number for failure, whose cause goes to 
 logger. Mooncake's receiver has no call that fences a writer, so neither has this one.
 """
 
+import contextlib
 import errno
 import random
 import socket
@@ -24,6 +25,7 @@ _NOT_REGISTERED = -3
 _NO_ANSWER = -102
 _DEFAULT_SECONDS = 30
 _LEAST_SECONDS = 5
+_SETTLE_SECONDS = 0.5
 
 
 @_common.not_offered("""
@@ -144,7 +146,8 @@ class TransferEngine:
     def send_probe(self, peer_server_name: str) -> int:
         """0 if the peer answers, on a new connection if the last one was lost."""
         try:
-            self._finish(self._link(peer_server_name).probe())
+            link = self._link(peer_server_name)
+            self._finish(link, link.probe())
         except (Error, ValueError) as error:
             log.info("Mooncake drop-in: probing %s failed: %s", peer_server_name, error)
             return _NO_ANSWER
@@ -174,18 +177,22 @@ class TransferEngine:
 
     def _move(self, session: str, read: bool, local: Any, remote: Any, lengths: Any) -> int:
         try:
-            self._finish(self._link(session).move_addresses(read, local, remote, lengths))
+            link = self._link(session)
+            self._finish(link, link.move_addresses(read, local, remote, lengths))
         except (Error, ValueError) as error:
             return _failure(f"the transfer with {session}", error)
         return 0
 
-    def _finish(self, request: Request) -> None:
+    def _finish(self, link: Link, request: Request) -> None:
         try:
             request.wait(self._seconds + request.nbytes * 1e-9)
         except BaseException as error:
             # The caller has no handle, and both sides reuse the memory as soon as the call fails.
             request.abandon()
             if isinstance(error, Timeout):
+                # A question travels behind the packets that are still in the network.
+                with contextlib.suppress(Error):
+                    link.probe().wait(_SETTLE_SECONDS)
                 raise Error(f"it took over {self._seconds} s, and was cancelled") from None
             raise
 

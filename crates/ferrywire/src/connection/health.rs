@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferrywire_transport as transport;
 
 use super::Connection;
-use super::rail::Rail;
+use super::rail::{Chunk, Rail};
 use super::wire::{HEADER, Header, Kind};
 
 /// How long other rails get to answer after a socket has hung up, before the peer counts as gone.
@@ -130,11 +130,18 @@ impl Connection {
         self.health.unanswered > self.patience() / 2
     }
 
-    /// Before the connection ends: what is stuck in a socket must not land once a cut is over.
+    /// Before the connection ends: a write that is about to fail must not go on leaving a socket,
+    /// and nothing that is stuck in one may land once a cut is over.
     pub(super) fn discard_stalled_bytes(&mut self) {
         let limit = (self.patience() / 2).min(STUCK_AFTER);
-        for rail in self.rails.iter_mut().filter(|rail| rail.pulse.stalled > limit) {
-            rail.link.discard_on_drop();
+        let is_write = |chunk: Chunk| {
+            let data = self.operations[chunk.operation].data.as_ref();
+            data.is_some_and(|data| data.direction == transport::Direction::Write)
+        };
+        for rail in &mut self.rails {
+            if rail.pulse.stalled > limit || rail.chunks().any(is_write) {
+                rail.link.discard_on_drop();
+            }
         }
     }
 

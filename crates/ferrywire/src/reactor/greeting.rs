@@ -189,8 +189,7 @@ impl Lobby {
                 Err(cause) => error = lost(cause),
             }
         }
-        dial.purpose
-            .fail(Error::new(error.kind(), format!("cannot connect to {}: {error}", dial.name)));
+        dial.purpose.fail(error.within(format!("cannot connect to {}", dial.name)));
     }
 
     fn greet(
@@ -251,12 +250,7 @@ impl Lobby {
             Some(dial) if dial.name == other_end.to_string() => {
                 self.dial_next(dial, since, error, poller)
             }
-            Some(dial) => self.dial_next(
-                dial,
-                since,
-                Error::new(error.kind(), format!("{other_end}: {error}")),
-                poller,
-            ),
+            Some(dial) => self.dial_next(dial, since, error.within(other_end), poller),
             None if error.kind() == ErrorKind::PeerLost => {
                 tracing::debug!("dropped a connection from {other_end}: {error}")
             }
@@ -499,8 +493,8 @@ fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<(T, Option<App
     Ok((message, postcard::from_bytes(rest).ok()))
 }
 
-fn lost(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::PeerLost, cause.to_string())
+fn lost(cause: impl std::fmt::Display + 'static) -> Error {
+    Error::lost(cause)
 }
 
 fn too_slow(name: &str, limit: Duration) -> Error {

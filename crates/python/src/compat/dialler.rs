@@ -14,6 +14,8 @@ use super::request::Request;
 
 /// How often running requests are looked at, and a dial is checked for being still wanted.
 const TICK: Duration = Duration::from_millis(20);
+/// How soon a peer is dialled again when no route leads to it.
+const REDIAL_AFTER: Duration = Duration::from_millis(100);
 /// Look-ups on their way at once.
 const LOOKUPS: usize = 4096;
 
@@ -71,6 +73,10 @@ fn serve(link: &Arc<Link>, batch: &[Arc<Request>]) {
                     *lock(&link.refusal) = None;
                     return;
                 }
+                Err(error) if is_unreachable(&error) => {
+                    *lock(&link.refusal) = None;
+                    return std::thread::sleep(REDIAL_AFTER);
+                }
                 Err(error) => {
                     *lock(&link.refusal) = Some(error.clone());
                     return fail(error);
@@ -83,6 +89,13 @@ fn serve(link: &Arc<Link>, batch: &[Arc<Request>]) {
         Err(error) if error.kind() == ErrorKind::PeerLost || peer.is_closed() => {}
         Err(error) => fail(error),
     }
+}
+
+/// A link that is down says nothing of the peer, however quickly it says it.
+fn is_unreachable(error: &Error) -> bool {
+    use std::io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable};
+    let kind = error.raw_os_error().map(|code| std::io::Error::from_raw_os_error(code).kind());
+    matches!(kind, Some(HostUnreachable | NetworkDown | NetworkUnreachable))
 }
 
 /// Makes a connection, and moves the directory to it.

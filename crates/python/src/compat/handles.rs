@@ -14,7 +14,7 @@ use super::local::LocalSpace;
 use super::names;
 use super::request::{self, Order};
 use super::runs::{Pairing, Runs, Selection};
-use super::work::Work;
+use super::work::{Horizon, Work};
 use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
 use crate::peer::payload;
@@ -55,7 +55,7 @@ impl Link {
     /// `None` if the plan must wait for the peer.
     fn plan(&self, py: Python<'_>, work: &Work) -> PyResult<Option<Planned>> {
         self.link.check_open().or_raise()?;
-        let plan = || match self.link.plan(work) {
+        let plan = || match self.link.plan(work, Horizon::NONE) {
             Err(error) if may_pass(&error) => Ok(None),
             planned => planned.map(Some),
         };
@@ -132,9 +132,11 @@ impl Link {
         self.link.contact().or_raise()
     }
 
-    /// Notes the regions of an agent's metadata: their names in quotes, oldest first.
-    fn load(&self, listing: &[u8]) -> PyResult<()> {
+    /// Notes the regions of an agent's metadata. From `start` to `end` are their names in quotes,
+    /// oldest first.
+    fn load(&self, metadata: &[u8], start: usize, end: usize) -> PyResult<()> {
         self.link.check_open().or_raise()?;
+        let listing = metadata.get(start..end).unwrap_or_default();
         let quoted = listing.rsplit(|&byte| byte == b'"').skip(1).step_by(2);
         let directory = read(&self.link.directory);
         let mut fresh = Vec::new();
@@ -206,6 +208,12 @@ impl Link {
             (remote, "remote addresses"),
             (lengths, "lengths"),
         ])?;
+        // The peer may just have replaced a region. A request that starts on the old one fails.
+        let link = &this.get().link;
+        link.check_open().or_raise()?;
+        if let Some(peer) = link.peer() {
+            this.py().detach(|| peer.progress());
+        }
         Self::post(this, order(Arc::new(Work::Addresses(blocks)), read, None)?, None)
     }
 
@@ -241,7 +249,8 @@ impl Link {
     fn probe(this: &Bound<'_, Self>) -> PyResult<Request> {
         let link = &this.get().link;
         link.check_open().or_raise()?;
-        let request = request::Request::waiting(order(Arc::new(Work::Probe), true, None)?, 0);
+        let order = order(Arc::new(Work::Probe), true, None)?;
+        let request = request::Request::waiting(order, 0, Horizon::NONE);
         link.enqueue(&request).or_raise()?;
         Ok(Request::new(this, request))
     }
@@ -338,7 +347,7 @@ impl Request {
         self.link().map(|link| py.detach(|| self.request.cancel(link)))
     }
 
-    /// Ends it so that nothing more of it lands, on either side.
+    /// Ends it so that nothing more of it leaves or lands here.
     fn abandon(&self, py: Python<'_>) {
         if let Ok(link) = self.link() {
             py.detach(|| self.request.abandon(link));

@@ -17,7 +17,7 @@ use super::dialler;
 use super::directory::Directory;
 use super::local::{Charge, Local};
 use super::request::{Order, Request, Running};
-use super::work::Work;
+use super::work::{Horizon, Work};
 use crate::plan::Builder;
 
 /// About what a waiting request takes, and each of its blocks.
@@ -60,6 +60,7 @@ pub struct Queue {
 pub struct Planned {
     peer: Peer,
     life: u64,
+    horizon: Horizon,
     parts: Builder,
     may_overlap: bool,
 }
@@ -147,7 +148,14 @@ impl Link {
         work.check(&local, (!self.target.lists).then_some(&directory.table), &self.target.address)
     }
 
-    pub fn plan(&self, work: &Work) -> Result<Planned> {
+    /// For a request that is posted now. A peer that is asked for its regions may have any.
+    fn horizon(&self) -> Horizon {
+        let local = read(&self.local.table).newest();
+        let known = read(&self.directory).table.newest();
+        Horizon { local, remote: if self.target.lists { usize::MAX } else { known } }
+    }
+
+    pub fn plan(&self, work: &Work, horizon: Horizon) -> Result<Planned> {
         let (local, directory) = (read(&self.local.table), read(&self.directory));
         let address = &self.target.address;
         let Some(peer) = directory.peer().cloned() else {
@@ -156,14 +164,18 @@ impl Link {
         Ok(Planned {
             peer,
             life: directory.life,
-            parts: work.plan(&local, &directory, address)?,
+            horizon: Horizon {
+                local: horizon.local.min(local.newest()),
+                remote: horizon.remote.min(directory.table.newest()),
+            },
+            parts: work.plan(&local, &directory, horizon, address)?,
             may_overlap: local.has_overlapped() || directory.table.has_overlapped(),
         })
     }
 
     /// Hands an order to the engine. After an error, its notice has not been sent.
     pub fn start(&self, order: &Order, planned: Planned) -> Result<Running> {
-        let Planned { peer, life, parts, may_overlap } = planned;
+        let Planned { peer, life, horizon, parts, may_overlap } = planned;
         let notice = order.notice.as_deref();
         let transfer = if let Work::Notice = *order.work {
             let transfer = Arc::new(peer.notify(notice.unwrap_or_default())?);
@@ -176,6 +188,7 @@ impl Link {
             transfer,
             peer,
             life,
+            horizon,
             bytes: parts.bytes(),
             blocks: parts.blocks(),
             may_overlap: may_overlap && parts.bytes() > 0,
@@ -196,7 +209,7 @@ impl Link {
             Some(Err(error)) if !may_pass(&error) => Err(error),
             _ => {
                 let bytes = self.check(&order.work)?;
-                let request = Request::waiting(order, bytes);
+                let request = Request::waiting(order, bytes, self.horizon());
                 self.enqueue(&request).map(|()| request)
             }
         }
@@ -205,7 +218,7 @@ impl Link {
     /// Sends a bare notification, behind every one that still waits.
     pub fn post_notice(self: &Arc<Self>, order: Order) -> Result<()> {
         if lock(&self.queue).waiting.is_empty() {
-            match self.plan(&order.work).and_then(|planned| self.start(&order, planned)) {
+            match self.plan(&order.work, Horizon::NONE).and_then(|it| self.start(&order, it)) {
                 Err(error) if may_pass(&error) => {}
                 started => return started.map(drop),
             }
@@ -217,7 +230,7 @@ impl Link {
                 self.is_lost.store(true, Relaxed);
                 self.contact().and(Err(refusal))
             }
-            None => self.enqueue(&Request::waiting(order, 0)),
+            None => self.enqueue(&Request::waiting(order, 0, Horizon::NONE)),
         }
     }
 

@@ -118,6 +118,12 @@ impl LocalSpace {
             while is_waiting() && began.elapsed() < LAST_CHANCE {
                 std::thread::sleep(Duration::from_millis(1));
             }
+            if is_waiting() {
+                tracing::warn!(
+                    "transfers or notifications were dropped, as their peer had not answered yet; \
+                     wait for them before the engine or the program ends"
+                );
+            }
         });
     }
 }

@@ -8,7 +8,7 @@ use ferrywire::{Error, ErrorKind, Peer, Result, Transfer};
 use ferrywire_transport::os::sync::{lock, read};
 
 use super::link::{Link, may_pass};
-use super::work::Work;
+use super::work::{Horizon, Work};
 use crate::plan::Direction;
 
 /// How long an abandoned transfer may take to drain before its connection is closed.
@@ -28,6 +28,7 @@ pub struct Running {
     pub peer: Peer,
     /// The directory's, when it started.
     pub life: u64,
+    pub horizon: Horizon,
     pub bytes: u64,
     /// After merging.
     pub blocks: usize,
@@ -46,6 +47,7 @@ struct State {
     stage: Stage,
     /// The life of the peer for which it first started.
     life: Option<u64>,
+    horizon: Horizon,
     is_cancelled: bool,
     bytes: u64,
     blocks: usize,
@@ -54,6 +56,7 @@ struct State {
 impl State {
     fn run(&mut self, running: Running) {
         self.life = Some(running.life);
+        self.horizon = running.horizon;
         self.bytes = running.bytes;
         self.blocks = running.blocks;
         self.stage = Stage::Running(running, Instant::now());
@@ -67,14 +70,20 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn waiting(order: Order, bytes: u64) -> Arc<Self> {
-        let state =
-            State { stage: Stage::Waiting, life: None, is_cancelled: false, bytes, blocks: 0 };
+    pub fn waiting(order: Order, bytes: u64, horizon: Horizon) -> Arc<Self> {
+        let state = State {
+            stage: Stage::Waiting,
+            life: None,
+            horizon,
+            is_cancelled: false,
+            bytes,
+            blocks: 0,
+        };
         Arc::new(Self { order, state: Mutex::new(state), stopped_waiting: Condvar::new() })
     }
 
     pub fn running(order: Order, running: Running) -> Arc<Self> {
-        let request = Self::waiting(order, 0);
+        let request = Self::waiting(order, 0, running.horizon);
         lock(&request.state).run(running);
         request
     }
@@ -148,7 +157,8 @@ impl Request {
             let message = format!("peer {} has restarted", link.target.address);
             Err(Error::new(ErrorKind::PeerLost, message))
         } else {
-            link.plan(&self.order.work).and_then(|planned| link.start(&self.order, planned))
+            let planned = link.plan(&self.order.work, state.horizon);
+            planned.and_then(|planned| link.start(&self.order, planned))
         };
         match started {
             Ok(running) => {
@@ -265,7 +275,7 @@ impl Request {
         }
     }
 
-    /// Ends it so that nothing more of it lands, on either side. If that takes closing the
+    /// Ends it so that nothing more of it leaves or lands here. If that takes closing the
     /// connection, the other requests on it start again on a new one.
     pub fn abandon(&self, link: &Link) {
         self.cancel(link);

@@ -45,6 +45,9 @@ impl List {
         }
         let end = stride.checked_mul(count).and_then(|span| span.checked_add(address));
         let blocks = end.and(self.blocks.checked_add(count)).ok_or_else(|| fault("overflows"))?;
+        if self.runs.try_reserve(1).is_err() {
+            return Err(invalid("the descriptor list has too many items for the memory left"));
+        }
         self.runs.push(Run { address, len, stride, count, first: self.blocks });
         self.blocks = blocks;
         Ok(())

@@ -31,11 +31,12 @@ pub struct Table<R> {
     /// By class of length, which bounds how far below an address a range that holds it can start.
     classes: BTreeMap<u64, BTreeMap<(u64, usize), Extent<R>>>,
     has_overlapped: bool,
+    newest: usize,
 }
 
 impl<R> Default for Table<R> {
     fn default() -> Self {
-        Self { classes: BTreeMap::new(), has_overlapped: false }
+        Self { classes: BTreeMap::new(), has_overlapped: false, newest: 0 }
     }
 }
 
@@ -46,6 +47,7 @@ impl<R> Table<R> {
         }
         self.has_overlapped =
             self.has_overlapped || self.touching(place.start, place.end - 1).next().is_some();
+        self.newest = self.newest.max(place.id);
         let class = self.classes.entry(place.class()).or_default();
         class.insert((place.start, place.id), Extent { place, region });
     }
@@ -63,6 +65,11 @@ impl<R> Table<R> {
         self.has_overlapped
     }
 
+    /// The highest id that it has held.
+    pub fn newest(&self) -> usize {
+        self.newest
+    }
+
     /// The ranges with a byte from `first` to `last`. Longer ones come first, then newer ones.
     fn touching(&self, first: u64, last: u64) -> impl Iterator<Item = &Extent<R>> {
         let nearby = self.classes.iter().rev().flat_map(move |(&longest, class)| {
@@ -71,8 +78,8 @@ impl<R> Table<R> {
         nearby.map(|(_, extent)| extent).filter(move |extent| extent.place.end > first)
     }
 
-    /// A way to find the ranges whose region is `usable`.
-    pub fn finder<F: Fn(&R) -> bool>(&self, usable: F) -> Finder<'_, R, F> {
+    /// A way to find the ranges that are `usable`.
+    pub fn finder<F: Fn(&Extent<R>) -> bool>(&self, usable: F) -> Finder<'_, R, F> {
         Finder { table: self, usable, last: None }
     }
 }
@@ -84,12 +91,12 @@ pub struct Finder<'a, R, F> {
     last: Option<&'a Extent<R>>,
 }
 
-impl<'a, R, F: Fn(&R) -> bool> Finder<'a, R, F> {
+impl<'a, R, F: Fn(&Extent<R>) -> bool> Finder<'a, R, F> {
     #[inline]
     pub fn find(&mut self, address: u64) -> Option<&'a Extent<R>> {
         if !self.last.is_some_and(|last| (last.place.start..last.place.end).contains(&address)) {
             let mut holders = self.table.touching(address, address);
-            self.last = holders.find(|extent| (self.usable)(&extent.region));
+            self.last = holders.find(|extent| (self.usable)(extent));
         }
         self.last
     }

@@ -9,6 +9,18 @@ use super::table::Table;
 use crate::integers::Batch;
 use crate::plan::Builder;
 
+/// The newest registration on each side that a request may use. A later one at the same address
+/// may hold something else.
+#[derive(Clone, Copy)]
+pub struct Horizon {
+    pub local: usize,
+    pub remote: usize,
+}
+
+impl Horizon {
+    pub const NONE: Self = Self { local: usize::MAX, remote: usize::MAX };
+}
+
 pub enum Work {
     /// Mooncake's blocks: two addresses and a length each.
     Addresses(Batch),
@@ -69,9 +81,15 @@ impl Work {
     }
 
     /// Sorts its blocks into the regions that are open now.
-    pub fn plan(&self, local: &Table<Region>, remote: &Directory, peer: &str) -> Result<Builder> {
+    pub fn plan(
+        &self,
+        local: &Table<Region>,
+        remote: &Directory,
+        horizon: Horizon,
+        peer: &str,
+    ) -> Result<Builder> {
         let Self::Offsets { local, remote: name, .. } = self else {
-            return self.plan_addresses(local, &remote.table, peer);
+            return self.plan_addresses(local, &remote.table, horizon, peer);
         };
         let Some(remote) = remote.get(name).filter(|found| is_open(found)).and_then(Found::as_ref)
         else {
@@ -95,11 +113,12 @@ impl Work {
         &self,
         local: &Table<Region>,
         remote: &Table<Found>,
+        horizon: Horizon,
         peer: &str,
     ) -> Result<Builder> {
         let mut builder = Builder::default();
-        let mut locals = local.finder(|_| true);
-        let mut remotes = remote.finder(is_open);
+        let mut locals = local.finder(|it| it.place.id <= horizon.local);
+        let mut remotes = remote.finder(|it| it.place.id <= horizon.remote && is_open(&it.region));
         self.for_each(|mut rest| {
             while rest.len > 0 {
                 let Some(here) = locals.find(rest.local) else {

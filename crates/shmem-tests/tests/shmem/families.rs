@@ -95,7 +95,7 @@ fn a_null_block_comes_with_its_own_cause_and_the_heap_s_size() {
 
 #[test]
 fn variables_are_read_as_typed() {
-    let job = suite(2, "heap_holds=8192").env("SHMEM_SYMMETRIC_SIZE", " ").env("SHMEM_DEBUG", "");
+    let job = suite(2, "heap_holds=8192").env("SHMEM_SYMMETRIC_SIZE", " ").env("SHMEM_DEBUG", "0");
     let job = job.env("SMA_SYMMETRIC_SIZE", "'8 KiB'").env("FERRYWIRE_ALLTOALLV", "\"PUT\"");
     assert!(!job.env("FERRYWIRE_JOIN_TIMEOUT", "\"5min\"").run().passed(2).err.contains("DEBUG"));
 }

@@ -73,6 +73,7 @@ class IOEngine:
                     fallbacks["listen"] = listen, "IOEngineConfig"
                 self._engine = _native.start_engine(settings, fallbacks)
                 self._space = _native.LocalSpace(self._engine)
+                _common.flush_at_end(self, self._space, self._remotes)
                 self._inbound = Inbound(self._engine) if notifications else None
             return self._engine
 

@@ -1,7 +1,6 @@
 """`nixl_agent` on a ferrywire engine."""
 
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,11 +36,6 @@ def _is_read(operation: str) -> bool:
     return _IS_READ[operation]
 
 
-def _flush(space: _native.LocalSpace, remotes: dict[str, Remote]) -> None:
-    """`remotes` is only held, as dropping one would end what waits for it."""
-    space.flush()
-
-
 @_common.not_offered("""
     deserialize_descs estimate_xfer_cost fetch_remote_metadata get_partial_agent_metadata
     get_remote_descs get_serialized_descs invalidate_local_metadata prep_mem_view query_memory
@@ -72,8 +66,7 @@ class nixl_agent:
         self._registry = Registry(self._engine)
         self._remotes: dict[str, Remote] = {}
         self._remotes_lock = threading.Lock()
-        # A program's last notification may still be waiting for its connection.
-        weakref.finalize(self, _flush, self._registry.space, self._remotes)
+        _common.flush_at_end(self, self._registry.space, self._remotes)
         for backend in (nixl_conf or nixl_agent_config()).backends:
             if backend in _PLUGINS:
                 self.create_backend(backend)
@@ -139,7 +132,7 @@ class nixl_agent:
 
     def get_agent_metadata(self) -> bytes:
         """What a peer needs to reach this agent and the memory registered so far."""
-        return _metadata.pack(self._card, self._registry.listing())
+        return _metadata.pack(self._card, self._registry)
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Add the agent, or its newer regions, and give its name. It is dialled in the background.
@@ -152,7 +145,7 @@ class nixl_agent:
         self._add(card, listing)
         return card.name.encode()
 
-    def _add(self, card: _metadata.Card, listing: bytes) -> Remote:
+    def _add(self, card: _metadata.Card, listing: _metadata.Listing) -> Remote:
         try:
             with self._remotes_lock:
                 remote = self._remotes.get(card.name)
@@ -167,7 +160,7 @@ class nixl_agent:
                 if remote is None:
                     remote = Remote(card.name, card.identity, self._link(card))
                     self._remotes[card.name] = remote
-                remote.link.load(listing)
+                remote.link.load(*listing)
                 remote.link.contact()
         except (Error, ValueError) as error:
             raise _translate(error) from None
@@ -187,7 +180,7 @@ class nixl_agent:
     def _remote(self, name: str | bytes) -> Remote:
         name = _text(name)
         if name == self.name:
-            return self._add(self._card, self._registry.listing())
+            return self._add(*_metadata.unpack(self.get_agent_metadata()))
         remote = self._remotes.get(name)
         if remote is None:
             raise nixlNotFoundError(f"agent {name!r} has not been added")

@@ -7,6 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
+from .._addresses import Registry
 from ._bindings import nixlMismatchError
 
 _REGIONS = re.compile(rb'"regions":\s*\[')
@@ -22,14 +23,25 @@ class Card(NamedTuple):
     proof: str | None  # The name of an empty region that only this agent has.
 
 
-def pack(card: Card, listing: bytes) -> bytes:
+class Listing(NamedTuple):
+    """Where the regions' names lie in metadata. They are too many to copy."""
+
+    metadata: bytes
+    start: int
+    end: int
+
+
+def pack(card: Card, registry: Registry) -> bytes:
     fields = json.dumps({"ferrywire": 1, **card._asdict()}).encode()
-    return b'%b, "regions": [%b]}' % (fields.removesuffix(b"}"), listing)
+    return registry.listing(fields.removesuffix(b"}") + b', "regions": [', b"]}")
 
 
-def unpack(metadata: bytes) -> tuple[Card, bytes]:
+def unpack(metadata: bytes | str) -> tuple[Card, Listing]:
     try:
-        metadata = metadata.encode() if isinstance(metadata, str) else bytes(memoryview(metadata))
+        if not isinstance(metadata, bytes):
+            metadata = (
+                metadata.encode() if isinstance(metadata, str) else bytes(memoryview(metadata))
+            )
         opening = _REGIONS.search(metadata)
         if opening is None:
             raise ValueError
@@ -45,4 +57,4 @@ def unpack(metadata: bytes) -> tuple[Card, bytes]:
         raise nixlMismatchError(
             "the metadata is not from ferrywire's drop-in, which both ends must use"
         ) from None
-    return card, metadata[start:end]
+    return card, Listing(metadata, start, end)

@@ -104,7 +104,7 @@ def is_installed(package: str) -> bool:
 
 
 def install(lab: Lab, sections: list[str]) -> None:
-    if not step("cargo", "build", "--release", "--workspace", "--lib", "--bins", "--examples"):
+    if not step("cargo", "build", "--release", "--workspace"):
         sys.exit("compare: ferrywire does not build")
     needed = {package for section in sections for package in PACKAGES.get(section, [])}
     packages = sorted(package for package in needed if not is_installed(package))

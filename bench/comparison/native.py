@@ -110,7 +110,7 @@ def fairness(lab: Lab) -> Iterator[Cell]:
 
 def scaling(lab: Lab) -> Iterator[Cell]:
     def measure(transport: str) -> Readings:
-        results = json.loads(run([RELEASE / "examples/scaling", transport]))
+        results = json.loads(run([RELEASE / "scaling", transport]))
         readings = {
             name: results[name]["tenfold_seconds"] / results[name]["seconds"]
             for name in ("blocks", "regions", "peers")

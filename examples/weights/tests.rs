@@ -1,4 +1,5 @@
-use ferrywire_testkit::{Pattern, role};
+use ferrywire_test_support::role;
+use ferrywire_verify::Pattern;
 use tempfile::NamedTempFile;
 
 use super::*;
@@ -50,7 +51,7 @@ fn every_tensor_arrives_over_rc_in_vm() {
 #[test]
 fn a_changed_byte_names_its_tensor() {
     let flip = |weights: &Region| {
-        weights.write_at(weights.len() - 1, &[ferrywire_testkit::FILL]).unwrap();
+        weights.write_at(weights.len() - 1, &[ferrywire_verify::FILL]).unwrap();
     };
     assert_eq!(hand_off("shm", flip), "tensor wte differs from the server's");
 }

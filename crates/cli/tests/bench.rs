@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
 
-use ferrywire_testkit::process::eventually;
+use ferrywire_test_support::process::eventually;
 use serde_json::Value;
 
 const QUICK: &str = "--seconds 0.02 --pool 256K --json";

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrywire_host::Interface;
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
 /// How often open connections look for new interfaces.
 const STAYS_FRESH: Duration = Duration::from_secs(1);

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::Memory;
-use ferrywire_transport::os::sync::lock;
 use ferrywire_transport::shm::Segment;
 
 use crate::directory::Directory;

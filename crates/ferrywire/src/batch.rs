@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use ferrywire_transport::os::Pages;
+use ferrywire_sys::Pages;
 
 use crate::memory::fits;
 use crate::region::out_of_range;

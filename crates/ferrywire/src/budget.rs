@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ferrywire_transport::os::{Pages, headroom};
+use ferrywire_sys::{Pages, headroom};
 
 /// Accounts draw on the budget in steps of this, so that small operations touch nothing shared.
 const STEP: usize = 8 << 10;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
 use crate::node::Node;
 use crate::settings::clean_token;

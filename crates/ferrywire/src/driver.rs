@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Waker;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Direction, Link, Sleep};
 
 use crate::connecting::Attempt;

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ferrywire_host::DeviceList;
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::shm::Segment;
 use ferrywire_transport::{self as transport, Memory};
 
@@ -44,7 +44,7 @@ impl Engine {
     /// Checks the settings, opens the transports and starts listening.
     pub fn new(settings: Settings) -> Result<Self> {
         let mut config = settings.check()?;
-        transport::os::fork::watch();
+        ferrywire_sys::fork::watch();
         let listening = crate::listen::listen(&config)?;
         config.options.interface = listening.interface;
         config.options.own_user_only = config.token.is_none() && !config.insecure;
@@ -165,6 +165,11 @@ impl Engine {
                 }
             }
         })
+    }
+
+    /// Whether it has been closed, or belongs to the parent process.
+    pub fn is_closed(&self) -> bool {
+        self.node.check_open().is_err()
     }
 
     /// The counters and rails of each open connection.

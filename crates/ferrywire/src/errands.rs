@@ -8,9 +8,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
-use crate::reactor::block_signals;
+use ferrywire_sys::block_signals;
 
 type Task = Box<dyn FnOnce() + Send>;
 

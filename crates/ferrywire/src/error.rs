@@ -71,7 +71,8 @@ impl Error {
         Self::new(ErrorKind::Closed, message)
     }
 
-    pub(crate) fn system(doing: &str, cause: impl fmt::Display + Any) -> Self {
+    #[doc(hidden)]
+    pub fn system(doing: &str, cause: impl fmt::Display + Any) -> Self {
         let error = Self::new(ErrorKind::System, format!("{doing}: {cause}"));
         Self { os_error: os_error_of(&cause), ..error }
     }

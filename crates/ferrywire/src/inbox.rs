@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use slab::Slab;
 
 use crate::Peer;

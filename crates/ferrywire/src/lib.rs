@@ -43,8 +43,6 @@ mod error;
 mod handshake;
 mod inbox;
 mod introduction;
-#[doc(hidden)]
-pub mod job;
 mod listen;
 mod loans;
 mod lookup;
@@ -96,8 +94,7 @@ pub const MAX_NOTIFICATION: usize = 1 << 20;
 pub const MAX_NAME: usize = 255;
 
 fn random<const N: usize>() -> Result<[u8; N]> {
-    ferrywire_transport::os::random()
-        .map_err(|cause| Error::new(ErrorKind::System, cause.to_string()))
+    ferrywire_sys::random().map_err(|cause| Error::new(ErrorKind::System, cause.to_string()))
 }
 
 #[cfg(test)]

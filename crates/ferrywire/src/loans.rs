@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::shm::Grant;
 
 use crate::memory::RegionCore;

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferrywire_transport::os::checked_copy::{self, Suspect};
-use ferrywire_transport::os::copy::{copy, gather, stream};
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::checked_copy::{self, Suspect};
+use ferrywire_sys::copy::{copy, gather, stream};
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::shm::Window;
 use ferrywire_transport::{Direction, Move, Position, Slices};
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
-use ferrywire_transport::os::checked_copy::{self, Suspect};
-use ferrywire_transport::os::copy::copy;
-use ferrywire_transport::os::sync::lock;
-use ferrywire_transport::shm::Gate;
+use ferrywire_sys::Gate;
+use ferrywire_sys::checked_copy::{self, Suspect};
+use ferrywire_sys::copy::copy;
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
 use crate::{Atomic, Error, Result};

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrywire_transport::os::fork;
-use ferrywire_transport::os::sync::{lock, write};
+use ferrywire_sys::fork;
+use ferrywire_sys::sync::{lock, write};
 
 use crate::addresses::Addresses;
 use crate::allocations::Allocations;

@@ -261,10 +261,18 @@ impl Peer {
         if node.is_inherited() {
             return Ok(());
         }
-        let why = Error::closed(format!("the connection to peer {} is closed", identity.address));
-        self.driver.with(|connection| connection.close(why));
+        self.disconnect();
         nap_until(Duration::MAX, || !self.driver.with(|connection| connection.is_copying()));
         node.loans.recall(Scope::Connection(identity.id))
+    }
+
+    /// Ends the connection, and waits for nothing. Until [`close`](Self::close) has returned, a
+    /// copy that is under way may still land.
+    pub fn disconnect(&self) {
+        if !self.driver.node.is_inherited() {
+            let why = Error::closed(format!("the connection to peer {} is closed", self.address()));
+            self.driver.with(|connection| connection.close(why));
+        }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::{self as transport, Memory, Options, Port, Registration, Transport};
 
 use crate::{Error, ErrorKind, Result};

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ferrywire_transport::os::address_space::{self, Traits};
-use ferrywire_transport::shm::Entered;
-use ferrywire_transport::{DeviceMemory, Memory, gpu};
+use ferrywire_gpu::{self as gpu, DeviceMemory};
+use ferrywire_sys::Entered;
+use ferrywire_sys::address_space::{self, Traits};
+use ferrywire_transport::Memory;
 
 use crate::memory::{Keeper, RegionCore, fits, host_memory};
 use crate::node::Node;

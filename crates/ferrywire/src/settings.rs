@@ -138,6 +138,11 @@ impl Settings {
         self.entry(name)?.source
     }
 
+    /// Whether [`insecure`](Self::insecure) is in force. It fails if any setting is wrong.
+    pub fn is_insecure(&self) -> Result<bool> {
+        Ok(self.check()?.insecure)
+    }
+
     fn entry(&self, name: &str) -> Option<Entry> {
         let among = |entries: &BTreeMap<String, Entry>| {
             entries.get(name).filter(|entry| !unquote(&entry.text).is_empty()).cloned()

@@ -17,7 +17,7 @@ mod pool;
 mod registration;
 mod rma;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
 /// Writes little-endian words one after another.
 fn pack_words(words: &[u64], bytes: &mut [u8]) {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrywire::Settings;
+use ferrywire_gpu as gpu;
 use ferrywire_host::variables::Environment;
 use ferrywire_nccl_setup::{Device, Medium, Setup};
-use ferrywire_transport::gpu;
 
 use crate::connect::{Dial, ListenComm};
 use crate::domain::Domain;

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use ferrywire::{Access, RawMemory, Region};
-use ferrywire_transport::{DeviceMemory, gpu};
+use ferrywire_gpu::{self as gpu, DeviceMemory};
 
 use crate::domain::{Domain, region_name};
 use crate::failure::{Code, Failure, Result};

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use ferrywire_transport::os::fork;
+use ferrywire_sys::fork;
 use pyo3::prelude::*;
 
 use crate::lock;

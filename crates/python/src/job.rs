@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrywire::Settings;
-use ferrywire::job::JobOptions;
+use ferrywire_job::JobOptions;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 
@@ -19,7 +19,7 @@ use crate::{logging, waiting};
 /// manager it calls `leave` at the end of a block that raised nothing.
 #[pyclass(frozen, module = "ferrywire")]
 pub struct Job {
-    inner: Arc<ferrywire::job::Job>,
+    inner: Arc<ferrywire_job::Job>,
     /// This rank's engine, which the other ranks can reach.
     #[pyo3(get)]
     engine: Py<Engine>,
@@ -40,7 +40,7 @@ impl Job {
         if let Some(limit) = waiting::seconds(join_timeout)? {
             options = options.join_timeout(limit);
         }
-        let job = waiting::offloaded(py, move || ferrywire::job::Job::join(options))?;
+        let job = waiting::offloaded(py, move || ferrywire_job::Job::join(options))?;
         let engine = Py::new(py, Engine::adopt(job.engine().clone()))?;
         Ok(Self { inner: Arc::new(job), engine })
     }

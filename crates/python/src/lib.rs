@@ -24,12 +24,12 @@ mod text;
 mod transfer;
 mod waiting;
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    ferrywire_transport::os::fork::watch();
+    ferrywire_sys::fork::watch();
     logging::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<bell::Bell>()?;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use ferrywire_transport::os::fork;
+use ferrywire_sys::fork;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 

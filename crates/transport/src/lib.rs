@@ -4,16 +4,13 @@
 //! or both. Framing, acknowledgement, atomics, striping and failover are the engine's, once for all.
 
 mod blocks;
-mod error;
-pub mod gpu;
 pub mod libfabric;
 mod link;
 mod memory;
+mod middleware;
 mod options;
-pub mod os;
 mod provider;
 pub mod shm;
-mod tagged;
 pub mod tcp;
 pub mod ucx;
 pub mod verbs;
@@ -21,9 +18,10 @@ pub mod verbs;
 use std::sync::Arc;
 
 pub use blocks::{Block, Position, Slices};
-pub use error::{Error, ErrorKind, Result};
-pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Span, Standing};
-pub use memory::{DeviceMemory, DeviceRoute, Memory, Move, Staging};
+pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Staging};
+pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
+pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};
+pub use memory::Memory;
 pub use options::Options;
 pub use provider::{Address, Offer, Port, Registration, Route, Transport};
 

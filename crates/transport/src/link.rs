@@ -5,18 +5,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use crate::shm::{Grant, Window};
-use crate::{Error, Memory, Registration, Result, Slices};
-
-/// A run of host memory, laid out as an `iovec`. It is no slice, as a peer may be writing it.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Span {
-    pub address: *mut u8,
-    pub len: usize,
-}
-
-// SAFETY: a span is only an address; whoever dereferences it vouches for the memory.
-unsafe impl Send for Span {}
+use crate::{Error, Memory, Registration, Result, Slices, Span};
 
 /// What a link does natively. Fixed for the link's life, and alike at both ends.
 #[derive(Clone, Copy, Debug)]

@@ -1,10 +1,8 @@
 //! Memory as providers see it.
 
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::Result;
-use crate::os::Pages;
+use crate::DeviceMemory;
 use crate::shm::Segment;
 
 /// A region's memory. The engine keeps it valid while any registration of it lives.
@@ -20,56 +18,4 @@ pub struct Memory {
     pub segment: Option<Arc<Segment>>,
     /// Set when it is on a GPU, where the CPU must not touch it.
     pub device: Option<Arc<dyn DeviceMemory>>,
-}
-
-/// One copy between addresses of this process, host or device.
-#[derive(Clone, Copy, Debug)]
-pub struct Move {
-    pub from: usize,
-    pub to: usize,
-    pub len: usize,
-}
-
-/// How a NIC is to reach GPU memory.
-#[derive(Clone, Copy, Debug)]
-pub enum DeviceRoute<'a> {
-    /// `ibv_reg_dmabuf_mr`; the memory's first byte is `offset` bytes into the buffer.
-    DmaBuf { fd: BorrowedFd<'a>, offset: u64 },
-    /// Plain registration of the address, served by a peer-memory module.
-    PeerMemory,
-}
-
-/// Host memory through which a region reaches a stream. It is pinned if the region is on a GPU.
-pub trait Staging: Send {
-    fn address(&self) -> *mut u8;
-}
-
-impl Staging for Pages {
-    fn address(&self) -> *mut u8 {
-        self.span().address
-    }
-}
-
-/// A range of one GPU's memory.
-pub trait DeviceMemory: Send + Sync {
-    /// Names the GPU, for errors.
-    fn describe(&self) -> String;
-
-    /// The GPU's PCI address, as in `0000:1b:00.0`.
-    fn pci_address(&self) -> Option<String>;
-
-    /// Makes the copies, and returns once they are visible to every reader.
-    ///
-    /// # Safety
-    /// Every source is readable and every destination writable.
-    unsafe fn copy(&self, moves: &[Move]) -> Result<()>;
-
-    fn staging(&self, len: usize) -> Result<Box<dyn Staging>>;
-
-    /// Calls `attempt` with each route that this GPU may use until one succeeds, and keeps the
-    /// GPU to that route for the life of the process. If none does, the error has every cause.
-    fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()>;
-
-    /// An IPC handle for [`crate::gpu::import`] in another process on this host.
-    fn export(&self) -> Result<Vec<u8>>;
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use crate::os::Fd;
-use crate::os::copy::prefetch;
 use crate::{Capabilities, Error, ErrorKind, Link, Result, Sleep, Span, Standing};
+use ferrywire_sys::Fd;
+use ferrywire_sys::copy::prefetch;
 
 /// The kernel's `IOV_MAX`.
 const MAX_SPANS: usize = 1024;

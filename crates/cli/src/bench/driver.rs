@@ -4,7 +4,6 @@ use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Engine, Peer};
-use ferrywire_transport::os;
 
 use super::case::{Case, Op};
 use super::control::{self, Order};
@@ -72,7 +71,7 @@ fn run_rounds(
     case: Case,
     schedule: &mut Schedule,
 ) -> Result<Row, Failure> {
-    let seed = u64::from_le_bytes(os::random().map_err(Failure::failed)?);
+    let seed = u64::from_le_bytes(ferrywire_sys::random().map_err(Failure::failed)?);
     let end = End::new(engine, peer, case, seed, Role::Driver)?;
     control::ask(engine, peer, &Order::Prepare { case, seed })?;
     let mut limits = schedule.limits.then(|| Limits::new(&end, schedule.round)).transpose()?;

@@ -1,7 +1,7 @@
 //! One process's part in a case: its pools, and the checks on them.
 
 use ferrywire::{Engine, Peer};
-use ferrywire_testkit::Pattern;
+use ferrywire_verify::Pattern;
 
 use super::case::{Case, MemoryKind, Op};
 use super::layout::{HEADER, Layout};

@@ -1,7 +1,7 @@
 //! Where a case's blocks lie. Both ends work it out from the case and a seed.
 
 use ferrywire::Block;
-use ferrywire_testkit::{GUARD, Pattern};
+use ferrywire_verify::{GUARD, Pattern};
 
 use super::case::Case;
 use crate::Failure;

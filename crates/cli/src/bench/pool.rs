@@ -3,8 +3,8 @@
 use std::ptr::null_mut;
 
 use ferrywire::{Access, Block, Engine, RawMemory, Region};
-use ferrywire_testkit::{FILL, GUARD, Landing, Mismatch, Pattern, Readable};
-use ferrywire_transport::os::headroom;
+use ferrywire_sys::headroom;
+use ferrywire_verify::{FILL, GUARD, Landing, Mismatch, Pattern, Readable};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::case::MemoryKind;
@@ -129,7 +129,7 @@ impl Drop for Heap {
 #[cfg(test)]
 mod tests {
     use ferrywire::Settings;
-    use ferrywire_testkit::Damage;
+    use ferrywire_verify::Damage;
 
     use super::*;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ferrywire::{Atomic, AtomicOp, Block, ErrorKind, RemoteRegion, Then, Transfer};
-use ferrywire_testkit::FILL;
+use ferrywire_verify::FILL;
 
 use super::case::Op;
 use super::control::LOOK_EVERY;

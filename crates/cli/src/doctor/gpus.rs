@@ -1,7 +1,7 @@
 //! The GPUs of a host, and how a NIC can reach their memory.
 
+use ferrywire_gpu::{self as gpu, Vendor};
 use ferrywire_host::{Host, Location, PciGpu, pci_gpus};
-use ferrywire_transport::gpu::{self, Vendor};
 
 pub struct Gpu {
     pub name: String,

@@ -10,9 +10,9 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
 
-use ferrywire::job::DEFAULT_EXIT_TIMEOUT;
-use ferrywire::job::pmi_line::Line;
 use ferrywire_host::variables::Environment;
+use ferrywire_job::DEFAULT_EXIT_TIMEOUT;
+use ferrywire_job::pmi::Line;
 
 use super::guard::Guard;
 use super::output::Forwarders;
@@ -59,11 +59,6 @@ impl Launch {
         Self { grace, ..self }
     }
 
-    /// A limit for the whole job.
-    pub fn deadline(self, limit: Duration) -> Self {
-        Self { deadline: Some(limit), ..self }
-    }
-
     /// Leaves reporting the failure to the caller.
     pub fn quiet(self) -> Self {
         Self { quiet: true, ..self }
@@ -96,7 +91,7 @@ impl Launch {
     fn start(&self, rank: usize, events: &Sender<Event>, out: &mut Forwarders) -> io::Result<Rank> {
         let (socket, inherited) = UnixStream::pair()?;
         let mut command = Command::new(&self.program);
-        for name in ferrywire::job::LAUNCHER_MARKS {
+        for name in ferrywire_job::LAUNCHER_MARKS {
             command.env_remove(name);
         }
         command

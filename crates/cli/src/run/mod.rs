@@ -4,7 +4,6 @@ mod guard;
 mod launch;
 mod output;
 mod processes;
-mod store;
 mod supervisor;
 mod verdict;
 
@@ -15,7 +14,6 @@ use std::process::Command;
 
 use ferrywire_host::variables::{Environment, drop_ins};
 pub use launch::Launch;
-pub use verdict::Ending;
 
 use crate::{Failure, Outcome};
 

@@ -5,7 +5,7 @@ use std::process::Child;
 use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 
-use ferrywire_transport::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
 /// A longer line is passed on in pieces.
 const MAX_LINE: usize = 1 << 20;

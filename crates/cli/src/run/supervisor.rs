@@ -5,12 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use ferrywire::job::pmi_line::Line;
+use ferrywire_job::pmi::{Line, Server};
 use libc::{SIGCHLD, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2};
 
 use super::guard::Guard;
 use super::processes::{self, Process};
-use super::store::Store;
 use super::verdict::{Ending, Verdict};
 
 const TERM_TO_KILL: Duration = Duration::from_secs(2);
@@ -46,7 +45,7 @@ pub struct Supervisor {
     ranks: Vec<Rank>,
     guard: Guard,
     events: Receiver<Event>,
-    store: Store,
+    store: Server,
     verdict: Verdict,
     limits: Limits,
     /// When to send the ranks which signal.
@@ -59,7 +58,7 @@ impl Supervisor {
     pub fn new(ranks: Vec<Rank>, guard: Guard, events: Receiver<Event>, limits: Limits) -> Self {
         let deadline = limits.deadline.and_then(|limit| Instant::now().checked_add(limit));
         Self {
-            store: Store::new(ranks.len()),
+            store: Server::new(ranks.len()),
             verdict: Verdict::default(),
             ranks,
             guard,

@@ -6,11 +6,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ferrywire::job::Job;
 use ferrywire::{ErrorKind, Settings};
-use ferrywire_testkit::matrix::{self, Fault};
-use ferrywire_testkit::report::{CaseResult, Report};
-use ferrywire_testkit::runner::{self, Audience};
+use ferrywire_job::Job;
+use ferrywire_verify::matrix::{self, Fault};
+use ferrywire_verify::report::{CaseResult, Report};
+use ferrywire_verify::runner::{self, Audience};
 
 use crate::run::Launch;
 use crate::{Failure, Outcome, output};

@@ -1,6 +1,6 @@
 //! One line for each transport, kind of memory and operation, as its cases end.
 
-use ferrywire_testkit::report::{CaseResult, Status};
+use ferrywire_verify::report::{CaseResult, Status};
 
 #[derive(Default)]
 pub struct Progress {

@@ -44,7 +44,7 @@ fn a_listener_whose_caller_leaves_says_so() {
     let listener = Listener::start(over_tcp().arg("--json"));
     let engine = Engine::new(Settings::new().transports("tcp")).unwrap();
     engine.connect(&listener.address).unwrap().notify(br#"{"Hello":[]}"#).unwrap().wait().unwrap();
-    engine.notification(Some(ferrywire_testkit::process::PATIENCE)).unwrap();
+    engine.notification(Some(ferrywire_test_support::process::PATIENCE)).unwrap();
     drop(engine);
     Report::from(listener.finish()).finds("error", &["the other doctor left"], "--listen");
 }

@@ -1,14 +1,11 @@
 //! Each injected fault reaches the report, the XML and the exit status.
 
-use ferrywire_testkit::report::{Report, Status};
+use ferrywire_verify::report::{Report, Status};
 
 use crate::{assert_has, only_failure, report_of, verify};
 
-const OWN_FAILURE: [&str; 3] = [
-    "] crates/testkit/src/matrix/fault.rs:",
-    "injected fault",
-    "\nbefore a <barrier> & on purpose",
-];
+const OWN_FAILURE: [&str; 3] =
+    ["] crates/verify/src/matrix/fault.rs:", "injected fault", "\nbefore a <barrier> & on purpose"];
 
 /// Two cases on three ranks; the first gets the fault.
 fn injecting(fault: &str, timeout: u32) -> Report {
@@ -29,7 +26,7 @@ fn each_kind_of_damage_on_rank_1_is_described() {
         let report = injecting(fault, 60);
         let failure = only_failure(&report);
         assert_eq!((failure.rank, report.cases[1].status), (Some(1), Status::Passed));
-        let origin = ["[rank 1] crates/testkit/src/matrix/exchange.rs:", "on rank 1", "1 context"];
+        let origin = ["[rank 1] crates/verify/src/matrix/exchange.rs:", "on rank 1", "1 context"];
         assert_has(&failure.message, &origin);
         assert_has(&failure.message, &[looks, first, "seed 0x", "memory: registered host memory"]);
         for label in ["expected ", "found    "] {

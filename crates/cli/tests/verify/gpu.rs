@@ -1,7 +1,7 @@
 //! GPU memory and its registration routes, on the stand-in drivers.
 
 use ferrywire_test_gpu::Driver;
-use ferrywire_testkit::report::{Report, Status};
+use ferrywire_verify::report::{Report, Status};
 
 use crate::{assert_has, report_of, verify};
 

@@ -7,7 +7,7 @@ mod runner;
 
 use std::process::Command;
 
-use ferrywire_testkit::report::{CaseResult, Report, Status};
+use ferrywire_verify::report::{CaseResult, Report, Status};
 
 const FERRYWIRE: &str = env!("CARGO_BIN_EXE_ferrywire");
 

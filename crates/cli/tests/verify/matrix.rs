@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use ferrywire_testkit::report::Status;
+use ferrywire_verify::report::Status;
 
 use crate::{FERRYWIRE, assert_has, only_failure, report_of, verify};
 

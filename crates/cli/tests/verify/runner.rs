@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use ferrywire_testkit::process::{Child, PATIENCE, Parent};
-use ferrywire_testkit::report::{Report, Status};
-use ferrywire_testkit::role;
-use ferrywire_testkit::runner::{self, Audience, Case, Rank, Stop};
+use ferrywire_test_support::process::{Child, PATIENCE, Parent};
+use ferrywire_test_support::role;
+use ferrywire_verify::report::{Report, Status};
+use ferrywire_verify::runner::{self, Audience, Case, Rank, Stop};
 
 use crate::{FERRYWIRE, assert_has};
 

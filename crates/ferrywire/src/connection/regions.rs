@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Release;
 
-use ferrywire_transport::os::sync::read;
+use ferrywire_sys::sync::read;
 use ferrywire_transport::{self as transport, shm::Window};
 
 use super::Connection;

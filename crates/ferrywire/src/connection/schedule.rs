@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrywire_transport::os::sync::read;
+use ferrywire_sys::sync::read;
 use ferrywire_transport::{self as transport, Direction, Local, Post, Slices};
 
 use super::operation::Data;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrywire_transport::os::Pages;
+use ferrywire_sys::Pages;
 use ferrywire_transport::{self as transport, Span, Staging};
 
 use crate::memory::RegionCore;

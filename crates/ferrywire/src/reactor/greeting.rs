@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrywire_host::text::printable;
+use ferrywire_sys::Fd;
+use ferrywire_sys::owner::{self, Owner};
 use ferrywire_transport::Link;
-use ferrywire_transport::os::Fd;
-use ferrywire_transport::os::owner::{self, Owner};
 use ferrywire_transport::tcp::TcpLink;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, RwLock};
 
-use ferrywire_transport::os::Fd;
-use ferrywire_transport::os::sync::{lock, read, write};
+use ferrywire_sys::Fd;
+use ferrywire_sys::sync::{lock, read, write};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Dial;

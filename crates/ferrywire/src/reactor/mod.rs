@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ferrywire_transport::os::Fd;
+use ferrywire_sys::{Fd, block_signals};
 pub(crate) use greeting::{Dial, Purpose};
 pub(crate) use mailbox::Mailbox;
 
@@ -56,19 +56,6 @@ pub(crate) fn spawn(node: &Arc<Node>, listeners: Vec<Fd>) -> Result<JoinHandle<(
         reactor.lobby.close(&why);
     };
     std::thread::Builder::new().name("ferrywire".into()).spawn(serve).map_err(cannot)
-}
-
-/// Signals sent to the process are for the caller's threads.
-pub(crate) fn block_signals() {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: `sigfillset` initialises the set, and the mask is this thread's own.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS] {
-            libc::sigdelset(all.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
-    }
 }
 
 struct Reactor {

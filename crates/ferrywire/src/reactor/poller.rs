@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use ferrywire_sys::Fd;
+use ferrywire_sys::sync::read;
 use ferrywire_transport::Sleep;
-use ferrywire_transport::os::Fd;
-use ferrywire_transport::os::sync::read;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;

@@ -45,7 +45,7 @@ fn a_page_is_on_a_node_that_exists() {
         Some(node) => {
             assert!(std::fs::exists(format!("/sys/devices/system/node/node{node}")).unwrap())
         }
-        None => ferrywire_skip::skip("a kernel that tells a page's NUMA node"),
+        None => ferrywire_test_support::skip("a kernel that tells a page's NUMA node"),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use ferrywire_transport::gpu;
+use ferrywire_gpu as gpu;
 
 use super::net_tables::{CLOSE, Close, DATA_V10, DataV10, Flush, SetupV6, setup_v6};
 use super::properties::{V8, devices, get_properties};

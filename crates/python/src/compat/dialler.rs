@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Error, ErrorKind, Peer, Result};
-use ferrywire_transport::os::sync::{lock, read, write};
+use ferrywire_sys::sync::{lock, read, write};
 
 use super::directory::Found;
 use super::link::Link;

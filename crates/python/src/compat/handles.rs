@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferrywire::{ConnectOptions, MAX_NOTIFICATION};
-use ferrywire_transport::os::sync::{lock, read};
+use ferrywire_sys::sync::{lock, read};
 use pyo3::prelude::*;
 
 use super::directory::is_open;

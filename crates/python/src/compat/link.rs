@@ -11,7 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock};
 use std::time::Duration;
 
 use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Result, Transfer};
-use ferrywire_transport::os::sync::{lock, read, write};
+use ferrywire_sys::sync::{lock, read, write};
 
 use super::dialler;
 use super::directory::Directory;

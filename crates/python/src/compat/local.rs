@@ -6,8 +6,8 @@ use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Error, ErrorKind, Result};
-use ferrywire_transport::os::fork;
-use ferrywire_transport::os::sync::{read, write};
+use ferrywire_sys::fork;
+use ferrywire_sys::sync::{read, write};
 use pyo3::prelude::*;
 
 use super::runs::Runs;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Error, ErrorKind, Peer, Result, Transfer};
-use ferrywire_transport::os::sync::{lock, read};
+use ferrywire_sys::sync::{lock, read};
 
 use super::link::{Link, may_pass};
 use super::work::{Horizon, Work};

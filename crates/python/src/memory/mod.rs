@@ -6,7 +6,7 @@ pub mod dtype;
 use std::sync::Arc;
 
 use ferrywire::{Error, ErrorKind, RawMemory};
-use ferrywire_transport::{DeviceMemory, gpu};
+use ferrywire_gpu::{self as gpu, DeviceMemory};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;

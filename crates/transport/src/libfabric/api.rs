@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use super::sys::*;
-use crate::tagged::library::{Library, keeping_signals, text};
+use crate::middleware::library::{Library, keeping_signals, text};
 use crate::{Error, Result};
 
 const OLDEST: u32 = version(1, 15);

@@ -13,11 +13,11 @@ use super::api::{Api, Info, NEWEST, Object};
 use super::endpoint::FabricEndpoint;
 use super::handles::Handles;
 use super::sys::*;
-use crate::gpu::{self, Vendor};
-use crate::tagged::library::keeping_signals;
-use crate::tagged::place::{Place, registration_failed};
-use crate::tagged::{Keyed, Limits, Nic, Pool, Token};
+use crate::middleware::library::keeping_signals;
+use crate::middleware::place::{Place, registration_failed};
+use crate::middleware::{Keyed, Limits, Nic, Pool, Token};
 use crate::{DeviceMemory, DeviceRoute, Error, Memory, Port, Result, Span};
+use ferrywire_gpu::{self as gpu, Vendor};
 
 pub struct Domain {
     // Closed in this order.

@@ -10,8 +10,8 @@ use super::domain::{Domain, Key, Registered};
 use super::handles::Handles;
 use super::sys::*;
 use super::turnstile::Turnstile;
-use crate::tagged::library::text;
-use crate::tagged::{Completion, Endpoint, Pool, Started, Token, Transfer};
+use crate::middleware::library::text;
+use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 
 const BATCH: usize = 32;

@@ -1,6 +1,6 @@
 //! Gives libfabric settings that it takes only from the environment.
 
-use crate::os::sync::lock;
+use ferrywire_sys::sync::lock;
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -14,7 +14,7 @@ static LENT: Mutex<Vec<&[AtomicPtr<c_char>]>> = Mutex::new(Vec::new());
 
 /// Runs `call`, which asks for or opens something of `provider`, with the settings that it needs.
 pub fn tuned_for<T>(provider: &str, call: impl FnOnce() -> T) -> T {
-    const _: () = assert!(crate::tagged::MAX_PIECE <= 4194304);
+    const _: () = assert!(crate::middleware::MAX_PIECE <= 4194304);
     match provider {
         // In libfabric 1.17, a connection that ends in the middle of a rendezvous frees the read
         // twice and the process crashes: a peer's death is enough.

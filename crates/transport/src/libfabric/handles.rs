@@ -10,8 +10,8 @@ use super::domain::Domain;
 use super::environment::tuned_for;
 use super::sys::*;
 use crate::Result;
-use crate::tagged::library::keeping_signals;
-use crate::tagged::{Nic, Pool, Token};
+use crate::middleware::library::keeping_signals;
+use crate::middleware::{Nic, Pool, Token};
 
 pub struct Handles {
     // Closed in this order: the endpoint before anything that it refers to.

@@ -19,8 +19,8 @@ use ferrywire_host::Host;
 use self::api::{Api, Info, Wish};
 use self::domain::Domain;
 use self::sys::{FI_HMEM, FI_RMA};
-use crate::tagged::Provider;
-use crate::tagged::place::{self, Place};
+use crate::middleware::Provider;
+use crate::middleware::place::{self, Place};
 use crate::{Error, ErrorKind, Options, Result, Transport};
 
 /// Best first. `rc` cannot use the NICs of those before `verbs`, or not as well.

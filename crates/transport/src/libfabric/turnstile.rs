@@ -14,8 +14,8 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::handles::Handles;
-use crate::os::sync::lock;
 use crate::{Error, ErrorKind, Result};
+use ferrywire_sys::sync::lock;
 
 pub type Id = [u8; 16];
 
@@ -95,7 +95,7 @@ impl Turnstile {
     const ATTEMPTS: usize = 64;
 
     pub fn new(handles: &Arc<Handles>) -> Result<Self> {
-        let id = crate::os::random()?;
+        let id = ferrywire_sys::random()?;
         let own = Page::map(id, OFlags::CREATE | OFlags::EXCL).map_err(|cause| {
             let _ = fs::unlink(Page::file(id));
             Error::os("libfabric shm: making a file in /dev/shm", cause)

@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::ring::{Reader, Ring, Writer};
 use super::sharing::Sharing;
 use super::{Grant, Window, socket};
-use crate::os::Fd;
-use crate::os::mapping::Mapping;
 use crate::{Capabilities, Error, ErrorKind, Link, Memory, Result, Sleep, Span};
+use ferrywire_sys::Fd;
+use ferrywire_sys::mapping::Mapping;
 
 /// The size of the file that holds both rings.
 pub const RINGS_LEN: u64 = size_of::<[Ring; 2]>() as u64;

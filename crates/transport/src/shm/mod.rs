@@ -4,7 +4,6 @@
 //! secret. Names play no part. Memory travels as sealed descriptors, so `/dev/shm` is not used and a
 //! crash leaves no file.
 
-mod gate;
 mod link;
 mod ring;
 mod segment;
@@ -16,16 +15,15 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-pub use gate::{Entered, Gate};
 pub use segment::Segment;
 pub use window::{Grant, Window};
 
 use self::link::{RINGS_LEN, ShmLink, Side};
 use self::socket::Label;
-use crate::os::mapping::Mapping;
-use crate::os::owner::{self, Owner};
-use crate::os::{self, Fd};
 use crate::{Address, Error, ErrorKind, Link, Offer, Options, Port, Result, Route, Transport};
+use ferrywire_sys::Fd;
+use ferrywire_sys::mapping::Mapping;
+use ferrywire_sys::owner::{self, Owner};
 
 pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     Ok(Arc::new(Shm { own_user_only: options.own_user_only }))
@@ -47,7 +45,7 @@ impl Transport for Shm {
 
     fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         // Any local user can list the name, hence the secret.
-        let (name, secret) = (os::random()?, os::random()?);
+        let (name, secret) = (ferrywire_sys::random()?, ferrywire_sys::random()?);
         let listener = socket::listen(name).map_err(socket_failed)?;
         Ok((Box::new(Listening { listener, secret }), [name, secret].concat()))
     }

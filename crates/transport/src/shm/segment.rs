@@ -1,8 +1,8 @@
 //! Memory that a same-host peer can map.
 
 use crate::Result;
-use crate::os::Fd;
-use crate::os::mapping::Mapping;
+use ferrywire_sys::Fd;
+use ferrywire_sys::mapping::Mapping;
 
 /// Zeroed, page-aligned memory in a file of its own. It stays mapped in a forked child.
 pub struct Segment {

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::socket::{self, Farewell, Label};
 use super::window::{Backing, SharedGate};
 use super::{Grant, Window};
-use crate::os::Fd;
-use crate::os::mapping::Mapping;
-use crate::{Error, Memory, Result, gpu};
+use crate::{Error, Memory, Result};
+use ferrywire_sys::Fd;
+use ferrywire_sys::mapping::Mapping;
 
 /// The most shares to keep whose tickets have not come.
 const MAX_EARLY: usize = 32;
@@ -104,7 +104,7 @@ impl Sharing {
         };
         let (address, backing) = match (source, files.get(1)) {
             (Source::Device(handle), None) => {
-                let (address, device) = gpu::import(&handle, len)?;
+                let (address, device) = ferrywire_gpu::import(&handle, len)?;
                 (address, Backing::Device(Some(device).into()))
             }
             (Source::File, Some(file)) => adopt(file, len, 0)?,

@@ -13,7 +13,7 @@ use rustix::net::{
     SocketType,
 };
 
-use crate::os::Fd;
+use ferrywire_sys::Fd;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);

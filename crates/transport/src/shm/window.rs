@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::Gate;
+use ferrywire_sys::Gate;
+
 use super::socket::{self, Farewell};
-use crate::os::mapping::Mapping;
-use crate::os::sync::lock;
-use crate::os::{Fd, copy};
 use crate::{DeviceMemory, Move, Result};
+use ferrywire_sys::mapping::Mapping;
+use ferrywire_sys::sync::lock;
+use ferrywire_sys::{Fd, copy};
 
 /// A put or get this long would only push everything else out of the cache.
 const STREAM_FROM: usize = 1 << 20;

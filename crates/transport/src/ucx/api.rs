@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use super::sys::*;
-use crate::tagged::library::{Library, text};
+use crate::middleware::library::{Library, text};
 use crate::{Error, Result};
 
 const FILE: &str = "libucp.so.0";

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::api::{Api, OLDEST};
 use super::endpoint::UcxEndpoint;
 use super::sys::*;
-use crate::tagged::library::keeping_signals;
-use crate::tagged::place::{Place, registration_failed};
-use crate::tagged::{Keyed, Limits, Nic};
+use crate::middleware::library::keeping_signals;
+use crate::middleware::place::{Place, registration_failed};
+use crate::middleware::{Keyed, Limits, Nic};
 use crate::{Error, ErrorKind, Memory, Port, Result, Span};
 
 /// A transport on a device, as in `rc_verbs` on `mlx5_0:1`.
@@ -173,7 +173,7 @@ impl UcxPort {
 
     /// A registration cache keeps a closed key alive, and shows itself by giving it out twice.
     pub fn revokes_keys(self: &Arc<Self>) -> Result<bool> {
-        let scratch = crate::tagged::Pool::new(0)?;
+        let scratch = crate::middleware::Pool::new(0)?;
         let page = Span { len: 4096, ..scratch.whole() };
         let (first, second) = (self.map(page)?.0, self.map(page)?.0);
         Ok(self.pack(&first)? != self.pack(&second)?)

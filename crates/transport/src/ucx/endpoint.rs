@@ -11,8 +11,8 @@ use super::fork::EventThreadUser;
 use super::is_reliable_rdma;
 use super::requests::{Requests, request_of};
 use super::sys::*;
-use crate::tagged::library::keeping_signals;
-use crate::tagged::{Completion, Endpoint, Pool, Started, Token, Transfer};
+use crate::middleware::library::keeping_signals;
+use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 
 /// UCX takes addresses and keys without a length, so a short one is padded by this much.

@@ -5,8 +5,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::os::fork;
 use crate::{Error, Result};
+use ferrywire_sys::fork;
 
 /// The fork epoch of the live workers in the upper half, and their count in the lower.
 static WORKERS: AtomicU64 = AtomicU64::new(0);

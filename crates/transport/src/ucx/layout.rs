@@ -1,5 +1,5 @@
 use super::sys::*;
-use crate::tagged::layout::{check, constants, fields};
+use crate::middleware::layout::{check, constants, fields};
 
 #[test]
 fn bindings_match_the_installed_headers() {

@@ -17,8 +17,8 @@ use ferrywire_host::Host;
 use self::api::Api;
 use self::context::{Context, Resource, UcxPort};
 use self::sys::{UCP_FEATURE_RMA, UCP_FEATURE_TAG, UCP_FEATURE_WAKEUP};
-use crate::tagged::place::{self, Place};
-use crate::tagged::{Limits, Provider};
+use crate::middleware::place::{self, Place};
+use crate::middleware::{Limits, Provider};
 use crate::{Error, ErrorKind, Options, Result, Transport};
 
 const MESSAGES: u64 = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::api::Api;
 use super::sys::*;
-use crate::os::sync::lock;
-use crate::tagged::{Completion, Started, Token};
+use crate::middleware::{Completion, Started, Token};
+use ferrywire_sys::sync::lock;
 
 #[derive(Default)]
 struct Reports {

@@ -8,8 +8,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use super::device::Device;
 use super::object::Owned;
 use super::{diagnosis, sys};
-use crate::os::fork;
 use crate::{Error, Result};
+use ferrywire_sys::fork;
 
 /// Equal slots. Drop it after the queue pair that was told of them.
 pub(super) struct Buffers {

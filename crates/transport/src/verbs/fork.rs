@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, Once};
 
 use super::object::Owned;
 use super::sys::Context;
-use crate::os::sync::lock;
+use ferrywire_sys::sync::lock;
 
 /// The command descriptors. A fork holds the lock, so that it never finds one half open.
 static DESCRIPTORS: Mutex<Vec<c_int>> = Mutex::new(Vec::new());
@@ -32,7 +32,7 @@ impl PrivateContext {
     pub fn open(open: impl FnOnce() -> io::Result<Owned<Context>>) -> io::Result<Self> {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
-            crate::os::fork::watch();
+            ferrywire_sys::fork::watch();
             // SAFETY: the handlers are plain functions; the child's makes only system calls.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         });

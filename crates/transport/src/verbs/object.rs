@@ -5,7 +5,7 @@ use std::io;
 use std::ptr::NonNull;
 
 use super::library::{created, status};
-use crate::os::fork;
+use ferrywire_sys::fork;
 
 /// An object that is destroyed on drop, except in a forked child, where it is the parent's.
 ///

@@ -1,7 +1,7 @@
 //! Copies between the byte stream and the messages that carry it.
 
 use crate::Span;
-use crate::os::copy::copy;
+use ferrywire_sys::copy::copy;
 
 /// What is left of the bytes given to a send.
 pub(super) struct Outgoing<'a> {

@@ -12,8 +12,8 @@ use super::inspect;
 use super::library::Library;
 use super::pair::{QueuePair, Shape};
 use super::sys::{self, Sge};
-use crate::os::sync::lock;
 use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result, Route};
+use ferrywire_sys::sync::lock;
 
 /// A device that has passed its trial.
 pub(super) struct Adapter {

@@ -96,7 +96,7 @@ impl Unconnected {
             port_name,
             device: place.adapter as u16,
             queue_pair: pair.number(),
-            nonce: u32::from_ne_bytes(crate::os::random()?),
+            nonce: u32::from_ne_bytes(ferrywire_sys::random()?),
             lid: state.lid,
             needs_global_route: state.link_layer == sys::LINK_LAYER_ETHERNET
                 || state.flags & sys::QPF_GRH_REQUIRED != 0,

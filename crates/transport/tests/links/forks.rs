@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ferrywire_transport::os::fork;
+use ferrywire_sys::fork;
 
 use super::*;
 

@@ -8,7 +8,7 @@ mod windows;
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-use ferrywire_transport::os::Fd;
+use ferrywire_sys::Fd;
 use ferrywire_transport::shm::{Grant, Segment, Window};
 use ferrywire_transport::tcp::TcpLink;
 use ferrywire_transport::{ErrorKind, Link, Memory, Options, Route, Sleep, Transport};

@@ -1,4 +1,4 @@
-use ferrywire_transport::os::mapping::Mapping;
+use ferrywire_sys::mapping::Mapping;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use super::*;

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use ferrywire::{Access, Block, Engine, Peer, Settings};
-use ferrywire_testkit::{Landing, Pattern};
+use ferrywire_verify::{Landing, Pattern};
 
 use super::Pair;
 
@@ -57,7 +57,7 @@ fn exchange(engine: &Engine, peer: &Peer, name: &str, slot: u64) -> Verdict {
     let (memory, target) =
         (engine.allocate(name, 2 * LEN, Access::ReadOnly)?, peer.region(TARGET)?);
     memory.write_at(0, &pattern.bytes(0, LEN))?;
-    memory.write_at(LEN, &[ferrywire_testkit::FILL; LEN as usize])?;
+    memory.write_at(LEN, &[ferrywire_verify::FILL; LEN as usize])?;
     peer.write(&memory, &target, &[Block::new(0, slot * LEN, LEN)])?.wait()?;
     peer.read(&memory, &target, &[Block::new(LEN, slot * LEN, LEN)])?.wait()?;
     let mut found = vec![0; LEN as usize];

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::cursor::Cursor;
 use super::{Entry, Kind, Place, Ring, SLOTS, STEP, corrupt};
-use crate::os::copy;
 use crate::{Move, Result, Span};
+use ferrywire_sys::copy;
 
 /// A body this long is written past the cache.
 const STREAM_FROM: usize = 128 << 10;

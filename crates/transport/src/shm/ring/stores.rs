@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use crate::Move;
-use crate::os::copy;
+use ferrywire_sys::copy;
 
 /// A shorter step is too quick to time, and always takes ordinary stores.
 const LONG: usize = 16 << 10;

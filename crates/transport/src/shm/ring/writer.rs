@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::cursor::Cursor;
 use super::stores::Stores;
 use super::{BULK, Entry, INLINE, Kind, Place, Ring, SLOTS, STEP, corrupt};
-use crate::os::copy;
 use crate::{Move, Result, Span};
+use ferrywire_sys::copy;
 
 /// Up to here, slots alone are quicker than a slot and the lines that it points to.
 const INLINE_UP_TO: usize = 4 * INLINE;

@@ -1,0 +1,81 @@
+//! GPU memory, through the CUDA and HIP driver libraries, found at run time.
+//!
+//! Only [`list`] loads or initialises a driver. Everything else uses one that the process has.
+
+mod buffer;
+mod cuda;
+mod device;
+mod driver;
+#[cfg(test)]
+mod headers;
+mod hip;
+mod ipc;
+mod library;
+mod memory;
+mod range;
+mod route;
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+pub use buffer::Buffer;
+pub use device::Gpu;
+pub use driver::Vendor;
+pub use ipc::import;
+pub use memory::{DeviceMemory, DeviceRoute, Staging};
+pub use route::{Route, peer_memory_module};
+
+use ferrywire_sys::{Error, ErrorKind, Move, Result};
+use range::{Range, Reach};
+
+/// Whether this process has loaded a GPU driver.
+pub fn loaded() -> bool {
+    library::loaded().next().is_some()
+}
+
+/// Loads and initialises the installed drivers, and lists their GPUs. It fails only if a driver is
+/// broken and no other has a GPU.
+pub fn list() -> Result<Vec<Gpu>> {
+    let (mut gpus, mut broken) = (Vec::new(), None);
+    for driver in library::load() {
+        match driver.and_then(|driver| if driver.start()? { driver.gpus() } else { Ok(Vec::new()) })
+        {
+            Ok(found) => gpus.extend(found),
+            Err(error) => broken = Some(error),
+        }
+    }
+    broken.filter(|_| gpus.is_empty()).map_or(Ok(gpus), Err)
+}
+
+/// Asks the drivers whose memory a range is. `None` is host memory.
+pub fn locate(address: usize, len: u64) -> Result<Option<Arc<dyn DeviceMemory>>> {
+    Ok(Range::find(address, len)?.map(|range| Arc::new(range) as _))
+}
+
+/// GPU memory whose first byte is `offset` bytes into the caller's own dma-buf. The descriptor is
+/// duplicated, and goes unused on a GPU that already registers by peer memory.
+pub fn from_dmabuf(
+    address: usize,
+    len: u64,
+    fd: BorrowedFd<'_>,
+    offset: u64,
+) -> Result<Arc<dyn DeviceMemory>> {
+    let mut range = on_a_gpu(address, len)?;
+    range.reach = Reach::by_dmabuf(fd, offset, len)?;
+    Ok(Arc::new(range))
+}
+
+/// GPU memory that registers by `route`, whichever its GPU keeps to. For `ferrywire verify` alone:
+/// on AMD, memory that has gone by both routes can silently receive nothing.
+pub fn force_route(address: usize, len: u64, route: Route) -> Result<Arc<dyn DeviceMemory>> {
+    let mut range = on_a_gpu(address, len)?;
+    range.reach = Reach::Forced(route);
+    Ok(Arc::new(range))
+}
+
+fn on_a_gpu(address: usize, len: u64) -> Result<Range> {
+    Range::find(address, len)?.ok_or_else(|| {
+        let message = format!("no GPU driver of this process owns the {len} bytes at {address:#x}");
+        Error::new(ErrorKind::Absent, message)
+    })
+}

@@ -1,0 +1,121 @@
+//! A range of one GPU's memory.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::ipc::{self, Import};
+use super::{Gpu, Route, library, route};
+use crate::{DeviceMemory, DeviceRoute, Error, Move, Result, Staging};
+use ferrywire_sys::Fd;
+
+/// How NICs are to reach a range.
+pub enum Reach {
+    /// By its GPU's one route.
+    Usual,
+    /// The same, but with this dma-buf and offset in place of the driver's.
+    Given(Fd, u64),
+    Forced(Route),
+}
+
+impl Reach {
+    pub fn by_dmabuf(fd: BorrowedFd<'_>, offset: u64, len: u64) -> Result<Self> {
+        let unusable = |cause| Error::os("the dma-buf descriptor is unusable", cause);
+        let size = rustix::fs::fstat(fd).map_err(|cause| unusable(cause.into()))?.st_size as u64;
+        if offset.checked_add(len).is_none_or(|end| end > size) {
+            return Err(Error::failed(format!(
+                "{len} bytes at offset {offset} do not fit the dma-buf, which has {size}"
+            )));
+        }
+        Ok(Self::Given(Fd::open(|| fd.try_clone_to_owned()).map_err(unusable)?, offset))
+    }
+}
+
+pub struct Range {
+    pub gpu: Gpu,
+    pub address: usize,
+    pub len: usize,
+    pub reach: Reach,
+    /// Keeps another process's memory mapped.
+    pub _import: Option<Import>,
+}
+
+impl Range {
+    pub fn find(address: usize, len: u64) -> Result<Option<Self>> {
+        if len == 0 {
+            return Ok(None);
+        }
+        for driver in library::loaded() {
+            let driver = driver?;
+            if !driver.dialect.is_running() {
+                continue;
+            }
+            let Some(gpu) = driver.owner(address)? else { continue };
+            let last = address.saturating_add(len as usize - 1);
+            if driver.owner(last)? != Some(gpu) {
+                return Err(Error::failed(format!(
+                    "the {len} bytes at {address:#x} start in the memory of {} and run past it",
+                    gpu.describe()
+                )));
+            }
+            let (len, reach) = (len as usize, Reach::Usual);
+            return Ok(Some(Self { gpu, address, len, reach, _import: None }));
+        }
+        Ok(None)
+    }
+
+    fn try_route(
+        &self,
+        route: Route,
+        attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>,
+    ) -> Result<()> {
+        match (route, &self.reach) {
+            (Route::PeerMemory, _) => attempt(DeviceRoute::PeerMemory),
+            (Route::DmaBuf, Reach::Given(fd, offset)) => {
+                attempt(DeviceRoute::DmaBuf { fd: fd.as_fd(), offset: *offset })
+            }
+            (Route::DmaBuf, _) if !self.gpu.supports_dmabuf() => {
+                Err(Error::failed("the GPU's driver does not offer it"))
+            }
+            (Route::DmaBuf, _) => {
+                let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len);
+                let (fd, offset) =
+                    exported.map_err(|cause| Error::failed(format!("exporting it: {cause}")))?;
+                attempt(DeviceRoute::DmaBuf { fd: fd.as_fd(), offset })
+            }
+        }
+    }
+}
+
+impl DeviceMemory for Range {
+    fn describe(&self) -> String {
+        self.gpu.describe()
+    }
+
+    fn pci_address(&self) -> Option<String> {
+        self.gpu.pci_address()
+    }
+
+    unsafe fn copy(&self, moves: &[Move]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.copy(moves) }
+    }
+
+    fn staging(&self, len: usize) -> Result<Box<dyn Staging>> {
+        self.gpu.staging(len)
+    }
+
+    fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        self.gpu.driver.dialect.expose(self.address);
+        match self.reach {
+            Reach::Forced(route) => self.try_route(route, attempt).map_err(|cause| {
+                let message = format!("{}: registering by {route}: {cause}", self.describe());
+                Error::new(cause.kind(), message)
+            }),
+            _ => route::keep_to_one(self.gpu, |route| self.try_route(route, attempt)),
+        }
+    }
+
+    fn export(&self) -> Result<Vec<u8>> {
+        ipc::export(self)
+    }
+}

@@ -1,0 +1,357 @@
+//! A process's place in a launched job: its rank, the other ranks' engines, and their fate.
+//!
+//! The launcher's store carries only what it takes to build a tree of connections. The tree then
+//! carries the addresses, barriers and the news of a lost rank.
+
+mod admission;
+mod door;
+mod key;
+mod launcher;
+pub mod pmi;
+mod store;
+mod tree;
+mod watch;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferrywire_host::variables::Environment;
+use ferrywire_sys::sync::lock;
+
+use ferrywire::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings};
+use launcher::Launcher;
+use tree::Tree;
+pub use watch::Loss;
+use watch::Watch;
+
+/// Variables by which an outer launcher would be taken for the one that started a rank.
+pub const LAUNCHER_MARKS: [&str; 5] =
+    ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_FD", "PMI_PORT"];
+
+/// How long whatever may be saving results gets, once a job has succeeded.
+pub const DEFAULT_EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
+const PEER_LABEL: &str = "rank";
+
+#[derive(Clone, Default)]
+pub struct JobOptions {
+    settings: Settings,
+    join_timeout: Option<Duration>,
+}
+
+impl JobOptions {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// For the job's engine. The job fills in `listen` and `token` unless they are set.
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// How long the other ranks may take to arrive.
+    pub fn join_timeout(self, limit: Duration) -> Self {
+        Self { join_timeout: Some(limit), ..self }
+    }
+
+    fn deadline(&self) -> Result<Deadline> {
+        let limit = match self.join_timeout {
+            Some(limit) => limit,
+            None => (Environment::of_process()
+                .duration("FERRYWIRE_JOIN_TIMEOUT")
+                .map_err(bad_variable)?)
+            .unwrap_or(DEFAULT_JOIN_TIMEOUT),
+        };
+        Ok(Deadline::after(Some(limit)))
+    }
+}
+
+pub struct Job {
+    rank: usize,
+    launcher: &'static str,
+    engine: Arc<Engine>,
+    settings: Settings,
+    token: String,
+    members: Vec<Member>,
+    tree: Arc<Tree>,
+    watch: Watch,
+}
+
+struct Member {
+    address: String,
+    host: String,
+    peer: Mutex<Option<Peer>>,
+}
+
+impl Job {
+    /// The rank and size that the environment states, without joining.
+    pub fn launched() -> Result<Option<(usize, usize)>> {
+        Launcher::detect(&Environment::of_process())?.place()
+    }
+
+    /// Meets the other ranks. Without a launcher the job has one rank.
+    pub fn join(options: JobOptions) -> Result<Self> {
+        static JOINED: AtomicBool = AtomicBool::new(false);
+        let deadline = options.deadline()?;
+        options.settings.options()?;
+        let launcher = Launcher::detect(&Environment::of_process())?;
+        if JOINED.swap(true, Ordering::Relaxed) {
+            return Err(invalid("a process joins its job only once"));
+        }
+        let mut store = launcher.open(&options.settings, deadline)?;
+        let (rank, size) = store.place();
+        let host = host_identity();
+        let (settings, token) = admission::agree(&mut *store, options.settings, &host, deadline)?;
+        let engine = Arc::new(Engine::new(settings.clone())?);
+        store.publish("address", engine.address(), deadline)?;
+        let parent = match tree::parent_of(rank) {
+            Some(parent) => Some(store.get(parent, "address", deadline)?),
+            None => None,
+        };
+        let tree = Arc::new(Tree::connect(&engine, rank, size, parent.as_deref(), deadline)?);
+        let card = format!("{} {host}", engine.address());
+        let members = (tree.all_gather(card.as_bytes(), deadline)?.iter())
+            .map(|card| {
+                let card = String::from_utf8_lossy(card);
+                let (address, host) = card.split_once(' ').unwrap_or((&card, ""));
+                Member { address: address.into(), host: host.into(), peer: Mutex::default() }
+            })
+            .collect();
+        store.joined();
+        let launcher = store.name();
+        let watch = Watch::start(tree.clone(), store)?;
+        tracing::debug!("rank {rank} of {size} ({launcher}) listens on {}", engine.address());
+        Ok(Self { rank, launcher, engine, settings, token, members, tree, watch })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn launcher(&self) -> &'static str {
+        self.launcher
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub fn token(&self) -> Option<&str> {
+        Some(&self.token)
+    }
+
+    /// As the engine was made.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn address(&self, rank: usize) -> Result<&str> {
+        Ok(&self.member(rank)?.address)
+    }
+
+    /// Whether `rank` shares this rank's kernel and network namespace.
+    pub fn shares_host(&self, rank: usize) -> bool {
+        self.members.get(rank).is_some_and(|member| member.host == self.members[self.rank].host)
+    }
+
+    /// This rank's outbound connection to `rank`, dialled on first use.
+    pub fn peer(&self, rank: usize) -> Result<Peer> {
+        let member = self.member(rank)?;
+        let mut slot = lock(&member.peer);
+        if let Some(peer) = &*slot {
+            return Ok(peer.clone());
+        }
+        let options = ConnectOptions::new().label(&label(PEER_LABEL, self.rank));
+        let peer = (self.engine.connect_with(&member.address, options))
+            .map_err(|error| self.explain(about(rank, &error)))?;
+        tracing::debug!("rank {} reaches rank {rank} over {}", self.rank, peer.transport());
+        Ok(slot.insert(peer).clone())
+    }
+
+    /// A connection to `rank` for one-sided work: the one that `rank` made, if it has, since each
+    /// costs memory.
+    pub fn any_peer(&self, rank: usize) -> Result<Peer> {
+        let Some(peer) = accepted(&self.engine, PEER_LABEL, rank) else { return self.peer(rank) };
+        tracing::debug!("rank {} reaches rank {rank} over {}", self.rank, peer.transport());
+        Ok(peer)
+    }
+
+    /// The connection that `rank` made to this one with [`Job::peer`].
+    pub fn inbound(&self, rank: usize, timeout: Option<Duration>) -> Result<Peer> {
+        self.member(rank)?;
+        let deadline = Deadline::after(timeout);
+        loop {
+            if let Some(peer) = accepted(&self.engine, PEER_LABEL, rank) {
+                return Ok(peer);
+            }
+            self.check()?;
+            deadline.nap(|| format!("rank {rank} to connect"))?;
+        }
+    }
+
+    /// The other end of a connection that [`Job::peer`] made, in either direction.
+    pub fn rank_of(&self, peer: &Peer) -> Option<usize> {
+        let dialler = labelled_rank(peer, PEER_LABEL)?;
+        if peer.is_inbound() {
+            return Some(dialler);
+        }
+        self.members.iter().position(|member| lock(&member.peer).as_ref() == Some(peer))
+    }
+
+    pub fn barrier(&self, timeout: Option<Duration>) -> Result<()> {
+        self.all_gather(&[], timeout).map(drop)
+    }
+
+    /// Every rank's bytes, by rank. Collectives run one at a time, in one order on all ranks.
+    pub fn all_gather(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<Vec<Vec<u8>>> {
+        self.check()?;
+        self.tree.all_gather(bytes, Deadline::after(timeout)).map_err(|error| self.stopped(error))
+    }
+
+    /// The first rank known to have died or aborted.
+    pub fn lost(&self) -> Option<Loss> {
+        self.tree.loss.get().cloned()
+    }
+
+    /// Fails once a rank is lost.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.tree.check()
+    }
+
+    /// Calls `action` once a rank is lost and the news has been passed on.
+    pub fn on_loss(&self, action: impl FnOnce(&Loss) + Send + 'static) {
+        self.watch.on_loss(Box::new(action));
+    }
+
+    /// Replaces a lost connection's error by its root cause: the peer may only have followed
+    /// another rank out, and that news takes a moment to arrive.
+    pub fn explain(&self, error: Error) -> Error {
+        if !matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
+            return error;
+        }
+        self.watch.await_loss(Duration::from_secs(2));
+        self.check().err().unwrap_or(error)
+    }
+
+    /// Tells the other ranks and the launcher that this rank ends the job. The caller then exits.
+    pub fn abort(&self, status: i32, reason: &str) {
+        self.watch.abort(Loss { rank: self.rank, status: Some(status), reason: reason.into() });
+    }
+
+    /// Tells the other ranks that the job cannot go on without `rank`, which has left.
+    pub fn report_leaver(&self, rank: usize) {
+        let reason = "it left the job while others waited for it".into();
+        self.watch.report(Loss { rank, status: None, reason });
+    }
+
+    /// Says goodbye on every connection, so that no rank takes this one's exit for a fault of the
+    /// network. It waits for nothing.
+    pub fn hang_up(&self) {
+        self.tree.hang_up();
+    }
+
+    /// A last barrier, after which a rank may exit without being reported lost. Closes the engine.
+    pub fn leave(&self, timeout: Option<Duration>) -> Result<()> {
+        self.check()?;
+        self.watch.leave(Deadline::after(timeout)).map_err(|error| self.stopped(error))?;
+        self.engine.close()
+    }
+
+    /// Why a collective failed. Only two neighbours see that one of them is leaving, so they say so.
+    fn stopped(&self, error: Error) -> Error {
+        if let Some(&rank) = self.tree.leaver.get() {
+            self.report_leaver(rank);
+        }
+        self.explain(error)
+    }
+
+    fn member(&self, rank: usize) -> Result<&Member> {
+        let size = self.size();
+        (self.members.get(rank))
+            .ok_or_else(|| invalid(format!("there is no rank {rank} in a job of {size}")))
+    }
+}
+
+impl Drop for Job {
+    /// Without `leave`, the others see this rank as lost.
+    fn drop(&mut self) {
+        self.watch.stop();
+        self.tree.close();
+    }
+}
+
+/// Alike in processes that reach each other on loopback.
+fn host_identity() -> String {
+    use std::os::unix::fs::MetadataExt;
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .or_else(|_| std::fs::read_to_string("/etc/hostname"))
+        .unwrap_or_default();
+    let network = std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
+    format!("{}/{network}", boot.trim())
+}
+
+fn label(purpose: &str, rank: usize) -> Vec<u8> {
+    format!("job {purpose} {rank}").into_bytes()
+}
+
+fn labelled_rank(peer: &Peer, purpose: &str) -> Option<usize> {
+    let label = std::str::from_utf8(peer.label()).ok()?;
+    label.strip_prefix("job ")?.strip_prefix(purpose)?.trim_start().parse().ok()
+}
+
+fn accepted(engine: &Engine, purpose: &str, rank: usize) -> Option<Peer> {
+    let mut peers = engine.peers().into_iter();
+    peers.find(|peer| peer.is_inbound() && labelled_rank(peer, purpose) == Some(rank))
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+fn bad_variable(error: ferrywire_host::Error) -> Error {
+    invalid(error.to_string())
+}
+
+fn about(rank: usize, error: &Error) -> Error {
+    Error::new(error.kind(), format!("rank {rank}: {error}"))
+}
+
+#[derive(Clone, Copy)]
+struct Deadline {
+    start: Instant,
+    limit: Option<Duration>,
+}
+
+impl Deadline {
+    fn after(limit: Option<Duration>) -> Self {
+        Self { start: Instant::now(), limit }
+    }
+
+    fn left(self) -> Option<Duration> {
+        self.limit.map(|limit| limit.saturating_sub(self.start.elapsed()))
+    }
+
+    fn missed(self, awaited: &str) -> Error {
+        let limit = self.limit.unwrap_or_default().as_secs_f64();
+        Error::new(ErrorKind::Timeout, format!("waited {limit} s for {awaited}"))
+    }
+
+    fn check(self, awaited: impl FnOnce() -> String) -> Result<()> {
+        if self.left() == Some(Duration::ZERO) { Err(self.missed(&awaited())) } else { Ok(()) }
+    }
+
+    /// One pause in a polling loop; pauses grow with the time already spent.
+    fn nap(self, awaited: impl FnOnce() -> String) -> Result<()> {
+        self.check(awaited)?;
+        let pause = self.start.elapsed() / 32;
+        std::thread::sleep(pause.clamp(Duration::from_micros(500), Duration::from_millis(100)));
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! One rank (a "processing element"): its start and its parts.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use ferrywire::{Error, Result};
+use ferrywire_job::{Job, JobOptions};
+use serde::{Deserialize, Serialize};
+
+use super::config::with_rocshmem_devices;
+use super::presence::Waiters;
+use super::route::Route;
+use super::segments::{HEAP, Segments};
+use super::teams::Slots;
+use super::{Alltoallv, Config, Group, Heap, Members, invalid, threads};
+
+/// The engine aligns a region of at least this length to it.
+const HEAP_ALIGNMENT: usize = 2 << 20;
+/// Looks at memory before a wait turns to the engine, when all ranks run at once on one host.
+const SPINS: u32 = 128;
+
+pub struct Pe {
+    pub(super) heap_base: usize,
+    pub(super) heap_len: usize,
+    /// Each rank's heap in this address space; null until first use, and if it cannot be mapped.
+    pub(super) heaps: Box<[AtomicPtr<u8>]>,
+    pub(super) routes: Box<[Route]>,
+    pub(super) segments: Segments,
+    pub(super) slots: Slots,
+    pub(super) alltoallv: Alltoallv,
+    /// There are more ranks on this host than processors.
+    pub(super) crowded: bool,
+    pub(super) spins: u32,
+    pub(super) waiters: Mutex<Waiters>,
+    /// The threads that joining started: the engine's, and the launcher's library's.
+    pub(super) library_threads: BTreeSet<i32>,
+    /// The first rank whose leaving failed a wait here.
+    pub(super) missed: OnceLock<usize>,
+    world: Group,
+    neighbours: Group,
+    heap: Heap,
+    job: Job,
+}
+
+/// What each rank tells the others as it starts.
+#[derive(Serialize, Deserialize)]
+struct Card {
+    heap_bytes: usize,
+    heap_alignment: usize,
+    prefers_shm: bool,
+    processors: Vec<u16>,
+}
+
+impl Pe {
+    pub fn join(config: Config) -> Result<Self> {
+        let transports = config.settings.transport_names()?;
+        let earlier_threads = threads::all().unwrap_or_default();
+        let job = Job::join(JobOptions::new().settings(with_rocshmem_devices(config.settings)?))?;
+        let (rank, size) = (job.rank(), job.size());
+
+        // The teams' words come first, so that an overrun of the program's part is out of range.
+        let user_start = Slots::bytes(size).next_multiple_of(HEAP_ALIGNMENT);
+        let user_len = config.heap_bytes.min(1 << 55).next_multiple_of(4096);
+        let heap_len = user_start + user_len;
+        let mut segments =
+            Segments::register(job.engine(), heap_len, config.statics).map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format!("the symmetric memory (SHMEM_SYMMETRIC_SIZE): {error}"),
+                )
+            })?;
+        let alignment = user_len.next_power_of_two().max(HEAP_ALIGNMENT);
+        segments.align_heap(user_start, alignment);
+        let heap_base = segments.0[HEAP].base;
+        let user_base = heap_base + user_start;
+        let card = Card {
+            heap_bytes: config.heap_bytes,
+            heap_alignment: alignment.min(1 << user_base.trailing_zeros()),
+            prefers_shm: transports.is_none_or(|names| names.first() == Some(&"shm")),
+            processors: allowed_processors(),
+        };
+        let cards = exchange(&job, &card)?;
+        let alignment = cards.iter().map(|card| card.heap_alignment).fold(alignment, usize::min);
+
+        let on_host = || (0..size).filter(|&other| job.shares_host(other));
+        let processors: HashSet<_> = on_host().flat_map(|other| &cards[other].processors).collect();
+        let crowded = on_host().count() > processors.len();
+        let maps = |&other: &usize| other == rank || card.prefers_shm && cards[other].prefers_shm;
+        let neighbours = Members::listed(on_host().filter(maps).collect());
+
+        let slots = Slots::new(heap_base, size);
+        let heaps: Box<[AtomicPtr<u8>]> = (0..size).map(|_| AtomicPtr::default()).collect();
+        heaps[rank].store(heap_base as *mut u8, Ordering::Relaxed);
+        Ok(Self {
+            heap_base,
+            heap_len,
+            heaps,
+            routes: (0..size).map(|_| Route::default()).collect(),
+            segments,
+            alltoallv: config.alltoallv,
+            crowded,
+            spins: if !crowded && neighbours.size() == size { SPINS } else { 0 },
+            world: slots.group(0, Members::all(size), rank)?,
+            neighbours: slots.group(1, neighbours, rank)?,
+            slots,
+            waiters: Mutex::default(),
+            library_threads: &threads::all().unwrap_or_default() - &earlier_threads,
+            missed: OnceLock::new(),
+            heap: Heap::new(user_base, user_len, alignment),
+            job,
+        })
+    }
+
+    #[inline]
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.world.me()
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.heaps.len()
+    }
+
+    #[inline]
+    pub fn world(&self) -> &Group {
+        &self.world
+    }
+
+    /// The ranks whose heaps this one maps.
+    pub fn neighbours(&self) -> &Group {
+        &self.neighbours
+    }
+
+    pub fn heap(&self) -> &Heap {
+        &self.heap
+    }
+}
+
+impl Drop for Pe {
+    /// Otherwise the ranks that wait for this one would name it, and not the one that left first.
+    fn drop(&mut self) {
+        if let Some(&rank) = self.missed.get() {
+            self.job.report_leaver(rank);
+        }
+    }
+}
+
+fn exchange(job: &Job, card: &Card) -> Result<Vec<Card>> {
+    let bytes = postcard::to_stdvec(card).map_err(|error| invalid(error.to_string()))?;
+    let check = |(rank, bytes): (usize, &Vec<u8>)| match postcard::from_bytes::<Card>(bytes) {
+        Ok(other) if other.heap_bytes == card.heap_bytes => Ok(other),
+        Ok(other) => Err(invalid(format!(
+            "SHMEM_SYMMETRIC_SIZE is {} bytes here but {} on rank {rank}",
+            card.heap_bytes, other.heap_bytes
+        ))),
+        Err(_) => Err(invalid(format!("rank {rank} is not an OpenSHMEM program"))),
+    };
+    job.all_gather(&bytes, None)?.iter().enumerate().map(check).collect()
+}
+
+fn allowed_processors() -> Vec<u16> {
+    // SAFETY: all zeroes is an empty set, the call is given its true size, and every index
+    // tested is below CPU_SETSIZE.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        let known = libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0;
+        let all = 0..libc::CPU_SETSIZE as u16;
+        all.filter(|&cpu| !known || libc::CPU_ISSET(cpu.into(), &set)).collect()
+    }
+}

@@ -1,0 +1,379 @@
+//! The wires, and the NICs at their ends, which act without the engines.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use ferrywire_sys::sync::lock;
+use ferrywire_transport::verbs::uc::Header;
+use ferrywire_transport::{Error, ErrorKind, Memory, Port};
+
+use ferrywire_test_support::Random;
+
+/// When an RDMA NIC gives up on a packet.
+const RETRIES_EXCEEDED: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PathId {
+    /// A TCP rail. 0 is the handshake's.
+    Socket(usize),
+    /// From a port of the dialling host to one of the listening host.
+    Ports(usize, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Up,
+    /// Nothing passes and nobody is told. Reliable packets come through late, once it is up again.
+    Silent,
+    /// As `Silent`, for what this host sends.
+    Mute(usize),
+    /// Packets are lost, and both ends are told.
+    Down,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    pub condition: Condition,
+    pub bytes_per_second: f64,
+    pub delay: Duration,
+    pub jitter: Duration,
+    /// The percentage of datagrams that is lost, and that is repeated.
+    pub loss: u64,
+    /// Only addresses of this class get through.
+    pub only_class: Option<&'static str>,
+}
+
+impl Default for Path {
+    fn default() -> Self {
+        let (delay, jitter) = (Duration::from_micros(5), Duration::ZERO);
+        Self {
+            condition: Condition::Up,
+            bytes_per_second: 12.5e9,
+            delay,
+            jitter,
+            loss: 0,
+            only_class: None,
+        }
+    }
+}
+
+/// The sizes of every link.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub chunk: u64,
+    pub window: u64,
+    /// The most blocks posted and not complete.
+    pub queue_depth: usize,
+    /// The most stream bytes sent and not read.
+    pub stream_buffer: usize,
+    pub lanes: u8,
+    /// Whether an RDMA NIC reports a packet that it cannot deliver.
+    pub retries_run_out: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            chunk: 512 << 10,
+            window: 2 << 20,
+            queue_depth: 512,
+            stream_buffer: 128 << 10,
+            lanes: 1,
+            retries_run_out: true,
+        }
+    }
+}
+
+/// An offset or an address, and a length.
+pub type Run = (usize, usize);
+
+pub enum Packet {
+    Bytes(Vec<u8>),
+    HangUp,
+    Write { key: u64, runs: Vec<Run>, bytes: Vec<u8> },
+    Read { key: u64, runs: Vec<Run>, into: Vec<Run> },
+    Done { into: Vec<Run>, bytes: Vec<u8> },
+    Refused,
+}
+
+#[derive(Default)]
+pub struct End {
+    pub is_dropped: bool,
+    pub error: Option<Error>,
+    pub arrived: VecDeque<u8>,
+    pub has_hung_up: bool,
+    /// Stream bytes from this end that the other has not read.
+    pub unread: usize,
+    pub completed: usize,
+    /// On their way from this end, with their times of arrival.
+    wire: VecDeque<(Duration, Packet)>,
+    /// On their way to this end, in no order.
+    pub datagrams: Vec<(Duration, Header, Vec<u8>)>,
+    pub alarm: Option<Duration>,
+}
+
+pub struct Cable {
+    pub path: PathId,
+    pub class: String,
+    pub ends: [End; 2],
+    /// Until when its retransmission timer keeps it silent.
+    pub backed_off_until: Duration,
+}
+
+pub struct Network {
+    pub now: Duration,
+    pub random: Random,
+    pub limits: Limits,
+    pub paths: BTreeMap<PathId, Path>,
+    pub ports: [Vec<Port>; 2],
+    pub cables: BTreeMap<u64, Cable>,
+    pub memories: BTreeMap<u64, Memory>,
+    /// How often each path has been dialled.
+    pub dials: BTreeMap<PathId, u64>,
+    free_at: BTreeMap<(PathId, usize), Duration>,
+    last_id: u64,
+}
+
+#[derive(Clone)]
+pub struct Shared(Arc<Mutex<Network>>);
+
+impl Shared {
+    pub fn new(
+        seed: u64,
+        limits: Limits,
+        paths: BTreeMap<PathId, Path>,
+        ports: [Vec<Port>; 2],
+    ) -> Self {
+        let (now, cables, memories, dials, free_at, last_id) = Default::default();
+        let random = Random(seed);
+        Self(Arc::new(Mutex::new(Network {
+            now,
+            random,
+            limits,
+            paths,
+            ports,
+            cables,
+            memories,
+            dials,
+            free_at,
+            last_id,
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Network> {
+        lock(&self.0)
+    }
+}
+
+impl Network {
+    pub fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn lay(&mut self, path: PathId, class: &str) -> u64 {
+        let id = self.next_id();
+        *self.dials.entry(path).or_default() += 1;
+        let (class, backed_off_until) = (class.to_owned(), Duration::ZERO);
+        self.cables.insert(id, Cable { path, class, ends: Default::default(), backed_off_until });
+        id
+    }
+
+    pub fn end(&mut self, cable: u64, side: usize) -> &mut End {
+        &mut self.cables.get_mut(&cable).expect("a cable lives as long as either end").ends[side]
+    }
+
+    fn passes(&self, cable: &Cable, from: usize) -> bool {
+        self.paths.get(&cable.path).is_some_and(|path| {
+            path.only_class.is_none_or(|class| class == cable.class)
+                && (path.condition == Condition::Up || path.condition == Condition::Mute(1 - from))
+        })
+    }
+
+    /// When `len` bytes sent now would arrive. They share the path's bandwidth with its other links.
+    fn arrival(&mut self, cable: u64, from: usize, len: usize) -> Duration {
+        let id = self.cables[&cable].path;
+        let path = self.paths.get(&id).copied().unwrap_or_default();
+        let free_at = self.free_at.entry((id, from)).or_default();
+        *free_at =
+            self.now.max(*free_at) + Duration::from_secs_f64(len as f64 / path.bytes_per_second);
+        *free_at + path.delay + self.random.up_to(path.jitter)
+    }
+
+    pub fn transmit(&mut self, cable: u64, from: usize, packet: Packet) {
+        let len = match &packet {
+            Packet::Bytes(bytes) | Packet::Write { bytes, .. } | Packet::Done { bytes, .. } => {
+                bytes.len()
+            }
+            _ => 0,
+        };
+        let at = self.arrival(cable, from, len);
+        self.end(cable, from).wire.push_back((at, packet));
+    }
+
+    pub fn transmit_datagram(&mut self, cable: u64, from: usize, header: Header, bytes: &[u8]) {
+        let loss = self.paths.get(&self.cables[&cable].path).map_or(0, |path| path.loss);
+        let copies =
+            1 + u64::from(self.random.percent(loss)) - u64::from(self.random.percent(loss));
+        for _ in 0..if self.passes(&self.cables[&cable], from) { copies } else { 0 } {
+            let at = self.arrival(cable, from, bytes.len());
+            self.end(cable, 1 - from).datagrams.push((at, header, bytes.to_vec()));
+        }
+    }
+
+    pub fn set(&mut self, id: PathId, condition: Condition) {
+        self.paths.entry(id).or_default().condition = condition;
+        let broken = self
+            .cables
+            .values_mut()
+            .filter(|cable| cable.path == id && condition == Condition::Down);
+        for end in broken.flat_map(|cable| &mut cable.ends) {
+            end.wire.clear();
+            end.error.get_or_insert(match id {
+                PathId::Socket(_) => Error::new(ErrorKind::HungUp, "connection reset"),
+                PathId::Ports(..) => Error::failed("the port is down"),
+            });
+        }
+    }
+
+    /// Keeps every socket that exists now silent for this long, as TCP's back-off does after a cut.
+    pub fn back_off(&mut self, time: Duration) {
+        let is_socket = |cable: &&mut Cable| matches!(cable.path, PathId::Socket(_));
+        for cable in self.cables.values_mut().filter(is_socket) {
+            cable.backed_off_until = self.now + time;
+        }
+    }
+
+    pub fn unplug(&mut self, id: u64, side: usize) {
+        self.end(id, side).is_dropped = true;
+        if let PathId::Socket(_) = self.cables[&id].path {
+            self.transmit(id, side, Packet::HangUp);
+        }
+        if self.end(id, 1 - side).is_dropped {
+            self.cables.remove(&id);
+        }
+    }
+
+    /// When the oldest packet from one end arrives (true), or is given up (false).
+    fn due(&self, cable: &Cable, from: usize) -> Option<(Duration, bool)> {
+        let &(at, _) = cable.ends[from].wire.front()?;
+        let is_rdma = matches!(cable.path, PathId::Ports(..));
+        if self.passes(cable, from) && !(is_rdma && cable.ends[1 - from].is_dropped) {
+            return Some((at.max(cable.backed_off_until), true));
+        }
+        let is_reported =
+            is_rdma && self.limits.retries_run_out && cable.ends[from].error.is_none();
+        is_reported.then_some((at + RETRIES_EXCEEDED, false))
+    }
+
+    pub fn next_event(&self) -> Option<Duration> {
+        let of_end = |cable: &Cable, side: usize| {
+            let end = &cable.ends[side];
+            let own = end
+                .datagrams
+                .iter()
+                .map(|datagram| datagram.0)
+                .chain(end.alarm)
+                .filter(|&at| at > self.now)
+                .min();
+            own.into_iter().chain(self.due(cable, side).map(|(at, _)| at)).min()
+        };
+        self.cables.values().flat_map(|cable| [of_end(cable, 0), of_end(cable, 1)]).flatten().min()
+    }
+
+    pub fn deliver(&mut self) {
+        let is_due = |&(id, from): &(u64, usize)| {
+            self.due(&self.cables[&id], from).is_some_and(|(at, _)| at <= self.now)
+        };
+        let wires: Vec<_> =
+            self.cables.keys().flat_map(|&id| [(id, 0), (id, 1)]).filter(is_due).collect();
+        for (id, from) in wires {
+            while let Some((_, arrives)) =
+                self.due(&self.cables[&id], from).filter(|&(at, _)| at <= self.now)
+            {
+                if !arrives {
+                    self.end(id, from).error = Some(Error::failed("retries exceeded"));
+                } else if let Some((_, packet)) = self.end(id, from).wire.pop_front() {
+                    self.arrive(id, 1 - from, packet);
+                }
+            }
+        }
+    }
+
+    fn arrive(&mut self, id: u64, side: usize, packet: Packet) {
+        let end = self.end(id, side);
+        if end.is_dropped || end.error.is_some() {
+            return;
+        }
+        let answer = match packet {
+            Packet::Bytes(bytes) => return end.arrived.extend(bytes),
+            Packet::HangUp => return end.has_hung_up = true,
+            Packet::Refused => {
+                return end.error =
+                    Some(Error::new(ErrorKind::Refused { post: 0 }, "remote access error"));
+            }
+            Packet::Done { into, bytes } => {
+                // SAFETY: the contract of `Link::post`, as this end is alive and has not reported it.
+                unsafe { scatter(&bytes, &into) };
+                return end.completed += 1;
+            }
+            Packet::Write { key, runs, bytes } => self.translate(key, runs, true).map(|runs| {
+                // SAFETY: registered memory is valid, and the runs are within it.
+                unsafe { scatter(&bytes, &runs) };
+                Packet::Done { into: Vec::new(), bytes: Vec::new() }
+            }),
+            Packet::Read { key, runs, into } => {
+                // SAFETY: as above.
+                let read = |runs: Vec<Run>| unsafe { gather(&runs) };
+                self.translate(key, runs, false)
+                    .map(|runs| Packet::Done { into, bytes: read(runs) })
+            }
+        };
+        if answer.is_none() {
+            self.end(id, side).error = Some(Error::failed("refused the peer's access"));
+        }
+        self.transmit(id, side, answer.unwrap_or(Packet::Refused));
+    }
+
+    /// Turns offsets into addresses, as a NIC that checks keys does.
+    fn translate(&self, key: u64, runs: Vec<Run>, writes: bool) -> Option<Vec<Run>> {
+        let one = |(offset, len): Run| {
+            let memory = self.memories.get(&key).filter(|memory| memory.writable || !writes)?;
+            ((offset + len) as u64 <= memory.len).then_some((memory.address + offset, len))
+        };
+        runs.into_iter().map(one).collect()
+    }
+}
+
+/// # Safety
+/// The runs are readable addresses.
+pub unsafe fn gather(runs: &[Run]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(runs.iter().map(|run| run.1).sum());
+    for &(address, len) in runs.iter().filter(|run| run.1 > 0) {
+        // SAFETY: the caller's contract; the simulation has one thread.
+        bytes.extend_from_slice(unsafe {
+            std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len)
+        });
+    }
+    bytes
+}
+
+/// Spreads `bytes` over as many of the runs as they fill.
+///
+/// # Safety
+/// The runs are writable addresses.
+pub unsafe fn scatter(mut bytes: &[u8], runs: &[Run]) {
+    for &(address, len) in runs {
+        let (part, rest) = bytes.split_at(len.min(bytes.len()));
+        // SAFETY: the caller's contract.
+        unsafe {
+            std::ptr::copy(
+                part.as_ptr(),
+                std::ptr::with_exposed_provenance_mut(address),
+                part.len(),
+            )
+        };
+        bytes = rest;
+    }
+}

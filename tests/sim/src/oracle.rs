@@ -1,0 +1,422 @@
+//! Starts operations in a world, and checks the guarantees as each one ends.
+//!
+//! Every operation has memory of its own. When it ends, that memory is refilled, as a caller who
+//! reuses it would; a byte that lands late shows at the end.
+
+use std::collections::BTreeSet;
+
+use ferrywire::{
+    Access, Atomic, AtomicOp, Block, ErrorKind, Region, RemoteRegion, Result, Then, Transfer,
+};
+
+use super::world::World;
+use ferrywire_test_support::Random;
+use ferrywire_verify::{FILL, Pattern};
+
+pub const OPERATIONS: usize = 24;
+const SLOT: u64 = 24 << 10;
+const REGION: u64 = OPERATIONS as u64 * SLOT;
+const REUSED: u8 = 0x5a;
+/// The counter's offset in `words`. Each operation's signal word is at 8 times its number.
+const COUNTER: u64 = OPERATIONS as u64 * 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Write,
+    Read,
+    Put,
+    Send,
+    Receive,
+    Notify,
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum After {
+    Nothing,
+    Notify,
+    Signal,
+}
+
+struct Operation {
+    number: usize,
+    host: usize,
+    kind: Kind,
+    after: After,
+    blocks: Vec<Block>,
+    transfer: Transfer,
+    was_cancelled: bool,
+    has_ended: bool,
+    was_announced: bool,
+}
+
+struct Host {
+    source: Region,
+    target: Region,
+    words: Region,
+    /// The other host's, in that order.
+    remote: [RemoteRegion; 3],
+    /// What `target` held when this host closed it, or the peer.
+    sealed: Option<Vec<u8>>,
+    reused: Vec<usize>,
+    last_notification: Option<usize>,
+    counted: BTreeSet<u64>,
+}
+
+pub struct Oracle {
+    hosts: [Host; 2],
+    operations: Vec<Operation>,
+    /// Whether anything has happened that may end the connection, or a region.
+    pub may_lose_peer: bool,
+    region_was_closed: bool,
+}
+
+fn read(region: &Region, offset: u64, len: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    region.read_at(offset, &mut bytes).expect("in range");
+    bytes
+}
+
+fn source_bytes() -> &'static [u8] {
+    static BYTES: std::sync::LazyLock<Vec<u8>> =
+        std::sync::LazyLock::new(|| Pattern::new(1).bytes(0, SLOT));
+    &BYTES
+}
+
+impl Oracle {
+    pub fn new(world: &mut World) -> Result<Self> {
+        let regions = |host: usize| {
+            let engine = &world.engines[host];
+            let source = engine.register("source", source_bytes().to_vec(), Access::ReadOnly)?;
+            let target =
+                engine.register("target", vec![FILL; REGION as usize], Access::ReadWrite)?;
+            Ok([
+                source,
+                target,
+                engine.register("words", vec![0; COUNTER as usize + 8], Access::ReadWrite)?,
+            ])
+        };
+        let (first, second) = (regions(0)?, regions(1)?);
+        let mut host = |host: usize, [source, target, words]: [Region; 3]| {
+            let remote = [
+                world.region(host, "source")?,
+                world.region(host, "target")?,
+                world.region(host, "words")?,
+            ];
+            let (sealed, reused, last_notification, counted) = Default::default();
+            Ok(Host { source, target, words, remote, sealed, reused, last_notification, counted })
+        };
+        Ok(Self {
+            hosts: [host(0, first)?, host(1, second)?],
+            operations: Vec::new(),
+            may_lose_peer: false,
+            region_was_closed: false,
+        })
+    }
+
+    /// Starts operation `number` on a host that is awake.
+    pub fn start(&mut self, world: &World, random: &mut Random, number: usize, host: usize) {
+        let kind = random.pick(&[
+            Kind::Write,
+            Kind::Write,
+            Kind::Write,
+            Kind::Read,
+            Kind::Read,
+            Kind::Put,
+            Kind::Send,
+            Kind::Notify,
+            Kind::Add,
+        ]);
+        let after = random.pick(&[After::Nothing, After::Notify, After::Signal]);
+        let (size, slot) = (random.pick(&[0, 8, 700, 9000, SLOT, SLOT]), number as u64 * SLOT);
+        let count =
+            if matches!(kind, Kind::Write | Kind::Read) { random.pick(&[1, 1, 3, 20]) } else { 1 };
+        // From the source's offset (`local`) to the target's (`remote`), whichever end each is at.
+        let block = |index| {
+            Block::new(
+                (count - 1 - index) * (SLOT / count),
+                slot + index * (SLOT / count),
+                size / count,
+            )
+        };
+        let blocks: Vec<_> = (0..count).map(block).collect();
+        let reversed: Vec<_> =
+            blocks.iter().map(|block| Block::new(block.remote, block.local, block.len)).collect();
+
+        let (peer, Host { source, target, remote: [far_source, far_target, far_words], .. }) =
+            (&world.peers[host], &self.hosts[host]);
+        let (note, add) = ([number as u8], Atomic::u64(AtomicOp::Add(1)));
+        let then = match after {
+            After::Nothing => Then::nothing(),
+            After::Notify => Then::notify(&note),
+            After::Signal => Then::signal(far_words, number as u64 * 8, add),
+        };
+        let (transfer, after) = match kind {
+            Kind::Write => (peer.write_then(source, far_target, &blocks, then), after),
+            Kind::Read => (peer.read_then(target, far_source, &reversed, then), after),
+            Kind::Put => {
+                (peer.put_then(&source_bytes()[..size as usize], far_target, slot, then), after)
+            }
+            Kind::Send | Kind::Receive => {
+                (peer.send(number as u64, source, 0, size), After::Nothing)
+            }
+            Kind::Notify => (peer.notify(&note), After::Notify),
+            Kind::Add => (peer.atomic(far_words, COUNTER, add), After::Nothing),
+        };
+        let blocks = if matches!(kind, Kind::Notify | Kind::Add) { Vec::new() } else { blocks };
+        if kind == Kind::Send {
+            let receive = world.peers[1 - host].receive(
+                number as u64,
+                &self.hosts[1 - host].target,
+                slot,
+                SLOT,
+            );
+            if receive.is_err() {
+                transfer.iter().for_each(Transfer::cancel);
+            }
+            self.track(number, 1 - host, Kind::Receive, After::Nothing, blocks, receive);
+            return self.track(number, host, kind, after, Vec::new(), transfer);
+        }
+        self.track(number, host, kind, after, blocks, transfer);
+    }
+
+    fn track(
+        &mut self,
+        number: usize,
+        host: usize,
+        kind: Kind,
+        after: After,
+        blocks: Vec<Block>,
+        transfer: Result<Transfer>,
+    ) {
+        match transfer {
+            Ok(transfer) => {
+                let (was_cancelled, has_ended, was_announced) = Default::default();
+                self.operations.push(Operation {
+                    number,
+                    host,
+                    kind,
+                    after,
+                    blocks,
+                    transfer,
+                    was_cancelled,
+                    has_ended,
+                    was_announced,
+                });
+            }
+            Err(error) => assert!(
+                self.may_lose_peer || self.region_was_closed,
+                "{kind:?} {number} was refused: {error}"
+            ),
+        }
+    }
+
+    pub fn cancel(&mut self, random: &mut Random) {
+        if self.operations.is_empty() {
+            return;
+        }
+        let newest = self.operations.len() as u64;
+        let number =
+            self.operations[random.within(newest.saturating_sub(3)..newest) as usize].number;
+        for operation in self.operations.iter_mut().filter(|operation| operation.number == number) {
+            operation.was_cancelled = true;
+            operation.transfer.cancel();
+        }
+    }
+
+    /// Closes a host's peer, or else its target region.
+    pub fn close(&mut self, world: &World, host: usize, peer: bool) {
+        let own = &mut self.hosts[host];
+        if peer { world.peers[host].close() } else { own.target.close() }
+            .expect("close needs no answer");
+        own.sealed.get_or_insert_with(|| read(&own.target, 0, REGION));
+        (self.may_lose_peer, self.region_was_closed) =
+            (self.may_lose_peer || peer, self.region_was_closed || !peer);
+        // A send whose receive has gone waits for another.
+        let is_stranded =
+            |operation: &&Operation| operation.kind == Kind::Send && operation.host != host;
+        self.operations
+            .iter()
+            .filter(is_stranded)
+            .for_each(|operation| operation.transfer.cancel());
+    }
+
+    /// Runs the world for a time, checking as it goes.
+    pub fn watch(&mut self, world: &mut World, time: std::time::Duration) {
+        world.run_until(time, |world| {
+            self.observe(world);
+            false
+        });
+    }
+
+    /// Checks what has happened since the last look. True once every operation has ended.
+    pub fn observe(&mut self, world: &World) -> bool {
+        for host in (0..2).filter(|&host| !world.frozen[host]) {
+            while let Ok(Some(note)) = world.engines[host].try_notification() {
+                self.notified(host, note.data()[0].into());
+            }
+        }
+        for index in 0..self.operations.len() {
+            let operation = &self.operations[index];
+            if operation.after == After::Signal
+                && !operation.was_announced
+                && self.signal(operation) > 0
+            {
+                self.announced(index);
+            }
+            // An outcome is judged only after its notification could have been seen.
+            let operation = &self.operations[index];
+            let is_awake = operation.after != After::Notify || !world.frozen[1 - operation.host];
+            if let Some(outcome) =
+                operation.transfer.outcome().filter(|_| !operation.has_ended && is_awake)
+            {
+                self.ended(world, index, outcome);
+            }
+        }
+        self.operations.iter().all(|operation| operation.has_ended)
+    }
+
+    fn signal(&self, operation: &Operation) -> u64 {
+        self.hosts[1 - operation.host].words.load(operation.number as u64 * 8).expect("aligned")
+    }
+
+    fn notified(&mut self, host: usize, number: usize) {
+        let index = self
+            .operations
+            .iter()
+            .position(|operation| operation.number == number)
+            .expect("a known notification");
+        if self.operations[index].kind == Kind::Notify {
+            let earlier = self.hosts[host].last_notification.replace(number);
+            assert!(earlier < Some(number), "notification {number} came after {earlier:?}");
+        }
+        self.announced(index);
+    }
+
+    fn announced(&mut self, index: usize) {
+        let operation = &mut self.operations[index];
+        assert!(
+            !std::mem::replace(&mut operation.was_announced, true),
+            "notification {} came twice",
+            operation.number
+        );
+        if !self.hosts[destination(operation)].reused.contains(&operation.number) {
+            self.check_bytes(&self.operations[index], "was announced");
+        }
+    }
+
+    fn check_bytes(&self, operation: &Operation, when: &str) {
+        for block in &operation.blocks {
+            let found = read(&self.hosts[destination(operation)].target, block.remote, block.len);
+            let expected = &source_bytes()[block.local as usize..][..block.len as usize];
+            assert!(
+                found == expected,
+                "{:?} {} {when} before its bytes had landed",
+                operation.kind,
+                operation.number
+            );
+        }
+    }
+
+    fn ended(&mut self, world: &World, index: usize, outcome: Result<u64>) {
+        if self.operations[index].after == After::Notify {
+            let host = 1 - self.operations[index].host;
+            while let Ok(Some(note)) = world.engines[host].try_notification() {
+                self.notified(host, note.data()[0].into());
+            }
+        }
+        self.operations[index].has_ended = true;
+        let operation @ &Operation { number, host, kind, after, .. } = &self.operations[index];
+        let is_remote_quiet = match &outcome {
+            Ok(value) => {
+                self.check_bytes(operation, "succeeded");
+                assert!(
+                    after == After::Nothing || operation.was_announced,
+                    "{kind:?} {number} succeeded unannounced"
+                );
+                assert!(
+                    kind != Kind::Add || self.hosts[1 - host].counted.insert(*value),
+                    "two atomics saw {value}"
+                );
+                true
+            }
+            Err(error) => {
+                let is_explained = match error.kind() {
+                    ErrorKind::Cancelled => {
+                        operation.was_cancelled
+                            || (kind == Kind::Send
+                                && (self.region_was_closed || self.may_lose_peer))
+                    }
+                    ErrorKind::Closed => self.region_was_closed || self.may_lose_peer,
+                    _ => error.kind() == ErrorKind::PeerLost && self.may_lose_peer,
+                };
+                assert!(
+                    is_explained,
+                    "{kind:?} {number} failed for no reason: {error}\n{:?}",
+                    world.peers[host].stats().rails
+                );
+                let is_cancelled = error.kind() == ErrorKind::Cancelled;
+                assert!(
+                    !(is_cancelled && operation.was_announced),
+                    "{kind:?} {number} was cancelled yet announced"
+                );
+                is_cancelled
+            }
+        };
+        let operation = &self.operations[index];
+        let (is_local, has_blocks) = (destination(operation) == host, !operation.blocks.is_empty());
+        let owner = &mut self.hosts[destination(operation)];
+        if has_blocks && (is_local || is_remote_quiet) && owner.sealed.is_none() {
+            owner
+                .target
+                .write_at(number as u64 * SLOT, &[REUSED; SLOT as usize])
+                .expect("in range");
+            owner.reused.push(number);
+        }
+    }
+
+    /// Call once the network has delivered all that it held.
+    pub fn finish(&self) {
+        for (index, host) in self.hosts.iter().enumerate() {
+            for &number in &host.reused {
+                let slot = read(&host.target, number as u64 * SLOT, SLOT);
+                assert!(
+                    slot == [REUSED; SLOT as usize],
+                    "bytes of operation {number} landed after it had ended"
+                );
+            }
+            let is_intact =
+                host.sealed.as_ref().is_none_or(|sealed| *sealed == read(&host.target, 0, REGION));
+            assert!(is_intact, "bytes landed on host {index} after its close");
+            let adds = || {
+                self.operations
+                    .iter()
+                    .filter(|operation| operation.kind == Kind::Add && operation.host != index)
+            };
+            let is_unknown = |outcome: Result<u64>| {
+                outcome.is_err_and(|error| error.kind() != ErrorKind::Cancelled)
+            };
+            let unknown =
+                adds().filter(|add| add.transfer.outcome().is_some_and(is_unknown)).count() as u64;
+            let (counter, certain) =
+                (host.words.load(COUNTER).expect("aligned"), host.counted.len() as u64);
+            assert!(
+                (certain..=certain + unknown).contains(&counter),
+                "{certain} atomics succeeded, and {counter} were applied"
+            );
+        }
+        for operation in self.operations.iter().filter(|operation| operation.after == After::Signal)
+        {
+            assert!(self.signal(operation) <= 1, "signal {} was applied twice", operation.number);
+        }
+    }
+}
+
+/// The host whose target an operation lands in.
+fn destination(operation: &Operation) -> usize {
+    if matches!(operation.kind, Kind::Read | Kind::Receive) {
+        operation.host
+    } else {
+        1 - operation.host
+    }
+}

@@ -46,7 +46,10 @@ pub(crate) unsafe fn copy_blocks(
 ) -> Result<(), Interruption> {
     let _here = local.gate.enter().ok_or_else(|| Interruption::Failed(local.closed_error()))?;
     let _there = window.gate().enter().ok_or(Interruption::Unmapped)?;
-    let (here, there) = (local.memory.address, window.address().expose_provenance());
+    let imported = window.is_on_device().then(|| window.open_device());
+    let imported = imported.transpose().or(Err(Interruption::Unmapped))?;
+    let here = local.memory.address;
+    let there = imported.as_ref().map_or(window.address().expose_provenance(), |it| it.0);
     let moves = blocks.map(|block| {
         let (here, there) = (here + block.local as usize, there + block.remote as usize);
         let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
@@ -64,8 +67,7 @@ pub(crate) unsafe fn copy_blocks(
             Interruption::Failed(Error::system("cannot copy the local region", cause))
         })?;
     } else if window.is_on_device() || local.memory.device.is_some() {
-        let device =
-            if window.is_on_device() { window.device() } else { local.memory.device.clone() };
+        let device = imported.map(|it| it.1).or_else(|| local.memory.device.clone());
         let device = device.ok_or(Interruption::Unmapped)?;
         let moves: Vec<_> = moves.filter(|piece| piece.len > 0).collect();
         // SAFETY: as above.

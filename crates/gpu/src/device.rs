@@ -185,7 +185,8 @@ struct Pinned {
     len: usize,
 }
 
-impl Staging for Pinned {
+// SAFETY: pinned memory is never freed, and has one holder at a time.
+unsafe impl Staging for Pinned {
     fn address(&self) -> *mut u8 {
         self.address as *mut u8
     }

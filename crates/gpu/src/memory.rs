@@ -14,11 +14,15 @@ pub enum DeviceRoute<'a> {
 }
 
 /// Host memory through which a region reaches a stream. It is pinned if the region is on a GPU.
-pub trait Staging: Send {
+///
+/// # Safety
+/// `address` is valid for as many bytes as were asked for, until the value is dropped.
+pub unsafe trait Staging: Send {
     fn address(&self) -> *mut u8;
 }
 
-impl Staging for Pages {
+// SAFETY: the pages are mapped until they are dropped.
+unsafe impl Staging for Pages {
     fn address(&self) -> *mut u8 {
         self.span().address
     }

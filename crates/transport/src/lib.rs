@@ -23,7 +23,8 @@ pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};
 pub use memory::Memory;
 pub use options::Options;
-pub use provider::{Address, Offer, Port, Registration, Route, Transport};
+pub use provider::{Address, Offer, Port, Registration, Route, Setup, Transport};
+pub use shm::{Grant, Segment, Window};
 
 /// Every transport's name.
 pub const NAMES: [&str; 7] = ["shm", "tcp", "rc", "uc", "mlx5", "libfabric", "ucx"];
@@ -31,10 +32,11 @@ pub const NAMES: [&str; 7] = ["shm", "tcp", "rc", "uc", "mlx5", "libfabric", "uc
 /// What a connection tries, in order, when no transport is named.
 pub const AUTOMATIC: [&str; 4] = ["shm", "rc", "libfabric", "tcp"];
 
-/// Opens a provider. `tcp` has none: its links are the engine's own authenticated sockets.
+/// Opens a provider.
 pub fn open(name: &str, options: &Options) -> Result<Arc<dyn Transport>> {
     match name {
         "shm" => shm::open(options),
+        "tcp" => Ok(Arc::new(tcp::Tcp)),
         "rc" | "uc" | "mlx5" => verbs::open(name, options),
         "libfabric" => libfabric::open(options),
         "ucx" => ucx::open(options),

@@ -4,8 +4,7 @@ use std::any::Any;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use crate::shm::{Grant, Window};
-use crate::{Error, Memory, Registration, Result, Slices, Span};
+use crate::{Error, Grant, Memory, Registration, Result, Slices, Span, Window};
 
 /// What a link does natively. Fixed for the link's life, and alike at both ends.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +82,11 @@ pub enum Standing {
 /// it touches this process's memory, and `drop` needs no answer from the peer.
 ///
 /// Each turn of the engine calls `poll`, then `receive`, then `send` and `post` if it has work.
-pub trait Link: Send {
+///
+/// # Safety
+/// The engine does pointer arithmetic on the counts that `send`, `receive` and `poll` return, and
+/// frees memory once a link is dropped. Both must be as described here.
+pub unsafe trait Link: Send {
     fn capabilities(&self) -> Capabilities;
 
     /// Both ends, for errors: devices and GIDs, or socket addresses.

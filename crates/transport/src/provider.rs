@@ -2,9 +2,10 @@
 
 use std::any::Any;
 
+use ferrywire_sys::Fd;
 use serde::{Deserialize, Serialize};
 
-use crate::{Link, Memory, Result};
+use crate::{Error, Link, Memory, Result};
 
 /// One way to address a port: a GID or an IP address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +41,15 @@ pub struct Route {
     pub lane: u8,
 }
 
+/// How a provider's links are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    /// Between two ports, by an offer and an answer.
+    Offered,
+    /// From sockets that the engine dials and authenticates: see [`Transport::adopt`].
+    Dialled,
+}
+
 /// A provider, opened once for an engine. No call waits for the peer.
 ///
 /// To make a link, one engine calls `offer`, the other `answer`, and the first [`Offer::complete`].
@@ -48,12 +58,22 @@ pub trait Transport: Send + Sync {
     /// The same ports in the same order on every call, each in its present state.
     fn ports(&self) -> Vec<Port>;
 
+    fn setup(&self) -> Setup {
+        Setup::Offered
+    }
+
+    /// Whether its ports belong to devices that a list of devices may leave out.
+    fn has_devices(&self) -> bool {
+        true
+    }
+
     /// How many links to make between a pair of ports.
     fn lanes(&self) -> u8 {
         1
     }
 
-    /// Whether making a link may take more than a moment. The engine then does it on another thread.
+    /// Whether reading its ports or making a link may take more than a moment. The engine then does
+    /// those on another thread.
     fn may_block(&self) -> bool {
         true
     }
@@ -73,6 +93,11 @@ pub trait Transport: Send + Sync {
 
     /// `route` and `offer` come from the peer: neither is trusted.
     fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)>;
+
+    /// Makes a link of a connected socket.
+    fn adopt(&self, _socket: Fd) -> Result<Box<dyn Link>> {
+        Err(Error::failed("this transport takes no sockets"))
+    }
 }
 
 /// Half a link, waiting for the peer's answer.

@@ -1,4 +1,4 @@
-//! A link over one TCP socket, which moves blocks straight from and into their regions.
+//! The TCP provider. A link is one socket, and moves blocks straight from and into their regions.
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,7 +8,10 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use crate::{Capabilities, Error, ErrorKind, Link, Result, Sleep, Span, Standing};
+use crate::{
+    Capabilities, Error, ErrorKind, Link, Offer, Port, Result, Route, Setup, Sleep, Span, Standing,
+    Transport,
+};
 use ferrywire_sys::Fd;
 use ferrywire_sys::copy::prefetch;
 
@@ -31,6 +34,38 @@ const KERNEL_PATIENCE_MS: u32 = 30 * 60 * 1000;
 const ESTABLISHED: u8 = 1;
 
 const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
+
+pub struct Tcp;
+
+impl Transport for Tcp {
+    fn ports(&self) -> Vec<Port> {
+        Vec::new()
+    }
+
+    fn setup(&self) -> Setup {
+        Setup::Dialled
+    }
+
+    fn may_block(&self) -> bool {
+        false
+    }
+
+    fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+        Err(no_ports())
+    }
+
+    fn answer(&self, _route: &Route, _offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+        Err(no_ports())
+    }
+
+    fn adopt(&self, socket: Fd) -> Result<Box<dyn Link>> {
+        Ok(Box::new(TcpLink::new(socket)?))
+    }
+}
+
+fn no_ports() -> Error {
+    Error::failed("tcp has no ports; its links are dialled")
+}
 
 pub struct TcpLink {
     socket: Fd,
@@ -137,7 +172,8 @@ fn count(outcome: Outcome) -> Result<usize> {
     }
 }
 
-impl Link for TcpLink {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl Link for TcpLink {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             stream: true,

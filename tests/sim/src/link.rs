@@ -100,7 +100,8 @@ impl ReliableLink {
     }
 }
 
-impl Link for ReliableLink {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl Link for ReliableLink {
     fn capabilities(&self) -> Capabilities {
         self.can
     }

@@ -42,7 +42,8 @@ impl LossyLink {
     }
 }
 
-impl Link for LossyLink {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl Link for LossyLink {
     fn capabilities(&self) -> Capabilities {
         self.plug.capabilities(true, false)
     }

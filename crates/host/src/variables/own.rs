@@ -24,6 +24,8 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("timeout"),
         Variable::new("FERRYWIRE_NOTIFICATIONS", Flag, "On by default. When off, the engine takes none and posts no RDMA receives. Its atomics and messages then use the handshake socket.")
             .feeds("notifications"),
+        Variable::new("FERRYWIRE_WORKERS", Number(Own, 1, 256), "The most threads that serve peers. All but the first start only when needed. The default is half the cores, up to 8.")
+            .feeds("workers"),
         Variable::new("FERRYWIRE_DEVICES", Text, "A leading `^` excludes the whole list. A name that matches nothing is an error that lists the devices. The default is the fastest active ports.")
             .taking("exact names, such as mlx5_0,mlx5_1:1")
             .feeds("devices"),

@@ -84,7 +84,8 @@ impl<E: Endpoint> TaggedLink<E> {
     }
 }
 
-impl<E: Endpoint> Link for TaggedLink<E> {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl<E: Endpoint> Link for TaggedLink<E> {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             stream: true,

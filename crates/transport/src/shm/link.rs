@@ -79,7 +79,8 @@ impl ShmLink {
     }
 }
 
-impl Link for ShmLink {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl Link for ShmLink {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             stream: true,

@@ -39,6 +39,10 @@ impl Transport for Shm {
         vec![Port { name: "shm".into(), speed: 0, addresses: vec![address] }]
     }
 
+    fn has_devices(&self) -> bool {
+        false
+    }
+
     fn may_block(&self) -> bool {
         false
     }

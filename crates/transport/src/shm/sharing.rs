@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::socket::{self, Farewell, Label};
-use super::window::{Backing, SharedGate};
+use super::window::{Backing, Import, SharedGate};
 use super::{Grant, Window};
 use crate::{Error, Memory, Result};
 use ferrywire_sys::Fd;
@@ -104,8 +104,7 @@ impl Sharing {
         };
         let (address, backing) = match (source, files.get(1)) {
             (Source::Device(handle), None) => {
-                let (address, device) = ferrywire_gpu::import(&handle, len)?;
-                (address, Backing::Device(Some(device).into()))
+                (0, Backing::Device(Import::Unopened { handle }.into()))
             }
             (Source::File, Some(file)) => adopt(file, len, 0)?,
             (Source::PartOfFile { offset, file_len }, Some(file)) => adopt(file, file_len, offset)?,

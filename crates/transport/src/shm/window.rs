@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use ferrywire_sys::Gate;
 
 use super::socket::{self, Farewell};
-use crate::{DeviceMemory, Move, Result};
+use crate::{DeviceMemory, Error, Move, Result};
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::sync::lock;
 use ferrywire_sys::{Fd, copy};
@@ -42,8 +42,14 @@ impl SharedGate {
 
 pub(super) enum Backing {
     Host(Mapping),
-    /// Emptied when the window is released.
-    Device(Mutex<Option<Arc<dyn DeviceMemory>>>),
+    Device(Mutex<Import>),
+}
+
+/// A peer's GPU memory. Opening it may wait for the GPU, so its first user does that.
+pub(super) enum Import {
+    Unopened { handle: Vec<u8> },
+    Open { address: usize, memory: Arc<dyn DeviceMemory> },
+    Released,
 }
 
 /// A peer's region in this process's address space. Touch it only from inside its gate.
@@ -57,6 +63,7 @@ pub struct Window {
 }
 
 impl Window {
+    /// Null for GPU memory: see [`Self::open_device`].
     #[inline]
     pub fn address(&self) -> *mut u8 {
         self.address as *mut u8
@@ -82,11 +89,20 @@ impl Window {
         matches!(self.backing, Backing::Device(_))
     }
 
-    /// That GPU's memory, until the window is released.
-    pub fn device(&self) -> Option<Arc<dyn DeviceMemory>> {
-        match &self.backing {
-            Backing::Host(_) => None,
-            Backing::Device(device) => lock(device).clone(),
+    /// The GPU memory and its address. Call it from inside the gate. A failure closes the window.
+    pub fn open_device(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let Backing::Device(import) = &self.backing else {
+            return Err(Error::failed("it is not GPU memory"));
+        };
+        let mut import = lock(import);
+        if let Import::Unopened { handle } = &*import {
+            let opened = ferrywire_gpu::import(handle, self.len);
+            let (address, memory) = opened.inspect_err(|_| self.gate().close())?;
+            *import = Import::Open { address, memory };
+        }
+        match &*import {
+            Import::Open { address, memory } => Ok((*address, memory.clone())),
+            _ => Err(Error::failed("it has been released")),
         }
     }
 
@@ -108,7 +124,7 @@ impl Window {
             _ if self.is_kept.load(Ordering::Relaxed) => {}
             // The addresses stay valid, as the peer can write the gate and so open it again.
             Backing::Host(mapping) => mapping.detach(),
-            Backing::Device(device) => drop(lock(device).take()),
+            Backing::Device(import) => *lock(import) = Import::Released,
         }
         true
     }

@@ -98,7 +98,8 @@ impl<Q: Queues> ReliableLink<Q> {
 
 /// A failure is reported by `poll` alone, after the posts that completed before it. Until then the
 /// link takes no more work.
-impl<Q: Queues> Link for ReliableLink<Q> {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl<Q: Queues> Link for ReliableLink<Q> {
     fn capabilities(&self) -> Capabilities {
         self.capabilities
     }

@@ -183,7 +183,8 @@ impl UnreliableLink {
     }
 }
 
-impl Link for UnreliableLink {
+// SAFETY: it reports only what it has moved, and touches nothing once it is dropped.
+unsafe impl Link for UnreliableLink {
     fn capabilities(&self) -> Capabilities {
         let window = u64::from(WINDOW) * self.buffers.slot_len() as u64;
         let (chunk, window) = ((window / 4).max(4096), (window * 2).max(16384));

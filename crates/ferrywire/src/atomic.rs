@@ -1,7 +1,7 @@
 //! Atomic operations on 32- and 64-bit words.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 /// What an [`Atomic`] does to its word. Each yields the word's old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Atomic {
         Self { op, width: 4 }
     }
 
-    #[doc(hidden)]
+    /// The word's size in bytes: 4 or 8.
     pub const fn width(self) -> u8 {
         self.width
     }
@@ -56,15 +56,21 @@ impl Atomic {
         self.op != AtomicOp::Load
     }
 
+    /// Applies it to a word of this process, and gives the old value.
+    ///
     /// # Safety
     /// `word` is aligned host memory of this width, and writable if the operation writes.
     #[inline]
-    #[doc(hidden)]
     pub unsafe fn apply(self, word: *mut u8) -> u64 {
         macro_rules! apply {
             ($word:expr, $int:ty) => {
                 match self.op {
-                    AtomicOp::Load => $word.load(SeqCst),
+                    // Only a relaxed load is defined on a read-only mapping.
+                    AtomicOp::Load => {
+                        let value = $word.load(Relaxed);
+                        fence(Acquire);
+                        value
+                    }
                     AtomicOp::Swap(value) => $word.swap(value as $int, SeqCst),
                     AtomicOp::Add(value) => $word.fetch_add(value as $int, SeqCst),
                     AtomicOp::And(value) => $word.fetch_and(value as $int, SeqCst),

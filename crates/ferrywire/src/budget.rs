@@ -98,6 +98,11 @@ impl Account {
         }
     }
 
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
     /// Gives back what it has drawn ahead.
     pub fn trim(&mut self) {
         self.keep(self.used);

@@ -23,79 +23,59 @@
 //! # Ok::<(), ferrywire::Error>(())
 //! ```
 //!
-//! Items that these pages do not show serve ferrywire's own faces, and may change in any release.
+//! | To | Use |
+//! | --- | --- |
+//! | Register GPU memory, a mapping or borrowed bytes | [`Engine::register_raw`], [`Engine::register_owned`], [`Engine::with_borrowed`] |
+//! | Move blocks of several regions at once | [`Plan`] |
+//! | Wait without blocking | `.await` a [`Transfer`], [`Engine::start_connect`] or [`Peer::start_lookup`] |
+//! | Wait for any of many, or in an event loop | [`CompletionQueue`] |
+//! | Learn of peers that come and go | [`Engine::events`], [`Peer::closed`] |
+//! | Slow down when queues are full | [`Peer::ready`] |
+//!
+//! Every handle may be used from any thread. A thread that waits drives progress itself, and the
+//! engine's own threads do so otherwise. In a forked child the handles give
+//! [`Closed`](ErrorKind::Closed).
+//!
+//! Items that these pages do not show may change in any release.
 
 #![warn(missing_docs)]
 
-mod addresses;
-mod allocations;
-mod atomic;
-mod batch;
-mod budget;
-mod connecting;
-mod connection;
-mod directory;
-mod drain;
-mod driver;
-mod engine;
-mod errands;
-mod error;
-mod handshake;
-mod inbox;
-mod introduction;
-mod listen;
-mod loans;
-mod lookup;
-mod mapped;
+// Each module uses only those below it, which `tests/layers.rs` checks.
+mod api;
+
+mod runtime;
+
+mod rail;
+mod session;
+
+mod copier;
+
+mod completion;
 mod memory;
-mod names;
-mod node;
-mod peer;
-mod providers;
-mod reactor;
-mod region;
-mod remote;
+
+mod wire;
+
+mod atomic;
+mod budget;
+mod error;
+mod limits;
+mod poll;
+mod pool;
+mod random;
 mod settings;
-#[doc(hidden)]
-pub mod simulation;
 mod stats;
 mod text;
-mod transfer;
-mod wait;
 
+pub use api::*;
 pub use atomic::{Atomic, AtomicOp};
-pub use connecting::{ConnectOptions, Connecting};
-pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Cause, Error, ErrorKind, Result};
 pub use ferrywire_transport::Block;
-#[doc(hidden)]
-pub use ferrywire_transport::Direction;
-pub use inbox::Notification;
-pub use lookup::{Listing, Lookup};
-#[doc(hidden)]
-pub use names::secret_name;
-pub use peer::{Part, Peer, Then};
-#[doc(hidden)]
-pub use region::inspect_host_memory;
-pub use region::{Access, RawMemory, Region};
-pub use remote::RemoteRegion;
-pub use settings::Settings;
-#[doc(hidden)]
-pub use settings::{log_level, random_token};
+pub use limits::{MAX_NAME, MAX_NOTIFICATION};
+pub use memory::secret_name;
+pub use random::random_token;
+pub use settings::{Settings, log_level};
 pub use stats::{Counters, PeerStats, RailStats};
-#[doc(hidden)]
 pub use text::{parse_size, split_address};
-pub use transfer::Transfer;
-
-/// The most bytes in a notification.
-pub const MAX_NOTIFICATION: usize = 1 << 20;
-
-/// The most bytes in a region's name.
-pub const MAX_NAME: usize = 255;
-
-fn random<const N: usize>() -> Result<[u8; N]> {
-    ferrywire_sys::random().map_err(|cause| Error::new(ErrorKind::System, cause.to_string()))
-}
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use ferrywire_host::variables::{ENGINE, Environment, Fallback, Sources, Value};
@@ -9,8 +10,8 @@ use ferrywire_host::{DeviceList, text, unquote};
 use ferrywire_transport::{self as transport, Options};
 use tracing::level_filters::LevelFilter;
 
+use crate::error::{Error, Result};
 use crate::text::resolve;
-use crate::{Error, Result};
 
 /// Longer limits are cut to this, so that adding one to the time cannot overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 86_400);
@@ -41,7 +42,21 @@ pub(crate) struct Config {
     pub token: Option<String>,
     pub insecure: bool,
     pub timeout: Duration,
+    pub workers: usize,
     pub options: Options,
+}
+
+impl Config {
+    /// Any address but loopback needs a token, or the caller's word that none is wanted.
+    pub fn check_exposure(&self, address: SocketAddr) -> Result<()> {
+        if !address.ip().to_canonical().is_loopback() && self.token.is_none() && !self.insecure {
+            return Err(Error::invalid(format!(
+                "listening on {address} lets other hosts read and write this engine's regions: give a token \
+                 (FERRYWIRE_TOKEN), or set insecure (FERRYWIRE_INSECURE=1) to admit anyone"
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl Settings {
@@ -98,7 +113,6 @@ impl Settings {
     }
 
     /// As [`set`](Self::set), for a value that errors should blame on `source`, such as a flag.
-    #[doc(hidden)]
     pub fn set_from(mut self, name: &str, value: impl ToString, source: &str) -> Self {
         let entry = Entry { text: value.to_string(), source: Some(source.to_owned()) };
         self.given.insert(name.to_owned(), entry);
@@ -106,14 +120,12 @@ impl Settings {
     }
 
     /// As [`set`](Self::set), but the setting's own variable wins.
-    #[doc(hidden)]
     pub fn fallback(mut self, name: &str, value: impl ToString) -> Self {
         self.fallbacks.insert(name.to_owned(), Entry { text: value.to_string(), source: None });
         self
     }
 
     /// A fallback that errors blame on `source`: the variable or argument that the user set.
-    #[doc(hidden)]
     pub fn fallback_from(mut self, name: &str, value: impl ToString, source: &str) -> Self {
         let entry = Entry { text: value.to_string(), source: Some(source.to_owned()) };
         self.fallbacks.insert(name.to_owned(), entry);
@@ -127,13 +139,11 @@ impl Settings {
     }
 
     /// The setting's text in force, unchecked, without space and quotes. Blank counts as not set.
-    #[doc(hidden)]
     pub fn value(&self, name: &str) -> Option<String> {
         self.entry(name).map(|entry| unquote(&entry.text).to_owned())
     }
 
     /// The variable or flag that the value in force came from. An argument has none.
-    #[doc(hidden)]
     pub fn source(&self, name: &str) -> Option<String> {
         self.entry(name)?.source
     }
@@ -189,12 +199,11 @@ impl Settings {
     }
 
     /// Checks every setting, and opens nothing.
-    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         let config = self.check()?;
         let mut addresses =
             config.listen.iter().filter_map(|(host, port)| resolve(host, *port).ok()).flatten();
-        addresses.try_for_each(|address| crate::listen::check_exposure(address, &config))
+        addresses.try_for_each(|address| config.check_exposure(address))
     }
 
     pub(crate) fn check(&self) -> Result<Config> {
@@ -224,12 +233,12 @@ impl Settings {
             token: self.value("token"),
             insecure: self.read("insecure", Value::flag)?.unwrap_or(false),
             timeout: timeout.unwrap_or(Duration::from_secs(10)).min(FOR_EVER),
+            workers: self.number("workers")?.unwrap_or_else(default_workers),
             options: self.options()?,
         })
     }
 
     /// The transports that are named, or `None` for the automatic choice.
-    #[doc(hidden)]
     pub fn transport_names(&self) -> Result<Option<Vec<&'static str>>> {
         let named = self.read("transports", |value| {
             let items = value.list()?;
@@ -276,21 +285,21 @@ impl fmt::Debug for Settings {
     }
 }
 
+/// The program's own threads need cores too.
+fn default_workers() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+}
+
 /// A token read from a file often ends in a newline at one end only.
 pub(crate) fn clean_token(token: &str) -> String {
     unquote(token).to_owned()
 }
 
-/// The level that `FERRYWIRE_LOG` asks for. The library installs no subscriber; a face does.
+/// The level that `FERRYWIRE_LOG` asks for. The library installs no subscriber; a front end does.
 pub fn log_level() -> Result<Option<LevelFilter>> {
     let level = Environment::of_process().choice("FERRYWIRE_LOG");
     let level = level.map_err(|cause| Error::invalid(cause.to_string()))?;
     Ok(level.and_then(|name| name.replace("warning", "warn").parse().ok()))
-}
-
-/// A fresh token of 32 hexadecimal digits.
-pub fn random_token() -> Result<String> {
-    Ok(format!("{:032x}", u128::from_le_bytes(crate::random()?)))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use ferrywire_host::text;
 pub(crate) use ferrywire_host::text::join_address;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Reads a count of bytes such as `8`, `4K`, `1MiB` or `1.5G`. Every unit is a power of 1024.
 pub fn parse_size(typed: &str) -> Result<u64> {

@@ -156,7 +156,7 @@ impl Dial {
     /// Takes the next step, if the last has ended.
     pub fn poll(&mut self) -> Result<Option<Greeted>> {
         self.stage = match std::mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::Connecting(connecting) => match connecting.poll().transpose()? {
+            Stage::Connecting(connecting) => match connecting.try_wait().transpose()? {
                 None => Stage::Connecting(connecting),
                 Some(peer) => {
                     let connection = Connection(peer);
@@ -164,7 +164,7 @@ impl Dial {
                     Stage::Checking(connection, lookup)
                 }
             },
-            Stage::Checking(connection, lookup) => match lookup.poll() {
+            Stage::Checking(connection, lookup) => match lookup.try_wait() {
                 None => Stage::Checking(connection, lookup),
                 Some(Ok(_)) => self.greet(connection)?,
                 Some(Err(error)) => return Err(no_listener(&connection, error)),

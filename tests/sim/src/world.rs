@@ -83,6 +83,9 @@ impl World {
                 .timeout(timeouts[side])
                 .notifications(true);
             simulation::engine(&settings, &format!("host{side}"), clock.clone(), |name| {
+                if name == "tcp" {
+                    return transport::open(name, &Default::default());
+                }
                 let distances = if side == 0 { layout.distances.clone() } else { Vec::new() };
                 let nics = Nics {
                     network: network.clone(),
@@ -109,7 +112,7 @@ impl World {
         world.run_until(layout.timeout * 2, |world| {
             world.peers[0].is_closed() || !world.peers[0].transport().is_empty()
         });
-        connecting.poll().expect("connecting neither succeeded nor failed")?;
+        connecting.try_wait().expect("connecting neither succeeded nor failed")?;
         Ok(world)
     }
 
@@ -180,8 +183,8 @@ impl World {
     /// The other host's region, as `host` sees it.
     pub fn region(&mut self, host: usize, name: &str) -> Result<RemoteRegion> {
         let lookup = self.peers[host].start_lookup(name)?;
-        self.run_until(Duration::from_secs(600), |_| lookup.poll().is_some());
-        lookup.poll().expect("a lookup hangs")
+        self.run_until(Duration::from_secs(600), |_| lookup.try_wait().is_some());
+        lookup.try_wait().expect("a lookup hangs")
     }
 
     /// Does all that is due now.
@@ -191,7 +194,11 @@ impl World {
             self.peers.iter().zip(self.frozen).filter(|(_, frozen)| !frozen).map(|(peer, _)| peer)
         };
         let mut turns = 0;
-        while awake().fold(false, |moved, peer| simulation::turn(peer) | moved) {
+        let run_tasks = || {
+            let engines = self.engines.iter().zip(self.frozen).filter(|(_, frozen)| !frozen);
+            engines.fold(false, |ran, (engine, _)| simulation::run_task(engine) | ran)
+        };
+        while awake().fold(run_tasks(), |moved, peer| simulation::turn(peer) | moved) {
             turns += 1;
             assert!(turns < 1_000_000, "the engines are busy for ever");
         }

@@ -77,7 +77,7 @@ impl SendComm {
         let started = match way {
             Ok(Way::Wait) => return Ok(None),
             Ok(Way::Written(transfer)) => Ok((transfer, false)),
-            Ok(Way::Send(tag)) if self.is_buffered => peer.send_unhurried(tag, region, offset, len),
+            Ok(Way::Send(tag)) if self.is_buffered => peer.send_buffered(tag, region, offset, len),
             Ok(Way::Send(tag)) => peer.send(tag, region, offset, len).map(|it| (it, false)),
             Err(error) => Err(error),
         };
@@ -234,7 +234,7 @@ impl RemoteRegions {
             Known::Found(region) => Ok(Some(region.clone())),
             Known::Asked(lookup) => {
                 peer.progress();
-                let found = lookup.poll().transpose()?;
+                let found = lookup.try_wait().transpose()?;
                 Ok(found.inspect(|region| *known = Known::Found(region.clone())))
             }
         }

@@ -96,7 +96,7 @@ fn dialling_a_silent_port_ends_at_the_timeout_and_holds_up_no_other() {
     let address = silent.local_addr().unwrap().to_string();
     let stuck = near.engine.start_connect(&address, ConnectOptions::new()).unwrap();
     finish(near.engine.connect(far.engine.address()).unwrap().notify(b"meanwhile"));
-    assert!(stuck.poll().is_none());
+    assert!(stuck.try_wait().is_none());
 
     let brief = ConnectOptions::new().timeout(std::time::Duration::from_millis(200));
     let error = near.engine.connect_with(&address, brief).err().unwrap();

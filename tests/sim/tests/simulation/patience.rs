@@ -65,7 +65,7 @@ fn a_cut_shorter_than_the_timeout_loses_nothing_though_tcp_backs_off() {
                 bench.world.run_for(shorter * 2 + shorter * round / 31);
                 let lost = bench.world.peers.iter().any(|peer| peer.is_closed());
                 assert!(!lost, "layout {number}, {timeouts:?}, busy {is_busy}, round {round}");
-                lookup.inspect(|lookup| drop(lookup.poll().unwrap().unwrap()));
+                lookup.inspect(|lookup| drop(lookup.try_wait().unwrap().unwrap()));
                 transfer.inspect(|transfer| assert_eq!(bench.world.wait(transfer).unwrap(), MIB));
                 bench.write(&WHOLE);
             }

@@ -1,0 +1,32 @@
+//! What programs and front ends use.
+
+mod connecting;
+mod drain;
+mod engine;
+mod events;
+mod lookup;
+mod messages;
+mod notification;
+mod peer;
+mod queue;
+mod region;
+mod register;
+mod remote;
+#[doc(hidden)]
+pub mod simulation;
+mod transfer;
+
+pub use connecting::{ConnectOptions, Connecting};
+pub use engine::Engine;
+pub use events::{Event, Events};
+pub use ferrywire_transport::Direction;
+pub use lookup::{Listing, Lookup};
+pub use notification::Notification;
+pub use peer::{Part, Peer, Then};
+pub use queue::CompletionQueue;
+pub use region::{Access, Region};
+#[doc(hidden)]
+pub use register::inspect_host_memory;
+pub use register::{RawMemory, Registered};
+pub use remote::RemoteRegion;
+pub use transfer::Transfer;

@@ -1,0 +1,25 @@
+//! The limits that users can meet.
+
+/// The most bytes in a notification.
+pub const MAX_NOTIFICATION: usize = 1 << 20;
+
+/// The most bytes in a region's name.
+pub const MAX_NAME: usize = 255;
+
+/// The most bytes in a connection's label.
+pub const MAX_LABEL: usize = 1024;
+
+/// The most memory that running operations take: their records, block lists and copied payloads.
+pub const QUEUED_LIMIT: usize = 1 << 30;
+
+/// The most memory that messages take while they wait for a receive.
+pub const UNMATCHED_LIMIT: usize = 256 << 20;
+
+/// The most memory that unread notifications take, from all peers, departed ones too.
+pub const UNREAD_LIMIT: usize = 256 << 20;
+
+/// The most memory that is kept, and pinned, for copies between streams and GPUs or files.
+pub const STAGING_LIMIT: usize = 64 << 20;
+
+/// The most peer events that wait for one reader.
+pub const EVENT_LIMIT: usize = 4096;

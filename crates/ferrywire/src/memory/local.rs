@@ -1,0 +1,278 @@
+//! A region's memory, as the engine reads and writes it.
+
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+use ferrywire_sys::Gate;
+use ferrywire_sys::checked_copy::{self, Suspect};
+use ferrywire_sys::copy::copy;
+use ferrywire_sys::sync::lock;
+use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
+
+use crate::atomic::Atomic;
+use crate::error::{Error, Result};
+use crate::wire::frame::Piece;
+
+/// Who keeps a region's memory alive.
+pub(crate) enum Owner {
+    /// The caller, until the region is closed.
+    Caller,
+    /// This value, or the memory's own segment.
+    Engine(#[expect(dead_code, reason = "kept for its Drop")] Box<dyn Send + Sync>),
+    /// The region of which it is a view.
+    Region(Arc<RegionCore>),
+}
+
+pub(crate) struct RegionCore {
+    /// Never used twice by one engine.
+    pub id: u64,
+    pub name: String,
+    /// Whether peers can look it up.
+    pub is_published: bool,
+    /// Closed with the region. Copies made outside a connection's lock pass through it.
+    gate: Gate,
+    /// One for each of the engine's providers. Declared first, to be dropped before the memory.
+    pub registrations: RwLock<Vec<Option<Box<dyn Registration>>>>,
+    /// For each provider that registered it, how far each port is.
+    pub distances: OnceLock<Vec<Option<Vec<u8>>>>,
+    pub memory: Memory,
+    pub owner: Owner,
+    /// The engine made it for one operation, so it counts as queued work.
+    pub is_copy: bool,
+    /// Its pages can vanish with their file, so only the kernel may touch them.
+    pub is_file_backed: bool,
+}
+
+/// GPU words are updated by copying out and in, which only a lock makes atomic.
+static DEVICE_ATOMICS: Mutex<()> = Mutex::new(());
+
+pub(crate) fn host_memory(address: *mut u8, len: u64) -> Memory {
+    Memory {
+        address: address.expose_provenance(),
+        len,
+        writable: false,
+        locally_writable: true,
+        segment: None,
+        device: None,
+    }
+}
+
+/// A copy whose size the caller chose, so a shortage is an error and not an abort.
+#[inline]
+pub(crate) fn try_copy(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    let len = bytes.len();
+    copy.try_reserve_exact(len)
+        .map_err(|_| Error::out_of_memory(format!("a copy of {len} bytes")))?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
+/// Whether `len` bytes at `offset` lie within `size` bytes.
+#[inline]
+pub(crate) fn fits(offset: u64, len: u64, size: u64) -> bool {
+    offset <= size && len <= size - offset
+}
+
+impl RegionCore {
+    pub fn new(id: u64, name: &str, memory: Memory, owner: Owner) -> Self {
+        let (registrations, distances) = Default::default();
+        Self {
+            id,
+            name: name.to_owned(),
+            is_published: false,
+            gate: Gate::new(),
+            registrations,
+            distances,
+            memory,
+            owner,
+            is_copy: false,
+            is_file_backed: false,
+        }
+    }
+
+    /// An unnamed region for part of this one, which it keeps alive.
+    pub fn view(self: &Arc<Self>, id: u64, offset: u64, len: u64) -> Arc<Self> {
+        let memory =
+            Memory { device: self.memory.device.clone(), ..host_memory(self.at(offset), len) };
+        let view = Self::new(id, "", memory, Owner::Region(self.clone()));
+        Arc::new(Self { is_file_backed: self.is_file_backed, ..view })
+    }
+
+    /// The region of which it is a view, or itself.
+    #[inline]
+    pub fn whole(&self) -> &Self {
+        if let Owner::Region(whole) = &self.owner { whole } else { self }
+    }
+
+    #[inline]
+    pub fn gate(&self) -> &Gate {
+        &self.whole().gate
+    }
+
+    /// An unnamed region holding a copy of `bytes`.
+    pub fn copy_of(id: u64, bytes: &[u8]) -> Result<Arc<Self>> {
+        let mut bytes = try_copy(bytes)?;
+        let memory = host_memory(bytes.as_mut_ptr(), bytes.len() as u64);
+        let copy = Self::new(id, "", memory, Owner::Engine(Box::new(bytes)));
+        Ok(Arc::new(Self { is_copy: true, ..copy }))
+    }
+
+    #[inline]
+    pub fn at(&self, offset: u64) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.memory.address + offset as usize)
+    }
+
+    #[inline]
+    pub fn span(&self, (offset, len): Piece) -> Span {
+        Span { address: self.at(offset), len: len as usize }
+    }
+
+    pub fn closed_error(&self) -> Error {
+        Error::closed(format!("the region {:?} is closed", self.whole().name))
+    }
+
+    /// Copies pieces of the region, end to end, to `to`.
+    ///
+    /// # Safety
+    /// The pieces are in range, the memory is alive, and `to` has room for them all.
+    #[inline]
+    pub unsafe fn gather(
+        &self,
+        pieces: impl Iterator<Item = Piece>,
+        to: *mut u8,
+    ) -> transport::Result<()> {
+        let moves = self.moves(pieces, to);
+        // SAFETY: the caller's contract.
+        unsafe { self.copy_all(moves, Suspect::Source) }
+    }
+
+    /// Copies from `from` into pieces of the region.
+    ///
+    /// # Safety
+    /// The pieces are in range, the memory is alive and writable, and `from` holds them all.
+    #[inline]
+    pub unsafe fn scatter(
+        &self,
+        pieces: impl Iterator<Item = Piece>,
+        from: *const u8,
+    ) -> transport::Result<()> {
+        let moves = self.moves(pieces, from.cast_mut());
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.copy_all(moves.map(|(here, there, len)| (there, here, len)), Suspect::Destination)
+        }
+    }
+
+    /// Appends pieces of the region, `total` bytes in all, to `buffer`.
+    ///
+    /// # Safety
+    /// The pieces are in range and add up to `total`, and the memory is alive.
+    #[inline]
+    pub unsafe fn append(
+        &self,
+        pieces: impl Iterator<Item = Piece>,
+        total: u64,
+        buffer: &mut Vec<u8>,
+    ) -> transport::Result<()> {
+        buffer.reserve(total as usize);
+        // SAFETY: the room is reserved, and `gather` fills all of it or fails.
+        unsafe {
+            self.gather(pieces, buffer.as_mut_ptr().add(buffer.len()))?;
+            buffer.set_len(buffer.len() + total as usize);
+        }
+        Ok(())
+    }
+
+    /// Pairs each piece's address with its place in a packed buffer.
+    #[inline]
+    fn moves(
+        &self,
+        pieces: impl Iterator<Item = Piece>,
+        packed: *mut u8,
+    ) -> impl Iterator<Item = (*mut u8, *mut u8, usize)> {
+        let (base, mut next) = (self.at(0), packed);
+        pieces.map(move |(offset, len)| {
+            let there = next;
+            next = next.wrapping_add(len as usize);
+            (base.wrapping_add(offset as usize), there, len as usize)
+        })
+    }
+
+    /// `side` is the side of the moves that lies in this region.
+    #[inline]
+    unsafe fn copy_all(
+        &self,
+        moves: impl Iterator<Item = (*mut u8, *mut u8, usize)>,
+        side: Suspect,
+    ) -> transport::Result<()> {
+        if !self.needs_staging() {
+            // SAFETY: the contract of `gather` or `scatter`.
+            moves.for_each(|(from, to, len)| unsafe { copy(from, to, len) });
+            return Ok(());
+        }
+        let moves = moves.filter(|&(_, _, len)| len > 0).map(|(from, to, len)| Move {
+            from: from.expose_provenance(),
+            to: to.expose_provenance(),
+            len,
+        });
+        // SAFETY: the contract of `gather` or `scatter`.
+        unsafe {
+            match &self.memory.device {
+                Some(device) => device.copy(&moves.collect::<Vec<_>>()),
+                None => checked_copy::copy(moves, side),
+            }
+        }
+    }
+
+    /// Whether links must not be given its addresses, as the CPU cannot safely touch them.
+    #[inline]
+    pub fn needs_staging(&self) -> bool {
+        self.memory.device.is_some() || self.is_file_backed
+    }
+
+    /// Whether an atomic's word is in range and aligned.
+    pub fn holds_word(&self, offset: u64, atomic: Atomic) -> bool {
+        let width = u64::from(atomic.width);
+        fits(offset, width, self.memory.len)
+            && self.at(offset).addr().is_multiple_of(width as usize)
+    }
+
+    /// # Safety
+    /// [`Self::holds_word`] holds, and the memory is alive, and writable if the atomic writes.
+    pub unsafe fn apply(&self, offset: u64, atomic: Atomic) -> transport::Result<u64> {
+        if self.is_file_backed {
+            checked_copy::probe_word(self.at(offset).expose_provenance(), atomic.writes())?;
+        }
+        if self.memory.device.is_none() {
+            // SAFETY: the caller's contract.
+            return Ok(unsafe { atomic.apply(self.at(offset)) });
+        }
+        let _alone = lock(&DEVICE_ATOMICS);
+        let mut word = 0u64;
+        let (word, piece) = ((&raw mut word).cast::<u8>(), [(offset, u64::from(atomic.width))]);
+        // SAFETY: the caller's contract, and `word` is aligned and wide enough.
+        unsafe {
+            self.gather(piece.into_iter(), word)?;
+            let old = atomic.apply(word);
+            if atomic.writes() {
+                self.scatter(piece.into_iter(), word)?;
+            }
+            Ok(old)
+        }
+    }
+}
+
+#[cold]
+pub(crate) fn out_of_range(offset: u64, len: u64, name: &str, size: u64) -> Error {
+    Error::invalid(format!(
+        "{len} bytes at offset {offset} are out of range for the region {name:?} of {size} bytes"
+    ))
+}
+
+#[cold]
+pub(crate) fn misaligned(offset: u64, atomic: Atomic, name: &str) -> Error {
+    let width = atomic.width;
+    Error::invalid(format!(
+        "offset {offset} of the region {name:?} is not aligned to {width} bytes"
+    ))
+}

@@ -1,0 +1,19 @@
+//! Regions as the engine holds them: this process's, its peers', and lists of blocks in them.
+
+mod allocations;
+mod batch;
+mod directory;
+mod failure;
+mod loans;
+mod local;
+mod names;
+mod remote;
+
+pub(crate) use allocations::Allocations;
+pub(crate) use batch::{Batch, measure};
+pub(crate) use directory::Directory;
+pub(crate) use failure::CopyFailure;
+pub(crate) use loans::{Loan, Loans, Scope};
+pub(crate) use local::{Owner, RegionCore, fits, host_memory, misaligned, out_of_range, try_copy};
+pub use names::secret_name;
+pub(crate) use remote::RemoteCore;

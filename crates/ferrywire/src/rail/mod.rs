@@ -1,0 +1,346 @@
+//! One link, with the frames on their way into it and out of it.
+//!
+//! A rail moves bytes and decides nothing. It has a lock of its own, so the system calls that
+//! carry bulk run while the connection's session, and its other rails, are free.
+
+mod intake;
+mod outbox;
+mod spans;
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrywire_sys::sync::read;
+use ferrywire_transport::{
+    self as transport, Direction, Link, Local, Post, RemoteKey, Sleep, Slices,
+};
+pub(crate) use intake::{Landing, Origin};
+
+use self::intake::Intake;
+use self::outbox::Outbox;
+use crate::memory::RegionCore;
+use crate::wire::control::{Description, RailId};
+use crate::wire::frame::{Header, Kind, MAX_PIECES, Table, Verdict};
+
+/// After this many requests in a row that the caller answered at once, acknowledgements wait to
+/// ride on its next frame.
+const PROMPT_STREAK: u8 = 8;
+/// How often a link that is not being read gets to do its own work.
+const SUSPENDED_POLL: Duration = Duration::from_millis(2);
+
+/// How much a turn looks at.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    /// Also polls the rails that carry no data, and makes the links' slow checks.
+    pub sweep: bool,
+    /// The caller may be about to send something itself.
+    pub foreground: bool,
+}
+
+/// What has moved since the last tick.
+#[derive(Default)]
+pub(crate) struct Traffic {
+    pub received: usize,
+    /// Whether any of it, in either direction, was bulk that the peer has surely seen or sent.
+    pub has_moved_bulk: bool,
+}
+
+/// The local side of a chunk.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Region(&'a Arc<RegionCore>),
+    Bytes(&'a [u8]),
+}
+
+pub(crate) struct Rail {
+    /// Imported keys by region. Declared first, to be dropped before the link.
+    keys: BTreeMap<u64, RemoteKey>,
+    /// Declared before the buffers that it may still be using.
+    pub link: Box<dyn Link>,
+    pub id: RailId,
+    pub outbox: Outbox,
+    pub intake: Intake,
+    /// Posts that have completed, and that the session has yet to hear of.
+    pub completed: usize,
+    /// A failure that the session has yet to hear of.
+    pub failure: Option<transport::Error>,
+    /// Once set, the link is not touched again.
+    pub has_failed: bool,
+    has_hung_up: bool,
+    /// Its stream is not read until a copy has ended.
+    pub is_suspended: bool,
+    /// Chunks wait for room in the outbox.
+    pub is_awaited: bool,
+    pub traffic: Traffic,
+    has_stream: bool,
+    is_socket: bool,
+    copy_below: u64,
+    prompt_streak: u8,
+    /// The last turn took requests, and nothing has been submitted since.
+    awaits_reply: bool,
+}
+
+impl Rail {
+    pub fn new(id: RailId, link: Box<dyn Link>, is_socket: bool) -> Self {
+        let can = link.capabilities();
+        Self {
+            keys: BTreeMap::new(),
+            link,
+            id,
+            outbox: Outbox::default(),
+            intake: Intake::default(),
+            completed: 0,
+            failure: None,
+            has_failed: false,
+            has_hung_up: false,
+            is_suspended: false,
+            is_awaited: false,
+            traffic: Traffic::default(),
+            has_stream: can.stream,
+            is_socket,
+            copy_below: can.copy_below,
+            prompt_streak: 0,
+            awaits_reply: false,
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: transport::Error) {
+        self.has_failed = true;
+        self.has_hung_up = cause.kind() == transport::ErrorKind::HungUp;
+        self.failure.get_or_insert(cause);
+    }
+
+    /// A link that has hung up may still hold what the peer sent before.
+    pub fn allow_last_reads(&mut self) {
+        self.has_failed &= !std::mem::take(&mut self.has_hung_up);
+    }
+
+    /// Calls the link, unless it has failed. An error ends it.
+    #[inline]
+    fn call<T>(&mut self, call: impl FnOnce(&mut Self) -> transport::Result<T>) -> Option<T> {
+        if self.has_failed {
+            return None;
+        }
+        call(self).map_err(|cause| self.fail(cause)).ok()
+    }
+
+    /// Lets the link do its own work, and counts the posts that have completed.
+    #[inline]
+    pub fn poll(&mut self, sweep: bool) {
+        self.completed += self.call(|rail| rail.link.poll()).unwrap_or(0);
+        if sweep {
+            self.call(|rail| rail.link.check());
+        }
+    }
+
+    /// Reads the stream once, and gives the count of bytes.
+    #[inline]
+    pub fn read(&mut self) -> usize {
+        if !self.has_stream || self.is_suspended || self.intake.has_news() {
+            return 0;
+        }
+        let count = self.call(|rail| rail.intake.fill(&mut *rail.link)).unwrap_or(0);
+        self.traffic.received += count;
+        if count > 0 && self.intake.is_in_bulk() {
+            self.traffic.has_moved_bulk = true;
+            self.intake.place_read_ahead();
+        }
+        count
+    }
+
+    /// Whether the session has something to hear.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.completed > 0 || self.failure.is_some() || self.has_frames()
+    }
+
+    #[inline]
+    pub fn has_frames(&self) -> bool {
+        self.intake.has_news() && !self.is_suspended && !self.has_failed
+    }
+
+    /// Gives the link all that it will take, and returns the count of bytes.
+    #[inline]
+    pub fn flush(&mut self) -> usize {
+        if self.outbox.bytes() == 0 {
+            return 0;
+        }
+        let sent = self.call(|rail| rail.outbox.flush(&mut *rail.link)).unwrap_or(0);
+        // A socket takes bytes whether or not they can be delivered.
+        self.traffic.has_moved_bulk |= !self.is_socket && self.was_bulk(sent);
+        sent
+    }
+
+    /// Whether what was just sent is more than a few small frames.
+    #[inline]
+    pub fn was_bulk(&self, sent: usize) -> bool {
+        sent > 1024 || (sent > 0 && self.outbox.bytes() > 0)
+    }
+
+    /// Call once a turn, before [`Self::flush`]. A caller that answers each request at once saves
+    /// a frame if the acknowledgement rides on its answer.
+    #[inline]
+    pub fn queue_acks(&mut self, turn: Turn) {
+        if self.awaits_reply {
+            self.prompt_streak = 0;
+        }
+        self.awaits_reply = turn.foreground && self.outbox.owes_urgent_acks();
+        let is_due = match self.awaits_reply {
+            true => self.prompt_streak < PROMPT_STREAK,
+            // Delayed acknowledgements go with a sweep, or when a worker takes over.
+            false => turn.sweep || !turn.foreground,
+        };
+        if is_due {
+            self.outbox.push_acks();
+        }
+    }
+
+    /// Call when a caller's frame is queued.
+    #[inline]
+    pub fn note_submission(&mut self) {
+        if std::mem::take(&mut self.awaits_reply) {
+            self.prompt_streak = self.prompt_streak.saturating_add(1);
+        }
+    }
+
+    /// Answers the oldest request that has no answer yet.
+    #[inline]
+    pub fn reply(&mut self, verdict: Verdict) {
+        match verdict {
+            Ok(0) => self.outbox.acknowledge(),
+            Ok(value) => self.outbox.push(Header::new(Kind::Value), &value.to_le_bytes()),
+            Err(why) => {
+                self.outbox.push(Header { code: why as u8, ..Header::new(Kind::Refuse) }, &[])
+            }
+        }
+    }
+
+    /// Answers a read with pieces of a region.
+    ///
+    /// # Safety
+    /// The table is in range, and the region needs no staging and has not been withdrawn.
+    pub unsafe fn reply_with_data(
+        &mut self,
+        region: &Arc<RegionCore>,
+        table: Table<'_>,
+    ) -> transport::Result<()> {
+        let draft = self.outbox.begin(Header::new(Kind::Data));
+        let size = (table.count(), table.total);
+        // SAFETY: the caller's contract.
+        unsafe { draft.finish_with(region, table.pieces(), size, self.copy_below) }
+    }
+
+    /// Asks the other end for a sign of life. False is back-pressure.
+    pub fn probe(&mut self) -> bool {
+        if self.has_stream {
+            self.outbox.push(Header::new(Kind::Ping), &[]);
+            return true;
+        }
+        self.call(|rail| rail.link.probe()).unwrap_or(false)
+    }
+
+    /// Starts as many of `slices` natively as the link has room for.
+    ///
+    /// # Safety
+    /// The slices are in range, and a region stays registered until the post completes or the
+    /// rail is dropped.
+    #[inline]
+    pub unsafe fn post(
+        &mut self,
+        direction: Direction,
+        (source, provider): (Source<'_>, usize),
+        remote: &Description,
+        slices: &mut Slices<'_>,
+    ) {
+        self.call(|Self { keys, link, .. }| {
+            let remote = match keys.entry(remote.id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(link.import_key(remote.key.as_deref().unwrap_or_default())?)
+                }
+            };
+            let registrations;
+            let local = match source {
+                Source::Bytes(bytes) => Local::Inline(bytes),
+                Source::Region(region) => {
+                    registrations = read(&region.registrations);
+                    let missing = || transport::Error::failed("the local region is not registered");
+                    let found = registrations.get(provider).and_then(Option::as_deref);
+                    Local::Registered(found.ok_or_else(missing)?)
+                }
+            };
+            // SAFETY: the caller's contract.
+            unsafe { link.post(Post { direction, local, remote }, slices) }
+        });
+    }
+
+    /// Queues a write or a read of some of `slices`, and gives the count of its pieces.
+    ///
+    /// # Safety
+    /// The slices are in range. A region that is written from needs no staging, and has not been
+    /// withdrawn.
+    #[inline]
+    pub unsafe fn request(
+        &mut self,
+        direction: Direction,
+        source: Source<'_>,
+        remote: u64,
+        slices: &mut Slices<'_>,
+    ) -> transport::Result<usize> {
+        let kind = if direction == Direction::Write { Kind::Write } else { Kind::Read };
+        let mut draft = self.outbox.begin(Header::new(kind));
+        let here = slices.clone().take(MAX_PIECES).map(|block| (block.local, block.len));
+        let there = slices.take(MAX_PIECES).map(|block| (block.remote, block.len));
+        let size = Table::encode(remote, there, draft.buffer());
+        match (direction, source) {
+            (Direction::Write, Source::Region(region)) => {
+                // SAFETY: the caller's contract.
+                unsafe { draft.finish_with(region, here, size, self.copy_below)? }
+            }
+            (Direction::Write, Source::Bytes(bytes)) => {
+                for (offset, len) in here {
+                    draft.buffer().extend_from_slice(&bytes[offset as usize..][..len as usize]);
+                }
+                draft.finish();
+            }
+            (Direction::Read, _) => draft.finish(),
+        }
+        Ok(size.0)
+    }
+
+    pub fn forget_key(&mut self, region: u64) {
+        self.keys.remove(&region);
+    }
+
+    /// Stops reading and writing a region. False if the link still holds some of it, which only
+    /// dropping the rail takes back.
+    pub fn withdraw(&mut self, region: u64) -> bool {
+        if self.link.borrows() {
+            // A send may have finished without the link having said so yet.
+            self.flush();
+        }
+        let is_using = self.outbox.is_sending_from(region) || self.intake.is_landing_in(region);
+        if is_using && self.link.borrows() {
+            return false;
+        }
+        self.outbox.withdraw(region);
+        self.intake.withdraw(region);
+        true
+    }
+
+    /// Asks the link for a wake-up. The sleep's limit is zero if there is work already.
+    pub fn prepare_sleep(&mut self, sleep: &mut Sleep) {
+        if self.is_suspended {
+            // Its descriptors would report the unread bytes at once.
+            sleep.at_most(SUSPENDED_POLL);
+        } else {
+            self.call(|rail| rail.link.prepare_sleep(rail.outbox.bytes() > 0, sleep));
+        }
+        if self.outbox.owes_acks() || self.has_news() {
+            sleep.at_most(Duration::ZERO);
+        }
+    }
+}

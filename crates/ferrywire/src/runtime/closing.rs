@@ -1,0 +1,109 @@
+//! Closing a region, a peer or the engine. Each returns once nothing more can land.
+//!
+//! Every step may be repeated, so a second caller waits for that too.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrywire_sys::sync::{lock, write};
+
+use super::connection::{Connection, Node};
+use super::wakers::wake_all;
+use crate::error::{Error, Result};
+use crate::memory::{RegionCore, Scope};
+use crate::poll::poll_until;
+use crate::session::Session;
+
+/// How long peers get to finish with a region's key before it is revoked under them.
+const RELEASE_GRACE: Duration = Duration::from_millis(250);
+
+pub(crate) fn close_region(node: &Node, region: &Arc<RegionCore>) -> Result<()> {
+    withdraw(node, region);
+    node.loans.recall(Scope::Region(region.id))
+}
+
+fn withdraw(node: &Node, region: &Arc<RegionCore>) {
+    region.gate().close();
+    lock(&node.regions).remove(region);
+
+    let mut busy = node.peers().to_vec();
+    for peer in &busy {
+        let unobserved = peer.with(|session| session.withdraw_region(region));
+        warn_of_dropped("a region", unobserved.unwrap_or(0), peer);
+    }
+    let may_use = |peer: &Arc<Connection>| peer.inspect(|session| session.nic_may_use(region.id));
+    poll_until(if node.clock.is_real() { RELEASE_GRACE } else { Duration::ZERO }, || {
+        busy.retain(may_use);
+        busy.is_empty()
+    });
+    for peer in busy {
+        peer.with(|session| session.take_region_back(region.id));
+    }
+    // Only this process's own threads pass this gate, each for one bounded copy.
+    poll_until(Duration::MAX, || region.gate().is_empty());
+    write(&region.registrations).clear();
+}
+
+pub(crate) fn close_peer(peer: &Arc<Connection>, waits: bool) -> Result<()> {
+    let why = Error::closed(format!("the connection to peer {} is closed", peer.identity.address));
+    peer.with(Session::handle_late_acks);
+    let unobserved = peer.with(|session| session.close(why));
+    warn_of_dropped("a connection", unobserved.unwrap_or(0), peer);
+    if !waits {
+        return Ok(());
+    }
+    await_copies(peer);
+    peer.node.loans.recall(Scope::Connection(peer.identity.id))
+}
+
+/// The workers may have stopped, so the caller takes the copies' ends in itself.
+fn await_copies(peer: &Arc<Connection>) {
+    poll_until(Duration::MAX, || {
+        while !peer.node.clock.is_real() && peer.node.copier.pool.run_one() {}
+        peer.turn(false);
+        !peer.is_copying()
+    });
+}
+
+pub(crate) fn stop_workers(node: &Node) {
+    node.mailboxes.iter().for_each(|mailbox| mailbox.stop());
+    let threads = std::mem::take(&mut *lock(&node.threads));
+    // A waker may drop the engine on a worker.
+    let others = threads.into_iter().filter(|it| it.thread().id() != std::thread::current().id());
+    others.for_each(|thread| drop(thread.join()));
+}
+
+/// Ends every peer and region.
+pub(crate) fn close_engine(node: &Node, why: &Error) -> Result<()> {
+    node.mark_closed();
+    let peers = node.peers();
+    for peer in peers.iter() {
+        peer.with(Session::handle_late_acks);
+        let running = peer.with(|session| {
+            let running = session.running();
+            session.close(why.clone());
+            running
+        });
+        warn_of_dropped("the engine", running.unwrap_or(0), peer);
+    }
+    let regions: Vec<_> = lock(&node.regions).all().collect();
+    regions.iter().for_each(|region| withdraw(node, region));
+    node.inbox.close();
+    node.blocking.close();
+    peers.iter().for_each(await_copies);
+    node.copier.pool.close();
+    node.copier.staging.clear();
+    *lock(&node.providers) = Arc::default();
+    wake_all(node.subscribers.take_wakers());
+    node.loans.recall(Scope::All)
+}
+
+fn warn_of_dropped(what: &str, count: u64, peer: &Connection) {
+    if count > 0 {
+        tracing::warn!(
+            "closing {what} cut short {count} running transfer(s) with peer {}; wait for \
+             transfers before closing",
+            peer.identity.address,
+        );
+    }
+}

@@ -1,0 +1,390 @@
+//! Doing what a session asks for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrywire_sys::sync::{lock, read};
+use ferrywire_transport::{self as transport, Transport};
+
+use super::handover::chore;
+use super::locked::Locked;
+use super::state::Input;
+use crate::copier::{self, Interruption, Job, MappedCopy, Unmapping};
+use crate::error::Error;
+use crate::memory::{Batch, CopyFailure, Loan, RegionCore, RemoteCore, Scope};
+use crate::runtime::dial::{Dial, Purpose};
+use crate::runtime::events::Change;
+use crate::runtime::mailbox::Mail;
+use crate::runtime::node::Queue;
+use crate::session::{Action, Disposal, Fault, FollowUp, Linking, MappedTransfer, RailIndex};
+use crate::wire::control::{Declined, Description, OperationId, RailId};
+use crate::wire::frame::{Header, Kind};
+use crate::wire::hello::Features;
+
+const NAMES_PER_ANSWER: usize = 2048;
+const LONGEST_JOIN: Duration = Duration::from_secs(3);
+
+impl Locked<'_> {
+    #[inline]
+    pub fn run_actions(&mut self) {
+        if self.core.session.has_actions() {
+            self.run_each_action();
+        }
+    }
+
+    fn run_each_action(&mut self) {
+        while let Some(action) = self.core.session.poll_action() {
+            self.found.activity = true;
+            self.run_action(action);
+        }
+    }
+
+    fn run_action(&mut self, action: Action) {
+        let connection = self.connection;
+        let node = &connection.node;
+        let session = &mut self.core.session;
+        match action {
+            Action::Probe(index) => {
+                if self.rails.with(index, |rail| rail.probe()) == Some(true) {
+                    session.handle_probe_sent(index);
+                }
+            }
+            Action::SendReceipt(index) => {
+                self.rails.with(index, |rail| rail.outbox.push(Header::new(Kind::Ack), &[]));
+            }
+            Action::SendGoodbye(index, goodbye) => {
+                self.rails.with(index, |rail| {
+                    rail.outbox.push(Header::new(Kind::Goodbye), &goodbye);
+                    rail.flush();
+                });
+            }
+            Action::Fence { rail, blameless } => self.fence(rail, blameless),
+            Action::DropRail(index, disposal) => self.drop_rail(index, disposal),
+            Action::CloseParked(id) => self.core.parked.retain(|rail| rail.id != id),
+            Action::Withdraw(region) => self.rails.visit_all(|index, rail| {
+                if !rail.withdraw(region) {
+                    rail.has_failed = true;
+                    session.handle_rail_failed(index, Fault::still_using_region());
+                }
+            }),
+            Action::ForgetKey(region) => self.rails.visit_all(|_, rail| rail.forget_key(region)),
+            Action::RefuseWrites => self.rails.visit_all(|_, rail| rail.intake.refuse_write()),
+
+            Action::Find { query, name } => {
+                let region = lock(&node.regions).find(&name).cloned();
+                region.iter().for_each(|region| self.describe(region));
+                self.core.session.handle_found(query, region.map(|region| region.id));
+            }
+            Action::List { query, after } => {
+                let regions = lock(&node.regions);
+                let names = regions.after(&after).take(NAMES_PER_ANSWER).map(|it| it.name.clone());
+                session.handle_listed(query, names.collect());
+            }
+            Action::Describe(region) => self.describe(&region),
+            Action::Map(description) => self.map(description),
+            Action::Unmap(remote) => {
+                let unmapping = Unmapping(remote.window.iter().cloned().collect());
+                let node = node.clone();
+                self.later.push(Box::new(move || {
+                    node.blocking.start(Queue::Mappings, || drop(unmapping))
+                }));
+            }
+
+            Action::StartCopy(transfer) => self.start_mapped_copy(transfer),
+            Action::StopCopy(id, why) => {
+                if self.core.mapped.get(&id).is_some_and(|copy| copy.stop(&why)) {
+                    self.mapped_copy_ended(id, Err(Interruption::Failed(why)));
+                }
+            }
+            Action::Signal { operation, remote, offset, atomic } => {
+                let is_applied = remote.apply_mapped(offset, atomic).is_some();
+                let unapplied =
+                    (!is_applied).then_some(FollowUp::Signal { remote, offset, atomic });
+                session.handle_signalled(operation, unapplied);
+            }
+            Action::Deliver(id, bytes) => self.deliver(id, &bytes),
+
+            Action::Dial { rail, to, reach_within } => {
+                node.mailboxes[0].send(Mail::Dial(Dial {
+                    name: to.to_string(),
+                    addresses: vec![to],
+                    token: connection.identity.token.clone(),
+                    limit: node.config.timeout.min(LONGEST_JOIN),
+                    purpose: Purpose::Join { connection: connection.clone(), rail, reach_within },
+                }));
+            }
+            Action::Offer(linking) => {
+                self.link(linking, Input::Offered, |it, linking| it.offer(&linking.route))
+            }
+            Action::Answer(linking, offer) => {
+                self.link(linking, Input::Answered, move |it, linking| {
+                    it.answer(&linking.route, &offer)
+                });
+            }
+            Action::Complete(linking, answer) => {
+                if let Some(half) = self.core.offers.remove(&linking.rail) {
+                    self.link(linking, Input::Completed, move |_, _| half.complete(&answer));
+                }
+            }
+            Action::ReadPorts(transport) => {
+                let node = node.clone();
+                self.call_provider(transport, Queue::Survey, move |provider| {
+                    Input::Ports(transport, provider.read_ports(node.clock.now()))
+                });
+            }
+
+            Action::Established(transport) => self.established(transport),
+            Action::Ended(why) => self.ended(why),
+        }
+    }
+
+    /// A refused key ends both queue pairs, and only this end's knows which post was at fault.
+    fn fence(&mut self, index: RailIndex, blameless: bool) {
+        let polled = self.rails.with(index, |rail| {
+            (0..2).for_each(|_| rail.poll(false));
+            (std::mem::take(&mut rail.completed), rail.failure.take())
+        });
+        let (completed, failure) = polled.unwrap_or_default();
+        let session = &mut self.core.session;
+        session.handle_posts_completed(index, completed);
+        if let Some(failure) =
+            failure.filter(|it| matches!(it.kind(), transport::ErrorKind::Refused { .. }))
+        {
+            session.handle_rail_failed(index, failure.into());
+        }
+        session.handle_fence(index, blameless);
+    }
+
+    fn drop_rail(&mut self, index: RailIndex, disposal: Disposal) {
+        let Some(mut rail) = self.rails.visit(index, Option::take) else { return };
+        if disposal != Disposal::Close {
+            rail.link.discard_on_drop();
+        }
+        if disposal == Disposal::Park {
+            rail.outbox = Default::default();
+            rail.intake = Default::default();
+            self.core.parked.push(*rail);
+        }
+    }
+
+    /// Opens a region to the peer, unless it is already.
+    fn describe(&mut self, region: &Arc<RegionCore>) {
+        if self.core.session.serves(region.id) {
+            return;
+        }
+        let provider = self.core.session.selected_transport().map(|choice| choice.provider);
+        let registrations = read(&region.registrations);
+        let registration = provider.and_then(|provider| registrations.get(provider)?.as_ref());
+        let description = Description {
+            id: region.id,
+            name: region.name.clone(),
+            len: region.memory.len,
+            writable: region.memory.writable,
+            misalignment: (region.memory.address % 8) as u8,
+            key: registration.map(|registration| registration.key()),
+            distances: registration
+                .map(|registration| registration.distances())
+                .unwrap_or_default(),
+            ticket: self.lend(region),
+        };
+        self.core.session.handle_described(region.clone(), description);
+    }
+
+    /// Lets a same-host peer map a region. Without a mapping, transfers take the stream.
+    fn lend(&mut self, region: &Arc<RegionCore>) -> Option<(RailId, Vec<u8>)> {
+        let node = &self.connection.node;
+        let identity = &self.connection.identity;
+        let is_partial = region
+            .memory
+            .segment
+            .as_ref()
+            .is_some_and(|whole| whole.range().len() as u64 != region.memory.len);
+        let may_lend = region.is_published
+            && (!is_partial || identity.features.has(Features::PARTIAL_MAPPINGS))
+            && node.allocations.may_lend(region, &lock(&node.regions));
+        let index = self.core.session.sharing_rail().filter(|_| may_lend)?;
+        let (rail, shared) =
+            self.rails.with(index, |rail| (rail.id, rail.link.share(&region.memory)))?;
+        let shared = shared.inspect_err(|cause| {
+            tracing::warn!("the region {:?} cannot be mapped by peers: {cause}", region.name);
+        });
+        let (ticket, grant) = shared.ok()??;
+        let peer_address = identity.address.clone();
+        node.loans.add(Loan {
+            region: region.clone(),
+            connection: identity.id,
+            peer_address,
+            grant,
+        });
+        Some((rail, ticket))
+    }
+
+    fn map(&mut self, description: Description) {
+        let mapped = description.ticket.as_ref().and_then(|(rail, ticket)| {
+            self.rails.with(self.core.session.find_rail(*rail)?, |rail| rail.link.map(ticket))
+        });
+        let window = mapped.transpose().unwrap_or_else(|cause| {
+            tracing::warn!(
+                "the region {:?} cannot be mapped, so it is slower: {cause}",
+                description.name
+            );
+            None
+        });
+        // Copies rely on the description, so the mapping must bear it out.
+        let window = window
+            .filter(|it| it.len() >= description.len && it.is_writable() >= description.writable);
+        self.core.session.handle_mapped(RemoteCore::new(
+            self.connection.identity.id,
+            description,
+            window,
+        ));
+    }
+
+    fn start_mapped_copy(&mut self, transfer: MappedTransfer) {
+        let MappedTransfer { operation, direction, local, remote, blocks, total } = transfer;
+        let Some(window) = remote.window.clone() else {
+            return self.core.session.handle_mapped_copy_ended(operation, Ok(Some(blocks)));
+        };
+        // SAFETY: the transfer is in range, and the window has the described size and right.
+        let copy = Arc::new(unsafe {
+            MappedCopy::new(operation, direction, local, window, blocks, total)
+        });
+        self.core.copies += 1;
+        self.core.mapped.insert(operation, copy.clone());
+        if !copy.is_slow() {
+            self.connection.cpu_copies.push(copy);
+            self.connection.request(chore::COPIES);
+            return self.connection.wake_worker();
+        }
+        let threads = if copy.has_several_steps() { 2 } else { 1 };
+        self.connection.slow_copies.push(copy);
+        for connection in std::iter::repeat_n(self.connection.clone(), threads) {
+            self.connection.node.copier.pool.start(
+                copier::Queue::Mapped(connection.serial),
+                move || {
+                    while let Some(ended) = connection.slow_copies.step() {
+                        ended.into_iter().for_each(|(id, copied)| {
+                            connection.post(Input::MappedCopy(id, copied))
+                        });
+                    }
+                },
+            );
+        }
+    }
+
+    pub fn mapped_copy_ended(&mut self, id: OperationId, copied: Result<(), Interruption>) {
+        let Some(copy) = self.core.mapped.remove(&id) else { return };
+        self.core.copies -= 1;
+        let outcome = match copied {
+            Ok(()) => Ok(None),
+            Err(Interruption::Failed(error)) => Err(error),
+            Err(Interruption::Unmapped) => Batch::merged(&copy.blocks).map(Some),
+        };
+        self.core.session.handle_mapped_copy_ended(id, outcome);
+    }
+
+    /// Copies a message into its receive.
+    #[inline]
+    pub fn deliver(&mut self, id: OperationId, bytes: &[u8]) {
+        let Some((region, offset, len)) = self.core.session.destination(id) else { return };
+        let landed = if region.needs_staging() {
+            let region = region.clone();
+            match self.connection.node.copier.staging.take(&region, len as usize) {
+                Ok(stage) => {
+                    let job = Job::Scatter(vec![(offset, len)], stage.filled(bytes));
+                    let input = move |outcome| Input::Delivered(id, outcome);
+                    // SAFETY: the destination is a writable range, and the stage is as long.
+                    return unsafe { self.start_job(copier::Queue::Inbound, region, job, input) };
+                }
+                Err(cause) => Err(cause.into()),
+            }
+        } else {
+            // A closing region waits for this lock only while the connection is open.
+            match self.core.session.error().map(|_| region.gate().enter()) {
+                Some(None) => Err(CopyFailure::Closed),
+                // SAFETY: the destination is a writable range, no longer than the message.
+                _inside => unsafe { region.scatter([(offset, len)].into_iter(), bytes.as_ptr()) }
+                    .map_err(CopyFailure::Failed),
+            }
+        };
+        self.core.session.handle_landed(id, landed.err());
+    }
+
+    /// Takes one of the steps that make a link between two ports.
+    fn link<T: 'static>(
+        &mut self,
+        linking: Linking,
+        input: fn(Linking, Result<T, Declined>) -> Input,
+        call: impl FnOnce(&dyn Transport, &Linking) -> transport::Result<T> + Send + 'static,
+    ) {
+        let port = Queue::Port(linking.route.local_port.try_into().unwrap_or(u8::MAX));
+        let queue = if linking.is_first { Queue::FirstRail } else { port };
+        self.call_provider(linking.transport, queue, move |provider| {
+            let made = call(&*provider.transport, &linking).map_err(|cause| Declined {
+                is_expected: cause.kind() == transport::ErrorKind::Absent,
+                reason: cause.to_string(),
+            });
+            input(linking, made)
+        });
+    }
+
+    /// Makes a call outside the locks, and on another thread if it may block.
+    fn call_provider(
+        &mut self,
+        transport: usize,
+        queue: Queue,
+        call: impl FnOnce(&crate::runtime::providers::Provider) -> Input + Send + 'static,
+    ) {
+        let node = self.connection.node.clone();
+        let index = self.core.session.transport(transport).map(|choice| choice.provider);
+        let Some(provider) = index.and_then(|index| node.providers().usable.get(index).cloned())
+        else {
+            return;
+        };
+        let may_block = provider.transport.may_block();
+        let connection = self.connection.clone();
+        let task = move || {
+            if connection.ended.get().is_none() {
+                connection.post(call(&provider));
+            }
+        };
+        self.later.push(Box::new(move || {
+            if may_block { node.blocking.start(queue, task) } else { task() }
+        }));
+    }
+
+    fn established(&mut self, transport: &'static str) {
+        let connection = self.connection.clone();
+        let _ = connection.transport.set(transport);
+        self.wakers.extend(connection.node.subscribers.publish(&connection, &Change::Connected));
+        if let Some(attempt) = self.core.attempt.take() {
+            self.later.push(Box::new(move || {
+                if !attempt.resolve(Ok(connection.clone())) {
+                    connection.give_up();
+                }
+            }));
+        }
+    }
+
+    /// Before any operation's outcome is published, so that whoever sees one fail also sees why.
+    fn ended(&mut self, why: Error) {
+        let connection = self.connection;
+        if connection.ended.set(why.clone()).is_err() {
+            return;
+        }
+        connection.node.loans.revoke(Scope::Connection(connection.identity.id));
+        self.core.offers.clear();
+        self.core.parked.clear();
+        self.wakers.extend(connection.end_wakers.take());
+        if connection.transport.get().is_some() {
+            self.wakers.extend(
+                connection.node.subscribers.publish(connection, &Change::Ended(why.clone())),
+            );
+        }
+        if let Some(attempt) = self.core.attempt.take() {
+            self.later.push(Box::new(move || {
+                attempt.resolve(Err(why));
+            }));
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! Putting what the session has to send on its rails, and releasing the locks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ferrywire_transport::Slices;
+
+use super::handover::chore;
+use super::locked::{Found, Locked};
+use super::state::{Connection, Input};
+use crate::copier::{self, Job};
+use crate::error::Error;
+use crate::rail::{Rail, Source, Turn};
+use crate::runtime::wakers::wake_all;
+use crate::session::{Assignment, Ended, RailIndex, Route, SMALL, Started};
+use crate::wire::frame::{MAX_PIECES, Table};
+
+/// Chunks started in one go, which bounds how long the lock is held.
+const BURST: usize = 256;
+
+/// Why the session was locked.
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    /// A caller has started an operation.
+    Submission,
+    /// A turn has found something on this rail.
+    Poll(RailIndex, Turn),
+    Other,
+}
+
+impl Locked<'_> {
+    /// Does all that the session has to do, and then unlocks it and sends.
+    #[inline]
+    pub fn finish(mut self, occasion: Occasion) {
+        loop {
+            self.run_actions();
+            if self.core.session.has_faults() {
+                self.drop_faulty_rails();
+                continue;
+            }
+            if self.core.session.has_ordered() {
+                self.send_ordered();
+            }
+            if self.core.session.has_chunks() {
+                self.send_chunks();
+            }
+            if !self.core.session.has_actions() && !self.core.session.has_faults() {
+                break;
+            }
+        }
+        self.publish();
+
+        let Self { connection, core, rails, found, wakers, later } = self;
+        found.has_unsent |= !core.session.has_sent_all_ordered();
+        if core.session.has_late_acks() {
+            connection.request(chore::SESSION);
+        }
+        drop(core);
+        if let Some((index, mut rail)) = rails.held {
+            rail.iter_mut().for_each(|rail| connection.flush(index, rail, occasion, found));
+        }
+        for index in rails.touched {
+            match connection.slots.get(index).try_lock() {
+                Some(mut rail) => {
+                    rail.iter_mut().for_each(|rail| connection.flush(index, rail, occasion, found))
+                }
+                // It is marked as polled, so the next turn sends.
+                None => found.has_unsent = true,
+            }
+        }
+        later.into_iter().for_each(|task| task());
+        if !wakers.is_empty() {
+            wake_all(wakers);
+        }
+    }
+
+    #[cold]
+    fn drop_faulty_rails(&mut self) {
+        self.found.activity = true;
+        self.review_pause();
+        if self.core.session.is_peer_leaving() {
+            self.read_to_the_end();
+        }
+        self.core.session.set_time(self.connection.node.clock.now());
+        self.core.session.drop_faulty_rails();
+    }
+
+    /// Ends the hold after a pause, if the sockets have shown whether the peer is still there.
+    pub fn review_pause(&mut self) {
+        if self.connection.is_tick_overdue() {
+            self.hold_after_pause();
+        }
+        if self.core.session.is_holding() {
+            let standings = self.standings();
+            self.core.session.set_time(self.connection.node.clock.now());
+            self.core.session.handle_standings(standings);
+            self.run_actions();
+        }
+        let is_holding = self.core.session.is_holding();
+        self.found.activity |= self.connection.is_holding.swap(is_holding, Relaxed) != is_holding;
+    }
+
+    #[inline]
+    fn send_ordered(&mut self) {
+        while let Some((index, header, body)) = self.core.session.poll_ordered() {
+            self.found.activity = true;
+            self.rails.hold(index).into_iter().for_each(|rail| rail.outbox.push(header, body));
+        }
+    }
+
+    #[inline]
+    fn send_chunks(&mut self) {
+        self.core.session.begin_chunks();
+        for _ in 0..BURST {
+            let Some(assignment) = self.core.session.poll_chunk() else { return };
+            self.send_chunk(&assignment);
+        }
+        self.connection.request(chore::SESSION);
+    }
+
+    #[inline]
+    fn send_chunk(&mut self, assignment: &Assignment) {
+        let session = &mut self.core.session;
+        let &Assignment { rail: index, route, is_small, at, budget, .. } = assignment;
+        // Waiting for one busy rail would keep the others idle.
+        let waits = is_small || !session.needs_time();
+        let Some(rail) = (if waits { self.rails.hold(index) } else { self.rails.try_hold(index) })
+        else {
+            self.connection.request(chore::SESSION);
+            return session.handle_rail_congested(index);
+        };
+        if !is_small && route != Route::Native && rail.outbox.bytes() >= SMALL as usize {
+            rail.is_awaited = true;
+            return session.handle_rail_congested(index);
+        }
+        let Some((local, data)) = session.source(assignment) else { return };
+        let source = local.map_or(Source::Bytes(&data.bytes), Source::Region);
+        let remote = &data.remote.description;
+        let mut slices = Slices::new(&data.blocks, at, budget);
+        let started = |slices: &Slices<'_>, pieces, frame_end| Started {
+            bytes: budget - slices.budget(),
+            next: slices.position(),
+            pieces,
+            frame_end,
+        };
+        let started = match (route, local) {
+            (Route::Native, _) => {
+                let provider = session.selected_transport().map_or(0, |choice| choice.provider);
+                // SAFETY: the blocks are in range, and a closing region waits for its posts or
+                // drops the rail.
+                unsafe { rail.post(data.direction, (source, provider), remote, &mut slices) };
+                started(&slices, 0, 0)
+            }
+            (Route::Staged, Some(region)) => {
+                let region = region.clone();
+                let pieces: Vec<_> =
+                    slices.clone().take(MAX_PIECES).map(|it| (it.local, it.len)).collect();
+                let mut table = Vec::new();
+                Table::encode(
+                    remote.id,
+                    slices.by_ref().take(MAX_PIECES).map(|it| (it.remote, it.len)),
+                    &mut table,
+                );
+                let started = started(&slices, pieces.len(), 0);
+                let ticket = session.handle_chunk_gathering(assignment, &started);
+                let input = move |outcome| Input::Gathered(ticket, table, outcome);
+                // SAFETY: the blocks are in range.
+                unsafe {
+                    self.start_job(copier::Queue::Outbound, region, Job::Gather(pieces), input)
+                };
+                return self.note_work();
+            }
+            // SAFETY: the blocks are in range, a write that needs staging has another route, and an
+            // operation on a closing region is stopped.
+            _ => match unsafe { rail.request(data.direction, source, remote.id, &mut slices) } {
+                Ok(pieces) => started(&slices, pieces, rail.outbox.end()),
+                Err(cause) => {
+                    let failure = Error::system("cannot read the local region", cause);
+                    return session.handle_chunk_failed(assignment, failure);
+                }
+            },
+        };
+        session.handle_chunk_sent(assignment, &started);
+        if let Some(cause) = rail.failure.take() {
+            session.handle_rail_failed(index, cause.into());
+        }
+        if started.bytes > 0 {
+            self.note_work();
+        }
+    }
+
+    /// Shows callers what has ended, and pollers which rails matter.
+    #[inline]
+    fn publish(&mut self) {
+        let Self { connection, core, wakers, found, .. } = self;
+        found.work |=
+            core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers: own }| {
+                let now = if is_timed { connection.node.clock.now() } else { Duration::ZERO };
+                completion
+                    .end(outcome.map_err(|error| error.about(&connection.identity.address)), now);
+                if !own.is_empty() {
+                    wakers.append(own);
+                }
+            });
+        if core.generation != core.session.rail_generation() {
+            self.mark_polled();
+        }
+        if self.core.session.error().is_some() && self.core.copies == 0 {
+            self.retire();
+        }
+    }
+
+    /// A rail with bytes still to move is marked again when it is flushed.
+    pub fn mark_polled(&mut self) {
+        self.core.generation = self.core.session.rail_generation();
+        for index in self.connection.slots.indices() {
+            self.connection.slots.get(index).set_polled(self.core.session.wants_polling(index));
+        }
+    }
+
+    /// Until its last copy has ended, closing the engine has to wait for it.
+    #[cold]
+    fn retire(&mut self) {
+        let connection = self.connection;
+        for (completion, wakers) in self.core.abandoned.iter_mut().flat_map(std::mem::take) {
+            if let (None, Some(why)) = (completion.outcome(), connection.ended.get()) {
+                completion.end(Err(why.clone()), Duration::ZERO);
+            }
+            self.wakers.extend(wakers);
+        }
+        if !std::mem::replace(&mut self.core.is_retired, true) {
+            let mut counters = self.core.session.stats().counters;
+            connection.add_direct(&mut counters);
+            let connection = connection.clone();
+            self.later
+                .insert(0, Box::new(move || connection.node.retire_peer(&connection, &counters)));
+        }
+    }
+}
+
+impl Connection {
+    /// Sends what a rail holds. Only that rail's lock is needed.
+    #[inline]
+    pub(super) fn flush(
+        self: &Arc<Self>,
+        index: RailIndex,
+        rail: &mut Rail,
+        occasion: Occasion,
+        found: &mut Found,
+    ) {
+        match occasion {
+            Occasion::Submission => rail.note_submission(),
+            Occasion::Poll(polled, turn) if polled == index => rail.queue_acks(turn),
+            _ => {}
+        }
+        let sent = rail.flush();
+        let has_unsent = rail.outbox.bytes() > 0;
+        found.activity |= sent > 0 || rail.failure.is_some();
+        found.work |= rail.was_bulk(sent);
+        found.has_unsent |= has_unsent;
+        if has_unsent || rail.intake.is_in_bulk() || rail.failure.is_some() {
+            found.is_mid_frame = true;
+            self.slots.get(index).set_polled(true);
+        }
+        if rail.is_awaited && rail.outbox.bytes() < SMALL as usize {
+            rail.is_awaited = false;
+            self.request(chore::SESSION);
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! What an engine's handles, connections and threads share.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use ferrywire_sys::fork;
+use ferrywire_sys::sync::{lock, write};
+
+use super::addresses::Addresses;
+use super::clock::Clock;
+use super::events::Subscribers;
+use super::inbox::{Inbox, Sender};
+use super::mailbox::Mailbox;
+use super::providers::Providers;
+use crate::budget::Budget;
+use crate::copier::Copier;
+use crate::error::{Error, Result};
+use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
+use crate::memory::{Allocations, Directory, Loans, RegionCore};
+use crate::pool::{self, Pool};
+use crate::settings::Config;
+use crate::stats::Counters;
+
+/// Calls that may block. Readying an RDMA queue pair, for one, waits for the neighbour's address:
+/// seconds, if nothing answers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Queue {
+    /// The first rail of a connection, for which a caller is waiting.
+    FirstRail,
+    /// Further rails and redials on one local port.
+    Port(u8),
+    /// Reading the host's ports and interfaces.
+    Survey,
+    /// Resolving host names.
+    Names,
+    /// Filling and dropping mappings of peers' memory.
+    Mappings,
+}
+
+impl pool::Key for Queue {
+    fn width(self) -> usize {
+        match self {
+            Self::Survey => 1,
+            Self::Port(_) | Self::Mappings => 2,
+            Self::FirstRail | Self::Names => 4,
+        }
+    }
+}
+
+pub(crate) struct Shared<C> {
+    pub config: Config,
+    pub address: String,
+    /// Where sockets can be dialled.
+    pub addresses: Addresses,
+    pub clock: Clock,
+    pub blocking: Pool<Queue>,
+    pub copier: Copier,
+    pub inbox: Inbox<C>,
+    pub subscribers: Subscribers<C>,
+    pub queued: Arc<Budget>,
+    pub unmatched: Arc<Budget>,
+    pub allocations: Allocations,
+    pub loans: Loans,
+    /// One for each worker that may run. The first is the main worker's.
+    pub mailboxes: Box<[Mailbox<C>]>,
+    pub threads: Mutex<Vec<JoinHandle<()>>>,
+    pub providers: Mutex<Arc<Providers>>,
+    pub regions: Mutex<Directory>,
+    peers: Mutex<Peers<C>>,
+    /// Rises when a peer comes or goes.
+    peers_version: AtomicU64,
+    next_id: AtomicU64,
+    is_closed: AtomicBool,
+    fork_epoch: u64,
+}
+
+struct Peers<C> {
+    /// Oldest first. Replaced on change, so that a reader can keep it without the lock.
+    live: Arc<[Arc<C>]>,
+    retired: Counters,
+}
+
+/// The peers as a waiting thread last saw them.
+pub(crate) struct PeerList<C>(Option<(u64, Arc<[Arc<C>]>)>);
+
+impl<C: Sender> Shared<C> {
+    pub fn new(
+        config: Config,
+        address: String,
+        addresses: Addresses,
+        providers: Providers,
+        clock: Clock,
+    ) -> Arc<Self> {
+        let blocking = pool::Options {
+            name: "ferrywire-link",
+            most_threads: if clock.is_real() { usize::MAX } else { 0 },
+            spin: Duration::ZERO,
+            linger: Duration::ZERO,
+        };
+        Arc::new(Self {
+            mailboxes: (0..config.workers).map(|_| Mailbox::new()).collect(),
+            blocking: Pool::new(blocking),
+            copier: Copier::new(clock.is_real()),
+            config,
+            address,
+            addresses,
+            clock,
+            inbox: Inbox::new(),
+            subscribers: Subscribers::new(),
+            queued: Budget::new(QUEUED_LIMIT),
+            unmatched: Budget::new(UNMATCHED_LIMIT),
+            allocations: Allocations::default(),
+            loans: Loans::default(),
+            threads: Mutex::default(),
+            providers: Mutex::new(Arc::new(providers)),
+            regions: Mutex::default(),
+            peers: Mutex::new(Peers { live: Arc::default(), retired: Counters::default() }),
+            peers_version: AtomicU64::new(0),
+            next_id: AtomicU64::new(1),
+            is_closed: AtomicBool::new(false),
+            fork_epoch: fork::epoch(),
+        })
+    }
+
+    /// Whether this is a forked child's copy, whose locks and threads are not to be trusted.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        fork::epoch() != self.fork_epoch
+    }
+
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(Error::closed(
+                "this engine belongs to the parent process; a forked child starts its own",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Acquire)
+    }
+
+    /// From now on it takes no new peer or region.
+    pub fn mark_closed(&self) {
+        self.is_closed.store(true, Release);
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.check_process()?;
+        if self.is_closed() { Err(engine_closed()) } else { Ok(()) }
+    }
+
+    pub fn next_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    pub fn providers(&self) -> Arc<Providers> {
+        lock(&self.providers).clone()
+    }
+
+    pub fn peers(&self) -> Arc<[Arc<C>]> {
+        if self.is_inherited() { Arc::default() } else { lock(&self.peers).live.clone() }
+    }
+
+    /// The peers, and the counters of those that have gone.
+    pub fn peers_and_retired(&self) -> (Arc<[Arc<C>]>, Counters) {
+        let peers = lock(&self.peers);
+        (peers.live.clone(), peers.retired)
+    }
+
+    pub fn peer_list(&self) -> PeerList<C> {
+        PeerList(None)
+    }
+
+    /// As [`Self::peers`], but it takes no lock unless they have changed.
+    #[inline]
+    pub fn refresh<'a>(&self, list: &'a mut PeerList<C>) -> &'a [Arc<C>] {
+        let version = self.peers_version.load(Acquire);
+        list.0.take_if(|(seen, _)| *seen != version);
+        &list.0.get_or_insert_with(|| (version, self.peers())).1
+    }
+
+    /// `make` is given the peer's serial number. The peers stay in order of those.
+    pub fn add_peer(&self, make: impl FnOnce(u64) -> C) -> Result<Arc<C>> {
+        let mut peers = lock(&self.peers);
+        self.check_open()?;
+        let peer = Arc::new(make(self.next_id()));
+        peers.live = peers.live.iter().cloned().chain([peer.clone()]).collect();
+        self.peers_version.fetch_add(1, Release);
+        Ok(peer)
+    }
+
+    pub fn retire_peer(&self, peer: &Arc<C>, counters: &Counters) {
+        let mut peers = lock(&self.peers);
+        peers.live = peers.live.iter().filter(|other| !Arc::ptr_eq(other, peer)).cloned().collect();
+        peers.retired.add(&Counters { in_flight: 0, ..*counters });
+        self.peers_version.fetch_add(1, Release);
+    }
+
+    /// Fails early, before memory is allocated or pinned for a name that cannot be had.
+    pub fn check_name(&self, name: &str) -> Result<()> {
+        self.check_process()?;
+        self.check_name_in(&lock(&self.regions), name)
+    }
+
+    fn check_name_in(&self, regions: &Directory, name: &str) -> Result<()> {
+        self.check_open()?;
+        if name.is_empty() || name.len() > MAX_NAME {
+            let len = name.len();
+            return Err(Error::invalid(format!(
+                "a region's name has 1 to {MAX_NAME} bytes, not {len}"
+            )));
+        }
+        if regions.find(name).is_some() {
+            return Err(Error::invalid(format!("the region name {name:?} is in use")));
+        }
+        Ok(())
+    }
+
+    /// Registers a region with every provider, and lets peers find it if it is to be published.
+    pub fn add_region(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
+        let region = Arc::new(region);
+        let registrations = self.providers().register(&region.name, &region.memory)?;
+        region.distances.get_or_init(|| {
+            registrations.iter().map(|one| Some(one.as_ref()?.distances())).collect()
+        });
+        *write(&region.registrations) = registrations;
+        let mut regions = lock(&self.regions);
+        self.check_name_in(&regions, &region.name)?;
+        if region.is_published {
+            regions.insert(region.clone())?;
+        } else {
+            regions.insert_local(&region);
+        }
+        Ok(region)
+    }
+}
+
+pub(crate) fn engine_closed() -> Error {
+    Error::closed("the engine is closed")
+}

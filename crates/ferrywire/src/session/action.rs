@@ -1,0 +1,117 @@
+//! What a session asks of whoever drives it.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrywire_transport::{Direction, Route};
+
+use super::ids::RailIndex;
+use crate::atomic::Atomic;
+use crate::error::Error;
+use crate::memory::{Batch, RegionCore, RemoteCore};
+use crate::wire::control::{Description, OperationId, RailId};
+
+pub type Actions = VecDeque<Action>;
+
+/// Where one has an answer, its line names the method that takes it.
+pub enum Action {
+    /// Ask the other end for a sign of life: `handle_probe_sent`.
+    Probe(RailIndex),
+    /// Send an acknowledgement of nothing.
+    SendReceipt(RailIndex),
+    SendGoodbye(RailIndex, Vec<u8>),
+    /// Report what the link has completed, and then `handle_fence`.
+    Fence {
+        rail: RailIndex,
+        blameless: bool,
+    },
+    DropRail(RailIndex, Disposal),
+    /// Close a socket that was kept open.
+    CloseParked(RailId),
+    /// Let no stream read or write this local region again.
+    Withdraw(u64),
+    /// Drop the key of this remote region.
+    ForgetKey(u64),
+    /// Throw away the rest of any write that is landing.
+    RefuseWrites,
+
+    /// Look a name up: `handle_found`.
+    Find {
+        query: OperationId,
+        name: String,
+    },
+    /// List the names after this one: `handle_listed`.
+    List {
+        query: OperationId,
+        after: String,
+    },
+    /// Make a region reachable: `handle_described`.
+    Describe(Arc<RegionCore>),
+    /// Map the peer's region if it has a ticket: `handle_mapped`.
+    Map(Description),
+    Unmap(Arc<RemoteCore>),
+
+    /// Copy through the peer's mapping: `handle_mapped_copy_ended`.
+    StartCopy(MappedTransfer),
+    StopCopy(OperationId, Error),
+    /// Apply a signal through the peer's mapping: `handle_signalled`.
+    Signal {
+        operation: OperationId,
+        remote: Arc<RemoteCore>,
+        offset: u64,
+        atomic: Atomic,
+    },
+    /// Copy a message to its receive's `destination`: `handle_landed`.
+    Deliver(OperationId, Vec<u8>),
+
+    /// Make another socket: `handle_rail_added` or `handle_rail_declined`. If it is urgent, the
+    /// other host has only so long to take it.
+    Dial {
+        rail: RailId,
+        to: SocketAddr,
+        reach_within: Option<Duration>,
+    },
+    /// Make half a link: `handle_offered`.
+    Offer(Linking),
+    /// Answer the peer's offer: `handle_answered`.
+    Answer(Linking, Vec<u8>),
+    /// Complete the half link with the peer's answer: `handle_rail_added` or `handle_rail_declined`.
+    Complete(Linking, Vec<u8>),
+    /// Read a transport's ports: `handle_ports`.
+    ReadPorts(usize),
+
+    Established(&'static str),
+    Ended(Error),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Disposal {
+    /// What the link has taken may still arrive.
+    Close,
+    Discard,
+    /// As `Discard`, but only on `CloseParked`. The peer might take an earlier close for an exit.
+    Park,
+}
+
+/// A rail in the making, between two ports.
+#[derive(Clone)]
+pub struct Linking {
+    pub rail: RailId,
+    /// Which of the common transports.
+    pub transport: usize,
+    pub route: Route,
+    /// A caller is waiting for the connection's first rail.
+    pub is_first: bool,
+}
+
+/// Its blocks lie within both regions, and the destination is writable.
+pub struct MappedTransfer {
+    pub operation: OperationId,
+    pub direction: Direction,
+    pub local: Arc<RegionCore>,
+    pub remote: Arc<RemoteCore>,
+    pub blocks: Batch,
+    pub total: u64,
+}

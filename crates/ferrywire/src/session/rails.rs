@@ -1,0 +1,354 @@
+//! What a session knows of its rails: which work, which carry data, and what is in flight on each.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use ferrywire_transport::{self as transport, Capabilities, Position, Route};
+
+use super::ids::{OperationIndex, RailIndex};
+use super::liveness::Liveness;
+use super::pace::Pace;
+use crate::stats::RailStats;
+use crate::wire::control::RailId;
+use crate::wire::frame::MAX_BULK;
+
+/// The most that may be unacknowledged on one rail, whatever its link asks for.
+pub const MAX_WINDOW: u64 = 64 << 20;
+pub const MOST_RAILS: usize = 1024;
+
+/// A stretch of one operation's blocks that is on a rail.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub operation: OperationIndex,
+    pub at: Position,
+    pub bytes: u64,
+    /// What it takes of the rail's window.
+    pub cost: u64,
+    /// Where its frame ends in the stream, if that points into its region.
+    pub frame_end: u64,
+    /// When it was started, if it is to be timed.
+    pub started: Option<Duration>,
+}
+
+/// Something that the other end has yet to answer.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Probe,
+    Chunk(Chunk),
+    /// The oldest ordered frame that has no answer.
+    Ordered,
+}
+
+impl Request {
+    #[inline]
+    pub fn chunk(&self) -> Option<Chunk> {
+        if let Self::Chunk(chunk) = self { Some(*chunk) } else { None }
+    }
+}
+
+/// Why a rail is to be dropped.
+pub struct Fault {
+    pub cause: transport::Error,
+    /// The path is sound, so it is dialled again at once.
+    pub blameless: bool,
+}
+
+impl Fault {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: transport::Error::failed(cause), blameless: false }
+    }
+
+    pub fn blameless(cause: &str) -> Self {
+        Self { blameless: true, ..Self::new(cause) }
+    }
+
+    pub fn still_using_region() -> Self {
+        Self::blameless("it was still using a region that has been closed")
+    }
+
+    pub fn is_hang_up(&self) -> bool {
+        self.cause.kind() == transport::ErrorKind::HungUp
+    }
+}
+
+impl From<transport::Error> for Fault {
+    fn from(cause: transport::Error) -> Self {
+        Self { blameless: matches!(cause.kind(), transport::ErrorKind::Refused { .. }), cause }
+    }
+}
+
+/// What never changes about a rail.
+pub struct RailInfo {
+    pub id: RailId,
+    /// Its two ends.
+    pub name: String,
+    pub transport: &'static str,
+    /// `None` for a socket.
+    pub route: Option<Route>,
+    pub can: Capabilities,
+}
+
+pub struct RailState {
+    pub info: RailInfo,
+    /// False until it has answered a probe.
+    pub is_up: bool,
+    /// Its transport is the active one.
+    pub carries_data: bool,
+    pub fault: Option<Fault>,
+    /// Sent on the stream, oldest first.
+    pub requests: VecDeque<Request>,
+    /// Posted natively, oldest first.
+    pub posts: VecDeque<Request>,
+    /// The cost of the chunks in flight.
+    pub backlog: u64,
+    /// How much of the stream is known to have left.
+    pub sent: u64,
+    /// The link took nothing at the last post, and has completed nothing since.
+    pub is_full: bool,
+    /// It takes no large chunk at the moment.
+    pub is_congested: bool,
+    /// Chunks that the copier is gathering for it.
+    pub gathering: u8,
+    /// Acknowledgements that came on a message, and wait for the next turn so that its reader
+    /// need not wait for them.
+    pub late_acks: u16,
+    pub pace: Pace,
+    pub liveness: Liveness,
+    /// Once it is up: the dialler's number for its path, which a replacement has too.
+    pub path: u16,
+    pub bytes: u64,
+}
+
+impl RailState {
+    #[inline]
+    pub fn works(&self) -> bool {
+        self.is_up && self.fault.is_none()
+    }
+
+    #[inline]
+    pub fn works_for_data(&self) -> bool {
+        self.works() && self.carries_data
+    }
+
+    pub fn is_socket(&self) -> bool {
+        self.info.route.is_none()
+    }
+
+    #[inline]
+    pub fn awaits_answer(&self) -> bool {
+        !self.requests.is_empty() || !self.posts.is_empty()
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        self.requests.iter().chain(&self.posts).filter_map(Request::chunk)
+    }
+
+    pub fn posted_chunks(&self) -> impl Iterator<Item = Chunk> {
+        self.posts.iter().filter_map(Request::chunk)
+    }
+}
+
+#[derive(Default)]
+pub struct Rails {
+    all: Vec<Option<RailState>>,
+    /// The transport that was agreed, and the one of the sockets if both ends allow it for data.
+    selected: Option<(&'static str, Option<&'static str>)>,
+    /// The transport whose rails carry data now.
+    pub active: &'static str,
+    data_rails: usize,
+    has_faults: bool,
+    /// Rises whenever a rail comes, goes or changes its role.
+    pub generation: u64,
+    /// One for each path that has worked.
+    records: BTreeMap<u16, RailStats>,
+}
+
+impl Rails {
+    pub fn add(&mut self, mut info: RailInfo, megabits: u64) -> RailIndex {
+        info.can.chunk = info.can.chunk.clamp(1, MAX_BULK);
+        info.can.window = info.can.window.clamp(1, MAX_WINDOW);
+        let index = self.all.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.all.push(None);
+            self.all.len() - 1
+        });
+        self.all[index] = Some(RailState {
+            info,
+            is_up: false,
+            carries_data: false,
+            fault: None,
+            requests: VecDeque::new(),
+            posts: VecDeque::new(),
+            backlog: 0,
+            sent: 0,
+            is_full: false,
+            is_congested: false,
+            gathering: 0,
+            late_acks: 0,
+            pace: Pace::new(megabits),
+            liveness: Liveness::default(),
+            path: 0,
+            bytes: 0,
+        });
+        self.assign_roles();
+        RailIndex(index)
+    }
+
+    /// A rail has been proven, and may carry data.
+    pub fn bring_up(&mut self, index: RailIndex, path: u16, peer: &str) {
+        let rail = &mut self[index];
+        if std::mem::replace(&mut rail.is_up, true) {
+            return;
+        }
+        rail.path = path;
+        let name = rail.info.name.clone();
+        let transport = rail.info.transport;
+        let (bytes, failures) =
+            self.records.get(&path).map_or((0, 0), |old| (old.bytes, old.failures));
+        if failures > 0 {
+            tracing::info!("peer {peer}: the {transport} rail {name} is back");
+        } else {
+            tracing::debug!("peer {peer}: the {transport} rail {name} is up");
+        }
+        self.records.insert(path, RailStats { name, transport, up: true, bytes, failures });
+        self.assign_roles();
+    }
+
+    /// Takes a rail out. It counts as a failure if it has a fault.
+    pub fn remove(&mut self, index: RailIndex) -> Option<RailState> {
+        let rail = self.all.get_mut(index.0)?.take()?;
+        let has_replacement = self.iter().any(|other| other.is_up && other.path == rail.path);
+        if let Some(record) = self.records.get_mut(&rail.path).filter(|_| rail.is_up) {
+            record.up = has_replacement;
+            record.failures += u64::from(rail.fault.is_some());
+            record.bytes += rail.bytes;
+        }
+        self.assign_roles();
+        Some(rail)
+    }
+
+    /// Marks a rail to be dropped. The first fault stands.
+    #[cold]
+    pub fn fail(&mut self, index: RailIndex, fault: Fault) {
+        if let Some(rail) = self.get_mut(index) {
+            rail.fault.get_or_insert(fault);
+            self.has_faults = true;
+        }
+    }
+
+    #[inline]
+    pub fn has_faults(&self) -> bool {
+        self.has_faults
+    }
+
+    pub fn next_faulty(&mut self) -> Option<RailIndex> {
+        let found = self.indices(|rail| rail.fault.is_some()).first().copied();
+        self.has_faults = found.is_some();
+        found
+    }
+
+    pub fn select(&mut self, transport: &'static str, fallback: Option<&'static str>) {
+        self.selected = Some((transport, fallback));
+        self.assign_roles();
+    }
+
+    /// The selected transport is active while it has a rail, and else the fallback.
+    fn assign_roles(&mut self) {
+        self.generation += 1;
+        let Some((selected, fallback)) = self.selected else { return };
+        let has_rail = self.iter().any(|rail| rail.works() && rail.info.transport == selected);
+        let active = fallback.filter(|_| !has_rail).unwrap_or(selected);
+        self.active = active;
+        self.iter_mut().for_each(|rail| rail.carries_data = rail.info.transport == active);
+        self.data_rails = self.iter().filter(|rail| rail.works_for_data()).count();
+    }
+
+    #[inline]
+    pub fn data_rails(&self) -> usize {
+        self.data_rails
+    }
+
+    /// Whether several rails may share a transfer.
+    #[inline]
+    pub fn may_stripe(&self) -> bool {
+        self.data_rails > 1 || self.all.len() > 2
+    }
+
+    /// The rail for ordered frames: one that carries data, and else the `present` one.
+    pub fn best_stream(&self, present: Option<RailIndex>) -> Option<RailIndex> {
+        let streams = self.entries().filter(|(_, rail)| rail.works() && rail.info.can.stream);
+        let best =
+            streams.min_by_key(|&(index, rail)| (!rail.carries_data, Some(index) != present));
+        best.map(|(index, _)| index)
+    }
+
+    pub fn are_all_paths_up(&self) -> bool {
+        self.records.values().all(|record| record.up)
+    }
+
+    pub fn stats(&self) -> Vec<RailStats> {
+        let mut records = self.records.clone();
+        for rail in self.iter().filter(|rail| rail.is_up) {
+            records.entry(rail.path).and_modify(|record| record.bytes += rail.bytes);
+        }
+        records.into_values().collect()
+    }
+
+    pub fn find(&self, id: RailId) -> Option<RailIndex> {
+        self.entries().find(|(_, rail)| rail.info.id == id).map(|(index, _)| index)
+    }
+
+    pub fn indices(&self, which: impl Fn(&RailState) -> bool) -> Vec<RailIndex> {
+        self.entries().filter(|(_, rail)| which(rail)).map(|(index, _)| index).collect()
+    }
+
+    /// One more than the highest index ever used.
+    #[inline]
+    pub fn span(&self) -> usize {
+        self.all.len()
+    }
+
+    #[inline]
+    pub fn get(&self, index: RailIndex) -> Option<&RailState> {
+        self.all.get(index.0)?.as_ref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, index: RailIndex) -> Option<&mut RailState> {
+        self.all.get_mut(index.0)?.as_mut()
+    }
+
+    #[inline]
+    pub fn entries(&self) -> impl Iterator<Item = (RailIndex, &RailState)> {
+        self.all
+            .iter()
+            .enumerate()
+            .filter_map(|(index, rail)| Some((RailIndex(index), rail.as_ref()?)))
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &RailState> {
+        self.all.iter().flatten()
+    }
+
+    #[inline]
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut RailState> {
+        self.all.iter_mut().flatten()
+    }
+}
+
+impl Index<RailIndex> for Rails {
+    type Output = RailState;
+
+    #[inline]
+    fn index(&self, index: RailIndex) -> &RailState {
+        self.get(index).expect("the rail has not been dropped")
+    }
+}
+
+impl IndexMut<RailIndex> for Rails {
+    #[inline]
+    fn index_mut(&mut self, index: RailIndex) -> &mut RailState {
+        self.get_mut(index).expect("the rail has not been dropped")
+    }
+}

@@ -1,0 +1,98 @@
+//! The table of routes: how the bytes of a transfer travel.
+
+use ferrywire_transport::Direction;
+
+/// The most that a submitting call copies itself.
+const DIRECT_BYTES: u64 = 256 << 10;
+/// The most payload in one ordered frame, and the most blocks.
+pub const EAGER_BYTES: u64 = 16 << 10;
+const EAGER_BLOCKS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The caller copies through the peer's mapping, and the session never hears of it.
+    Direct,
+    /// The copier does so, in steps.
+    Mapped,
+    /// One ordered frame holds the bytes and what follows them.
+    Fused,
+    /// A NIC moves them.
+    Native,
+    /// Frames on a stream, straight from or into the region.
+    Stream,
+    /// Frames on a stream, once the copier has gathered the bytes.
+    Staged,
+}
+
+/// What the choice rests on.
+#[derive(Clone, Copy)]
+pub struct Facts {
+    pub direction: Direction,
+    pub bytes: u64,
+    pub blocks: usize,
+    /// A notification or a signal follows the bytes.
+    pub has_follow_up: bool,
+    /// This process maps the remote region.
+    pub is_mapped: bool,
+    /// The local region is on a GPU or in a file.
+    pub needs_staging: bool,
+    /// A working rail's NIC has both regions registered.
+    pub is_registered: bool,
+}
+
+/// A transfer asks once as it is submitted. If it is left to the rails, each of its chunks asks
+/// again, since rails come and go.
+#[inline]
+pub fn route(facts: Facts) -> Route {
+    use Direction::Write;
+    match facts {
+        Facts { is_mapped: true, bytes: ..=DIRECT_BYTES, .. } => Route::Direct,
+        Facts { is_mapped: true, .. } => Route::Mapped,
+        Facts {
+            direction: Write,
+            has_follow_up: true,
+            needs_staging: false,
+            bytes: 1..=EAGER_BYTES,
+            blocks: ..=EAGER_BLOCKS,
+            ..
+        } => Route::Fused,
+        Facts { is_registered: true, .. } => Route::Native,
+        Facts { direction: Write, needs_staging: true, .. } => Route::Staged,
+        _ => Route::Stream,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_row_starts_and_ends_where_the_manual_says() {
+        let plain = Facts {
+            direction: Direction::Write,
+            bytes: 16 << 10,
+            blocks: 256,
+            has_follow_up: false,
+            is_mapped: false,
+            needs_staging: false,
+            is_registered: false,
+        };
+        let mapped = Facts { is_mapped: true, is_registered: true, has_follow_up: true, ..plain };
+        let followed = Facts { has_follow_up: true, is_registered: true, ..plain };
+        let on_gpu = Facts { needs_staging: true, ..plain };
+        for (facts, expected) in [
+            (Facts { bytes: 256 << 10, ..mapped }, Route::Direct),
+            (Facts { bytes: (256 << 10) + 1, ..mapped }, Route::Mapped),
+            (followed, Route::Fused),
+            (Facts { bytes: (16 << 10) + 1, ..followed }, Route::Native),
+            (Facts { blocks: 257, ..followed }, Route::Native),
+            (Facts { direction: Direction::Read, ..followed }, Route::Native),
+            (Facts { needs_staging: true, ..followed }, Route::Native),
+            (Facts { has_follow_up: true, ..on_gpu }, Route::Staged),
+            (Facts { direction: Direction::Read, ..on_gpu }, Route::Stream),
+            (plain, Route::Stream),
+        ] {
+            assert_eq!(route(facts), expected);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The messages that run a connection, in postcard's encoding. New variants go at the end.
+
+use ferrywire_transport::{Port, Route};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::frame::{Verdict, Violation};
+
+/// Chosen by the dialler, and never used twice on one connection.
+pub type RailId = u32;
+
+/// Names an operation of the end that made it up. Once that has ended, it names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OperationId {
+    pub index: usize,
+    pub serial: u64,
+}
+
+/// How a goodbye's reason starts when the program closed the connection.
+pub const CLOSED_BY_CHOICE: &str = "it closed the connection";
+
+/// A region, as its owner tells a peer of it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub id: u64,
+    pub name: String,
+    pub len: u64,
+    pub writable: bool,
+    /// Its address modulo 8, by which the peer knows an aligned word.
+    pub misalignment: u8,
+    /// For the connection's transport, if that reaches it natively.
+    pub key: Option<Vec<u8>>,
+    /// From each of the owner's ports.
+    pub distances: Vec<u8>,
+    /// The rail by which it can be mapped, and the ticket for that.
+    pub ticket: Option<(RailId, Vec<u8>)>,
+}
+
+impl Description {
+    /// About how much memory it takes to keep.
+    pub fn weight(&self) -> usize {
+        let (key, ticket) = (
+            self.key.as_ref().map_or(0, Vec::len),
+            self.ticket.as_ref().map_or(0, |ticket| ticket.1.len()),
+        );
+        2 * size_of::<Self>() + self.name.len() + self.distances.len() + key + ticket
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// Comes once, before anything that names the region's id.
+    Region(Description),
+    Revoke {
+        region: u64,
+    },
+    /// No NIC of the sender uses the revoked region's key any more.
+    Released {
+        region: u64,
+    },
+    Lookup {
+        query: OperationId,
+        name: String,
+    },
+    Found {
+        query: OperationId,
+        region: Option<u64>,
+    },
+    List {
+        query: OperationId,
+        after: String,
+    },
+    Names {
+        query: OperationId,
+        names: Vec<String>,
+    },
+
+    /// A large message, for the receiver to read.
+    Announce {
+        send: OperationId,
+        tag: u64,
+        region: u64,
+        offset: u64,
+        len: u64,
+    },
+    Retract {
+        send: OperationId,
+    },
+    /// The receiver reads no more of an announced message.
+    Finish {
+        send: OperationId,
+        received: bool,
+    },
+    /// Room that the reader has freed, by taking notifications and messages.
+    Credit {
+        notifications: u64,
+        messages: u64,
+    },
+
+    /// `route` is as the receiver sees it.
+    Offer {
+        rail: RailId,
+        transport: String,
+        route: Route,
+        offer: Vec<u8>,
+    },
+    Answer {
+        rail: RailId,
+        answer: Result<Vec<u8>, Declined>,
+    },
+    /// The rail has answered a probe, and may carry data.
+    Joined {
+        rail: RailId,
+        path: u16,
+    },
+    /// The sender has dropped its end of the rail. Its acknowledgement says the same of the other.
+    Fence {
+        rail: RailId,
+        blameless: bool,
+    },
+    Selected {
+        transport: String,
+    },
+    AskPorts,
+    Ports(Vec<Port>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Declined {
+    /// Such as shared memory between two hosts.
+    pub is_expected: bool,
+    #[serde(deserialize_with = "escaped")]
+    pub reason: String,
+}
+
+/// What a closing end still owes, since its last frames on other rails may be lost.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Goodbye {
+    #[serde(deserialize_with = "escaped")]
+    pub reason: String,
+    /// Every ordered frame before this number was applied.
+    pub expected: u32,
+    /// The recent verdicts that were not a plain success.
+    pub verdicts: Vec<(u32, Verdict)>,
+    /// Announced messages that were received whole.
+    pub received: Vec<OperationId>,
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("plain data always encodes into a vector")
+}
+
+pub fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T, Violation> {
+    postcard::from_bytes(bytes).map_err(|_| "a malformed control message")
+}
+
+/// A peer's words end up in logs and errors, where they must not forge lines.
+fn escaped<'de, D: Deserializer<'de>>(source: D) -> Result<String, D::Error> {
+    String::deserialize(source).map(|text| ferrywire_host::text::printable(&text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_reason_arrives_with_its_control_characters_escaped() {
+        let reason = "gone\n\x1b[2J".to_owned();
+        let declined = encode(&Declined { is_expected: false, reason: reason.clone() });
+        let goodbye = encode(&Goodbye { reason, expected: 0, verdicts: vec![], received: vec![] });
+        let shown = r"gone\n\u{1b}[2J";
+        assert_eq!(postcard::from_bytes::<Declined>(&declined).unwrap().reason, shown);
+        assert_eq!(postcard::from_bytes::<Goodbye>(&goodbye).unwrap().reason, shown);
+    }
+}

@@ -7,21 +7,21 @@ use crate::text::Dialect::Own;
 const COUNT: Grammar = Number(Own, 0, u32::MAX as i64);
 const DESCRIPTOR: Grammar = Number(Own, 0, i32::MAX as i64);
 
-const FERRYWIRE: &str = "Set by `ferrywire run`.";
-const TORCHRUN: &str = "Set by `torchrun`.";
-const OPEN_MPI: &str = "Set by Open MPI.";
-const PMI: &str = "Set by MPICH, and by `srun --mpi=pmi2`.";
-const PMIX: &str = "Set by launchers that speak PMIx.";
-const SLURM: &str = "Set by `srun`.";
+const FERRYWIRE: &str = "From `ferrywire run`.";
+const TORCHRUN: &str = "From `torchrun`.";
+const OPEN_MPI: &str = "From Open MPI.";
+const PMI: &str = "From PMI launchers.";
+const PMIX: &str = "From PMIx launchers.";
+const SLURM: &str = "From `srun`.";
 
 pub static JOBS: Ecosystem = Ecosystem {
     reader: "jobs",
     variables: &[
-        Variable::new("FERRYWIRE_JOIN_TIMEOUT", Duration, "How long a rank waits for the others."),
+        Variable::new("FERRYWIRE_JOIN_TIMEOUT", Duration, "The wait for ranks: 300 s by default."),
         Variable::new(
             "FERRYWIRE_EXIT_TIMEOUT",
             Duration,
-            "How long what still runs after a successful job may take to save its results.",
+            "The wait for leftover processes after success: 30 s by default.",
         ),
         Variable::new("FERRYWIRE_JOB_ROOT", Address, "Where rank 0 awaits the others.")
             .taking("HOST:PORT"),
@@ -51,7 +51,7 @@ pub static JOBS: Ecosystem = Ecosystem {
         Variable::new("PMI_ID", COUNT, PMI),
         Variable::new("PMI_RANK", COUNT, PMI),
         Variable::new("PMI_SIZE", COUNT, PMI),
-        Variable::new("MPI_LOCALRANKID", COUNT, "Set by MPICH."),
+        Variable::new("MPI_LOCALRANKID", COUNT, "From MPICH."),
         Variable::new("PMIX_RANK", COUNT, PMIX),
         Variable::new("PMIX_NAMESPACE", Text, PMIX),
         Variable::new("SLURM_PROCID", COUNT, SLURM),

@@ -11,7 +11,7 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
         Variable::new(
             "MC_CUSTOM_TOPO_JSON",
             Devices(lists::device_map_file),
-            "A file with a matrix of NICs. It outranks `device_name`.",
+            "A file with a matrix of NICs. It overrides `device_name`.",
         )
         .feeds("devices"),
         Variable::new(
@@ -28,11 +28,7 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
         )
         .or(&["MC_FILTER_NIC_EXCLUDE"])
         .feeds("devices"),
-        Variable::new(
-            "MC_PKEY_INDEX",
-            Number(Atoi, 0, 0xffff),
-            "The slot of the partition key in the ports' tables.",
-        ),
+        Variable::new("MC_PKEY_INDEX", Number(Atoi, 0, 0xffff), "The index of the partition key."),
         Variable::new("MC_GID_INDEX", Number(Atoi, 0, 255), "")
             .or(&["NCCL_IB_GID_INDEX"])
             .feeds("gid_index"),
@@ -54,6 +50,6 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
             "Listen on the port in `local_hostname`.",
         ),
         Variable::new("MC_USE_IPV6", Switch, "Resolve `local_hostname` to an IPv6 address."),
-        Variable::new("MC_LOG_LEVEL", Text, "How much to log, if `FERRYWIRE_LOG` is not set."),
+        Variable::new("MC_LOG_LEVEL", Text, "The log level."),
     ],
 };

@@ -25,9 +25,9 @@ pub static MORI: Ecosystem = Ecosystem {
         Variable::new(
             "MORI_IO_QP_PER_TRANSFER",
             Number(Atoi, 0, 128),
-            "Outranks `qp_per_transfer`.",
+            "Overrides `qp_per_transfer`.",
         )
         .feeds_as("queue_pairs", |pairs| Some(pairs.number().filter(|&it| it > 1)?.to_string())),
-        Variable::new("MORI_IO_ENABLE_NOTIFICATION", Switch, "Outranks `enable_notification`."),
+        Variable::new("MORI_IO_ENABLE_NOTIFICATION", Switch, "Overrides `enable_notification`."),
     ],
 };

@@ -57,7 +57,7 @@ pub static NCCL: Ecosystem = Ecosystem {
         Variable::new(
             "FERRYWIRE_NCCL_PROTOCOL",
             Choice(&["auto", "sendrecv", "rdma"]),
-            "How the [plugin](nccl.md) moves messages. Every rank must have the same.",
+            "The [protocol](nccl.md#messages). Ends that set different ones fail.",
         ),
     ],
 };

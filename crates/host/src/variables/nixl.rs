@@ -19,7 +19,7 @@ pub static NIXL: Ecosystem = Ecosystem {
         Variable::new("UCX_IB_SL", Number(Atoi, 0, 15), "").feeds("service_level"),
         Variable::new("UCX_IB_TRAFFIC_CLASS", Number(Atoi, 0, 255), "").feeds("traffic_class"),
         Variable::new("UCX_IB_PKEY", Number(Atoi, 1, 0xffff), "").feeds("partition_key"),
-        Variable::new("NIXL_LOG_LEVEL", Text, "How much to log, if `FERRYWIRE_LOG` is not set."),
+        Variable::new("NIXL_LOG_LEVEL", Text, "The log level."),
         Variable::new(
             "VLLM_NIXL_SIDE_CHANNEL_HOST",
             Text,

@@ -7,18 +7,18 @@ use crate::text::Dialect::Own;
 pub static ENGINE: Ecosystem = Ecosystem {
     reader: "every engine",
     variables: &[
-        Variable::new("FERRYWIRE_LISTEN", List, "Where to listen: `127.0.0.1:0` by default. A host alone takes any free port. A wildcard, or several addresses with commas between, give TCP several [rails](rails.md).")
+        Variable::new("FERRYWIRE_LISTEN", List, "Where to listen: `127.0.0.1:0` by default. A host alone takes any free port. A wildcard or a comma-separated list gives TCP several [rails](transports.md#rails-and-failover).")
             .taking("an address such as 192.0.2.1:9000 or [::1]:0")
             .feeds("listen"),
-        Variable::new("FERRYWIRE_ADVERTISE", Address, "What the engine gives as its address. The default is the bound address or, with a wildcard, the first interface that is not loopback or a container bridge.")
+        Variable::new("FERRYWIRE_ADVERTISE", Address, "The address given to peers. With a wildcard, the default is the first interface other than loopback or a container bridge.")
             .taking("a host or host:port, not a wildcard")
             .feeds("advertise"),
-        Variable::new("FERRYWIRE_TRANSPORTS", List, "The end that connects tries them in its order, and no other is ever used. The default, `auto`, is `shm,rc,libfabric,tcp`.")
+        Variable::new("FERRYWIRE_TRANSPORTS", List, "The allowed [transports](transports.md), tried in the connecting end's order.")
             .taking("auto, or a list of shm, tcp, rc, uc, mlx5, libfabric, ucx")
             .feeds("transports"),
-        Variable::new("FERRYWIRE_TOKEN", Text, "The secret that both ends must have. Without it, only the same user on the same host gets in.")
+        Variable::new("FERRYWIRE_TOKEN", Text, "The secret that both ends share.")
             .feeds("token"),
-        Variable::new("FERRYWIRE_INSECURE", Flag, "Admit anyone, with no token. Whoever reaches the port can then read and write the regions. Off by default.")
+        Variable::new("FERRYWIRE_INSECURE", Flag, "Admit anyone, with no token. Off by default.")
             .feeds("insecure"),
         Variable::new("FERRYWIRE_TIMEOUT", Duration, "How long a peer may be silent, and how long `connect` tries: 10 seconds by default.")
             .feeds("timeout"),
@@ -26,10 +26,10 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("notifications"),
         Variable::new("FERRYWIRE_WORKERS", Number(Own, 1, 256), "The most threads that serve peers. All but the first start only when needed. The default is half the cores, up to 8.")
             .feeds("workers"),
-        Variable::new("FERRYWIRE_DEVICES", Text, "A leading `^` excludes the whole list. A name that matches nothing is an error that lists the devices. The default is the fastest active ports.")
+        Variable::new("FERRYWIRE_DEVICES", Text, "The RDMA ports to use or, after `^`, to exclude.")
             .taking("exact names, such as mlx5_0,mlx5_1:1")
             .feeds("devices"),
-        Variable::new("FERRYWIRE_GID_INDEX", Number(Own, 0, 255), "Use this GID on every port where its slot is filled. By default they are [ranked](doctor.md#how-ports-and-gids-are-chosen).")
+        Variable::new("FERRYWIRE_GID_INDEX", Number(Own, 0, 255), "Use this GID on every port where its slot is filled. By default they are [ranked](transports.md#ports-and-gids).")
             .feeds("gid_index"),
         Variable::new("FERRYWIRE_SERVICE_LEVEL", Number(Own, 0, 15), "The default is 0.")
             .feeds("service_level"),
@@ -61,12 +61,12 @@ pub static PROCESS: Ecosystem = Ecosystem {
         Variable::new(
             "FERRYWIRE_LOG",
             Choice(&["off", "error", "warn", "warning", "info", "debug", "trace"]),
-            "How much the command, the Python package and the C libraries log. The Rust crate logs through `tracing`, to the program's own subscriber.",
+            "The log level. Rust programs use their own `tracing` subscriber instead.",
         ),
         Variable::new(
             "FERRYWIRE_COMPAT",
             Text,
-            "Makes Python import the [drop-ins](drop-ins.md) in place of their originals: `1` for all, or a list of `mooncake`, `mori` and `nixl`. `ferrywire run --compat` sets it.",
+            "Turns on the [drop-ins](drop-ins.md): `1`, or a list of `mooncake`, `mori` and `nixl`.",
         ),
     ],
 };

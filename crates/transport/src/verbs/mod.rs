@@ -1,4 +1,4 @@
-//! Providers on libibverbs. `docs/rdma.md` and `docs/uc.md` describe them.
+//! Providers on libibverbs. `docs/transports.md` and `docs/internals.md` describe them.
 //!
 //! From the bottom up: [`sys`] and `library` bind the library; `device`, `ports`, `region` and
 //! `pair` own its objects; `setup` and `endpoint` connect and run a queue pair, whose data path is

@@ -13,9 +13,9 @@ from .lab import FERRYWIRE, Command, Lab, Variables, run, started
 LISTENING = "0A"
 
 
-def ferrywire(lab: Lab, flags: str) -> Readings:
+def ferrywire(lab: Lab, flags: str, variables: Variables = None) -> Readings:
     command = [str(FERRYWIRE), "bench", "--json", "--seconds", str(lab.seconds), *flags.split()]
-    return bench_readings(run(command))
+    return bench_readings(run(command, variables))
 
 
 def bench_readings(document: str) -> Readings:
@@ -34,10 +34,10 @@ def figures(row: dict[str, Any], prefix: str) -> Readings:
     return {prefix + unit: row[field] for unit, field in fields.items()}
 
 
-def ucx(lab: Lab, test: str, size: int, count: int, variables: dict[str, str]) -> Readings:
+def ucx(perftest: str, test: str, size: int, count: int, variables: dict[str, str]) -> Readings:
     """Latency is the median half round trip. A put's rate counts local completions."""
     port = free_port()
-    program = [str(lab.ucx / "bin/ucx_perftest"), "-p", str(port)]
+    program = [perftest, "-p", str(port)]
     work = ["-t", test, "-s", str(size), "-n", str(count), "-w", str(count // 10 + 1), "-f", "-v"]
     variables = {"UCX_NET_DEVICES": "lo", **variables}
     output = client_output(program, [*program, "127.0.0.1", *work], port, variables)
@@ -45,22 +45,24 @@ def ucx(lab: Lab, test: str, size: int, count: int, variables: dict[str, str]) -
     if not rows:
         raise MeasureError(f"ucx_perftest printed no result: {output[-200:]}")
     if test.endswith("_lat"):
-        return {"us": float(rows[-1]["50.0_percentile_lat"])}
+        mean = float(rows[-1]["overall_lat"])
+        return {"us": float(rows[-1]["50.0_percentile_lat"]), "GB/s": size / mean / 1e3}
     # Its MB is 2^20 bytes.
     bytes_a_second = float(rows[-1]["overall_bw"]) * 2**20
     return {"GB/s": bytes_a_second / 1e9, "Mops": bytes_a_second / size / 1e6}
 
 
-def libfabric(provider: str, endpoint: str, count: int) -> Readings:
+def libfabric(flags: str, size: int, count: int, variables: Variables = None) -> Readings:
     """The mean half round trip. Its check of the bytes costs time, so that is a run of its own."""
     output = ""
     for work in (["-c", "-I", "100"], ["-I", str(count)]):
         port = free_port()
-        program = ["fi_pingpong", "-p", provider, "-e", endpoint, "-S", "8", *work]
+        program = ["fi_pingpong", *flags.split(), "-S", str(size), *work]
         client = [*program, "-P", str(port), "127.0.0.1"]
-        output = client_output([*program, "-B", str(port)], client, port)
+        output = client_output([*program, "-B", str(port)], client, port, variables)
     names, values = (line.split() for line in output.splitlines()[-2:])
-    return {"us": float(values[names.index("usec/xfer")])}
+    mean = float(values[names.index("usec/xfer")])
+    return {"us": mean, "GB/s": size / mean / 1e3}
 
 
 def client_output(server: Command, client: Command, port: int, variables: Variables = None) -> str:

@@ -21,6 +21,8 @@ FERRYWIRE = RELEASE / "ferrywire"
 PACKAGES = {
     "shm": ["libfabric-bin"],
     "tcp": ["libfabric-bin"],
+    "libfabric": ["libfabric-bin"],
+    "ucx": ["ucx-utils"],
     "shmem": ["openmpi-bin", "libopenmpi-dev"],
     "rc": ["perftest"],
 }

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from . import faces, native, report, softroce
+from . import front_ends, middleware, native, report, softroce
 from .isolation import isolate
 from .lab import RELEASE, Lab, install
 
@@ -19,8 +19,10 @@ SECTIONS = {
     "fairness": native.fairness,
     "scaling": native.scaling,
     "sweep": native.sweep,
-    "python": faces.python,
-    "shmem": faces.shmem,
+    "libfabric": middleware.over_libfabric,
+    "ucx": middleware.over_ucx,
+    "python": front_ends.python,
+    "shmem": front_ends.shmem,
     "rc": softroce.rc,
 }
 

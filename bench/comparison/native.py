@@ -6,7 +6,7 @@ from functools import partial
 
 from .cells import Cell, MeasureError, Race, Readings
 from .contenders import ferrywire, libfabric, ucx
-from .lab import FERRYWIRE, RELEASE, Lab, run
+from .lab import FERRYWIRE, RELEASE, Lab, Variables, run
 
 MIB = 1 << 20
 UCX_SHM = [{"UCX_TLS": "posix,self"}, {"UCX_TLS": "sm,self"}]
@@ -24,7 +24,7 @@ def ucx_settings(
     count = max(10, int(a_second * lab.seconds))
     return {
         f"UCX {test} {' '.join(variables.values())}": partial(
-            ucx, lab, test, size, count, variables
+            ucx, str(lab.ucx / "bin/ucx_perftest"), test, size, count, variables
         )
         for test in tests
         for variables in settings
@@ -34,9 +34,20 @@ def ucx_settings(
 class Match:
     """One `ferrywire bench` in turn with its rivals."""
 
-    def __init__(self, lab: Lab, work: str, unit: str, flags: str, rivals: Contenders) -> None:
-        self.work, self.unit, self.rivals = work, unit, rivals
-        self.race = Race(lab.repeats, {"ferrywire": partial(ferrywire, lab, flags), **rivals})
+    def __init__(
+        self,
+        lab: Lab,
+        work: str,
+        unit: str,
+        flags: str,
+        rivals: Contenders,
+        variables: Variables = None,
+    ) -> None:
+        self.work = work
+        self.unit = unit
+        self.rivals = rivals
+        ours = partial(ferrywire, lab, flags, variables)
+        self.race = Race(lab.repeats, {"ferrywire": ours, **rivals})
 
     def against(self, rival: str, target: float | None = None) -> Cell:
         """`rival` is a peer, or a limit that `--limits` measured."""
@@ -55,7 +66,7 @@ def shm(lab: Lab) -> Iterator[Cell]:
     yield from (match.against("UCX", 1), match.against("cache line"))
 
     rivals = ucx_settings(lab, ["tag_lat"], 8, 2_000_000, UCX_SHM)
-    rivals["libfabric"] = partial(libfabric, "shm", "rdm", int(500_000 * lab.seconds))
+    rivals["libfabric"] = partial(libfabric, "-p shm -e rdm", 8, int(500_000 * lab.seconds))
     match = Match(
         lab, "8 B message, ping-pong", "us", "--transport shm --op send --ping-pong", rivals
     )
@@ -80,7 +91,7 @@ def tcp(lab: Lab) -> Iterator[Cell]:
     for op, test, name in (("write", "ucp_put_lat", "put"), ("send", "tag_lat", "message")):
         rivals = ucx_settings(lab, [test], 8, 80_000, UCX_TCP[:1])
         if op == "send":
-            rivals["libfabric"] = partial(libfabric, "tcp", "msg", int(80_000 * lab.seconds))
+            rivals["libfabric"] = partial(libfabric, "-p tcp -e msg", 8, int(80_000 * lab.seconds))
         flags = f"--transport tcp --op {op} --ping-pong --limits"
         match = Match(lab, f"8 B {name}, ping-pong", "us", flags, rivals)
         yield from (match.against("raw socket", 1 / 1.1), match.against("UCX", 1))

@@ -12,7 +12,7 @@ mod send;
 
 pub use completion::{CompletionLayout, CompletionRing, Entry, Outcome};
 pub use receive::{ReceiveLayout, ReceiveRing};
-pub use send::{Atomic, Opcode, SendLayout, SendRing};
+pub use send::{Opcode, SendLayout, SendRing};
 
 /// Registered local memory. It is never empty: the NIC reads a length of 0 as 2 GiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,13 +18,6 @@ pub enum Opcode {
     Read = 0x10,
 }
 
-/// An operation of the NIC on an aligned 64-bit word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Atomic {
-    CompareSwap { expected: u64, new: u64 },
-    FetchAdd(u64),
-}
-
 /// Where the driver put a send queue.
 #[derive(Clone, Copy, Debug)]
 pub struct SendLayout {
@@ -79,11 +72,14 @@ impl SendRing {
     /// Writes the control unit and any remote address, for a request with `payload` more units.
     /// Returns the count of units that it wrote.
     #[inline(always)]
-    fn begin(&mut self, opcode: u8, remote: Option<Remote>, payload: u32) -> u32 {
+    fn begin(&mut self, opcode: Opcode, remote: Remote, payload: u32) -> u32 {
+        let remote = (opcode != Opcode::Send).then_some(remote);
         let (start, head) = (self.next, 1 + u32::from(remote.is_some()));
         let (first, units) = (self.unit(start, 0), head.wrapping_add(payload));
-        let control =
-            u64::from(start as u16) << 40 | u64::from(opcode) << 32 | self.tag | u64::from(units);
+        let control = u64::from(start as u16) << 40
+            | u64::from(opcode as u8) << 32
+            | self.tag
+            | u64::from(units);
         // SAFETY: both units are in the request's first block, which is within the ring.
         unsafe {
             first.write(Unit(control.to_be(), 0));
@@ -99,7 +95,7 @@ impl SendRing {
     #[inline(always)]
     pub fn push(&mut self, opcode: Opcode, local: Segment, remote: Remote) -> u16 {
         let first = self.unit(self.next, 0);
-        let head = self.begin(opcode as u8, (opcode != Opcode::Send).then_some(remote), 1);
+        let head = self.begin(opcode, remote, 1);
         // SAFETY: the third unit is still in the first block.
         unsafe { first.wrapping_add(head as usize).write(local.unit()) };
         self.newest as u16
@@ -130,7 +126,7 @@ impl SendRing {
         remote: Remote,
     ) -> u16 {
         let payload = if len == 0 { 0 } else { (len + 4).div_ceil(UNIT as u32) };
-        let head = self.begin(opcode as u8, (opcode != Opcode::Send).then_some(remote), payload);
+        let head = self.begin(opcode, remote, payload);
         if len > 0 {
             let (ring, count) = (self.layout.ring, self.unit(self.newest, head).cast::<u32>());
             // SAFETY: the count is in the first block; the bytes are cut at the ring's end.
@@ -142,23 +138,6 @@ impl SendRing {
                 to.copy_from_nonoverlapping(bytes, first);
                 ring.copy_from_nonoverlapping(bytes.add(first), len as usize - first);
             }
-        }
-        self.newest as u16
-    }
-
-    /// Adds an atomic. The word's old value lands in the 8 bytes at `result`.
-    #[inline]
-    pub fn push_atomic(&mut self, atomic: Atomic, result: (u64, u32), remote: Remote) -> u16 {
-        let (opcode, operands) = match atomic {
-            Atomic::CompareSwap { expected, new } => (0x11, [new, expected]),
-            Atomic::FetchAdd(addend) => (0x12, [addend, 0]),
-        };
-        self.begin(opcode, Some(remote), 2);
-        // SAFETY: `unit` stays within the ring.
-        unsafe {
-            self.unit(self.newest, 2).write(Unit(operands[0].to_be(), operands[1].to_be()));
-            self.unit(self.newest, 3)
-                .write(Segment { address: result.0, len: 8, key: result.1 }.unit());
         }
         self.newest as u16
     }

@@ -18,7 +18,6 @@ pub enum Op {
     Write,
     Read,
     Send,
-    #[value(alias = "fetch_add")]
     FetchAdd,
 }
 

@@ -27,7 +27,6 @@ pub struct Launch {
     args: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     grace: Duration,
-    deadline: Option<Duration>,
     quiet: bool,
 }
 
@@ -39,7 +38,6 @@ impl Launch {
             args: Vec::new(),
             variables: Vec::new(),
             grace: Duration::from_secs(1),
-            deadline: None,
             quiet: false,
         }
     }
@@ -68,7 +66,7 @@ impl Launch {
     pub fn run(self) -> io::Result<Ending> {
         let linger = Environment::of_process().duration("FERRYWIRE_EXIT_TIMEOUT");
         let linger = linger.map_err(io::Error::other)?.unwrap_or(DEFAULT_EXIT_TIMEOUT);
-        let limits = Limits { grace: self.grace, linger, deadline: self.deadline };
+        let limits = Limits { grace: self.grace, linger };
         let guard = Guard::split_off()?;
         let (sender, events) = mpsc::channel();
         let signals = relay_signals(sender.clone())?;

@@ -37,8 +37,6 @@ pub struct Limits {
     pub grace: Duration,
     /// For whatever is still running when the job has succeeded.
     pub linger: Duration,
-    /// For the whole job.
-    pub deadline: Option<Duration>,
 }
 
 pub struct Supervisor {
@@ -56,7 +54,6 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(ranks: Vec<Rank>, guard: Guard, events: Receiver<Event>, limits: Limits) -> Self {
-        let deadline = limits.deadline.and_then(|limit| Instant::now().checked_add(limit));
         Self {
             store: Server::new(ranks.len()),
             verdict: Verdict::default(),
@@ -64,7 +61,7 @@ impl Supervisor {
             guard,
             events,
             limits,
-            alarm: deadline.map(|time| (time, SIGTERM)),
+            alarm: None,
             killed: Vec::new(),
         }
     }
@@ -78,7 +75,7 @@ impl Supervisor {
                 Ok(Event::Signal { number: SIGCHLD, .. }) => self.reap(),
                 Ok(Event::Signal { from_terminal: true, .. }) => {}
                 Ok(Event::Signal { number, .. }) => self.signal_ranks(number),
-                Err(_) => self.ring(),
+                Err(_) => self.on_alarm(),
             }
         }
         let ending = self.verdict.ending();
@@ -180,7 +177,7 @@ impl Supervisor {
         }
     }
 
-    fn ring(&mut self) {
+    fn on_alarm(&mut self) {
         let Some((_, signal)) = self.alarm else { return };
         if signal == SIGTERM {
             self.killed = processes::descendants();

@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Ending {
-    /// The first failure's exit code, 128 plus its signal, 124 after the deadline, or 0.
+    /// The first failure's exit code, 128 plus its signal, or 0.
     pub status: u8,
     pub failed_rank: Option<usize>,
     pub message: Option<String>,
@@ -78,8 +78,6 @@ impl Verdict {
             let what =
                 if exited { "exited while the others needed it" } else { "stopped answering" };
             (rank, 1, what.into())
-        } else if self.cut_short {
-            return Ending::of_the_launcher(124, "the job ran past its deadline".into());
         } else {
             return Ending::default();
         };

@@ -2,7 +2,7 @@ use std::mem::offset_of;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use ferrywire_mlx5::{Atomic, Opcode, Remote, Segment, SendLayout, SendRing};
+use ferrywire_mlx5::{Opcode, Remote, Segment, SendLayout, SendRing};
 use ferrywire_transport::verbs::mlx5::{sys, verbs_status};
 use ferrywire_transport::verbs::sys::Sge;
 use proptest::prelude::*;
@@ -22,7 +22,6 @@ fn symbol<T: Copy>(name: &str) -> T {
 #[repr(C)]
 struct Reference {
     remote_address: u64,
-    operands: [u64; 2],
     remote_key: u32,
     queue_pair: u32,
     index: u32,
@@ -72,8 +71,8 @@ proptest! {
     fn requests_have_the_bytes_of_the_headers_helpers(
         queue_pair in 0..1u32 << 24,
         earlier in prop_oneof![0..20u32, 65_530..65_540u32],
-        kind in 0..5u32,
-        (address, key, operand, expected) in any::<(u64, u32, u64, u64)>(),
+        kind in 0..3u32,
+        (address, key) in any::<(u64, u32)>(),
         segments in prop::collection::vec((any::<u64>(), 1..u32::MAX >> 1, any::<u32>()), 0..=4),
         mut bytes in prop::collection::vec(any::<u8>(), 0..=220),
     ) {
@@ -81,14 +80,9 @@ proptest! {
         for _ in 0..earlier {
             ring.push(Opcode::Write, LOCAL, REMOTE);
         }
-        let mut segments: Vec<_> = segments.into_iter().map(|(address, len, key)| Segment { address, len, key }).collect();
-        let (mut operands, opcode) = ([operand, expected], [Opcode::Write, Opcode::Send, Opcode::Read][kind as usize % 3]);
-        let index = if kind >= 3 {
-            segments = vec![Segment { len: 8, ..segments.first().copied().unwrap_or(LOCAL) }];
-            operands[1] = if kind == 3 { expected } else { 0 };
-            let atomic = if kind == 3 { Atomic::CompareSwap { expected, new: operand } } else { Atomic::FetchAdd(operand) };
-            ring.push_atomic(atomic, (segments[0].address, segments[0].key), remote)
-        } else if let [first, rest @ ..] = &segments[..] {
+        let segments: Vec<_> = segments.into_iter().map(|(address, len, key)| Segment { address, len, key }).collect();
+        let opcode = [Opcode::Write, Opcode::Send, Opcode::Read][kind as usize];
+        let index = if let [first, rest @ ..] = &segments[..] {
             let index = ring.push(opcode, *first, remote);
             rest.iter().for_each(|&segment| ring.gather(segment));
             index
@@ -104,7 +98,6 @@ proptest! {
         let list: Vec<_> = segments.iter().map(|one| Sge { addr: one.address, length: one.len, lkey: one.key }).collect();
         let reference = Reference {
             remote_address: address,
-            operands,
             remote_key: key,
             queue_pair,
             index: earlier,

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use super::device::Device;
+use ferrywire_sys::library::Library;
+
 use super::driver::{Calls, Dialect, Driver, Status, Stream, Vendor};
-use super::library::Library;
 use crate::{Error, Move, Result};
 
 pub(super) const CUDA_ERROR_STUB_LIBRARY: Status = 34;
@@ -37,34 +38,34 @@ pub fn bind(library: &Library) -> Result<Driver> {
     // SAFETY: each field has the signature that `cuda.h` gives its symbol.
     unsafe {
         let calls = Calls {
-            count: library.function(c"cuDeviceGetCount")?,
-            device: library.function(c"cuDeviceGet")?,
-            name: library.function(c"cuDeviceGetName")?,
-            pci_address: library.function(c"cuDeviceGetPCIBusId")?,
-            allocate: library.function(c"cuMemAlloc_v2")?,
-            free: library.function(c"cuMemFree_v2")?,
-            allocate_pinned: library.function(c"cuMemHostAlloc")?,
-            allocation_of: library.function(c"cuMemGetAddressRange_v2")?,
-            create_stream: library.function(c"cuStreamCreate")?,
-            finish_stream: library.function(c"cuStreamSynchronize")?,
-            swap_capture_mode: library.function(c"cuThreadExchangeStreamCaptureMode")?,
-            export: library.function(c"cuIpcGetMemHandle")?,
-            import: library.function(c"cuIpcOpenMemHandle_v2")?,
-            close_import: library.function(c"cuIpcCloseMemHandle")?,
+            count: library.function("cuDeviceGetCount")?,
+            device: library.function("cuDeviceGet")?,
+            name: library.function("cuDeviceGetName")?,
+            pci_address: library.function("cuDeviceGetPCIBusId")?,
+            allocate: library.function("cuMemAlloc_v2")?,
+            free: library.function("cuMemFree_v2")?,
+            allocate_pinned: library.function("cuMemHostAlloc")?,
+            allocation_of: library.function("cuMemGetAddressRange_v2")?,
+            create_stream: library.function("cuStreamCreate")?,
+            finish_stream: library.function("cuStreamSynchronize")?,
+            swap_capture_mode: library.function("cuThreadExchangeStreamCaptureMode")?,
+            export: library.function("cuIpcGetMemHandle")?,
+            import: library.function("cuIpcOpenMemHandle_v2")?,
+            close_import: library.function("cuIpcCloseMemHandle")?,
         };
         let cuda = Cuda {
-            init: library.function(c"cuInit")?,
+            init: library.function("cuInit")?,
             count: calls.count,
-            error_string: library.function(c"cuGetErrorString")?,
-            device_attribute: library.function(c"cuDeviceGetAttribute")?,
-            context_state: library.function(c"cuDevicePrimaryCtxGetState")?,
-            retain_context: library.function(c"cuDevicePrimaryCtxRetain")?,
-            push_context: library.function(c"cuCtxPushCurrent_v2")?,
-            pop_context: library.function(c"cuCtxPopCurrent_v2")?,
-            attributes: library.function(c"cuPointerGetAttributes")?,
-            set_attribute: library.function(c"cuPointerSetAttribute")?,
-            copy: library.function(c"cuMemcpyAsync")?,
-            range_handle: library.function(c"cuMemGetHandleForAddressRange").ok(),
+            error_string: library.function("cuGetErrorString")?,
+            device_attribute: library.function("cuDeviceGetAttribute")?,
+            context_state: library.function("cuDevicePrimaryCtxGetState")?,
+            retain_context: library.function("cuDevicePrimaryCtxRetain")?,
+            push_context: library.function("cuCtxPushCurrent_v2")?,
+            pop_context: library.function("cuCtxPopCurrent_v2")?,
+            attributes: library.function("cuPointerGetAttributes")?,
+            set_attribute: library.function("cuPointerSetAttribute")?,
+            copy: library.function("cuMemcpyAsync")?,
+            range_handle: library.function("cuMemGetHandleForAddressRange").ok(),
         };
         Ok(Driver::new(Vendor::Nvidia, calls, cuda))
     }

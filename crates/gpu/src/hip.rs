@@ -5,8 +5,9 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
 use super::device::Device;
+use ferrywire_sys::library::Library;
+
 use super::driver::{Calls, Dialect, Driver, Status, Stream, Vendor};
-use super::library::Library;
 use crate::{Error, Move, Result};
 
 pub(super) const HIP_ERROR_NO_DEVICE: Status = 100;
@@ -52,8 +53,8 @@ impl Hsa {
         // SAFETY: each field has the signature that the HSA headers give its symbol.
         unsafe {
             Some(Self {
-                system_info: library.function(c"hsa_system_get_info").ok()?,
-                export_dmabuf: library.function(c"hsa_amd_portable_export_dmabuf").ok(),
+                system_info: library.function("hsa_system_get_info").ok()?,
+                export_dmabuf: library.function("hsa_amd_portable_export_dmabuf").ok(),
             })
         }
     }
@@ -63,7 +64,7 @@ impl Hip {
     /// A HIP that is not linked with HSA loads it when it starts.
     fn hsa(&self) -> Option<&Hsa> {
         self.hsa.get().or_else(|| {
-            let hsa = Hsa::bind(&Library::find_loaded("libhsa-runtime64")?)?;
+            let hsa = Hsa::bind(&super::library::find_loaded("libhsa-runtime64")?)?;
             Some(self.hsa.get_or_init(|| hsa))
         })
     }
@@ -73,30 +74,30 @@ pub fn bind(library: &Library) -> Result<Driver> {
     // SAFETY: each field has the signature that the HIP header gives its symbol.
     unsafe {
         let calls = Calls {
-            count: library.function(c"hipGetDeviceCount")?,
-            device: library.function(c"hipDeviceGet")?,
-            name: library.function(c"hipDeviceGetName")?,
-            pci_address: library.function(c"hipDeviceGetPCIBusId")?,
-            allocate: library.function(c"hipMalloc")?,
-            free: library.function(c"hipFree")?,
-            allocate_pinned: library.function(c"hipHostMalloc")?,
-            allocation_of: library.function(c"hipMemGetAddressRange")?,
-            create_stream: library.function(c"hipStreamCreateWithFlags")?,
-            finish_stream: library.function(c"hipStreamSynchronize")?,
-            swap_capture_mode: library.function(c"hipThreadExchangeStreamCaptureMode")?,
-            export: library.function(c"hipIpcGetMemHandle")?,
-            import: library.function(c"hipIpcOpenMemHandle")?,
-            close_import: library.function(c"hipIpcCloseMemHandle")?,
+            count: library.function("hipGetDeviceCount")?,
+            device: library.function("hipDeviceGet")?,
+            name: library.function("hipDeviceGetName")?,
+            pci_address: library.function("hipDeviceGetPCIBusId")?,
+            allocate: library.function("hipMalloc")?,
+            free: library.function("hipFree")?,
+            allocate_pinned: library.function("hipHostMalloc")?,
+            allocation_of: library.function("hipMemGetAddressRange")?,
+            create_stream: library.function("hipStreamCreateWithFlags")?,
+            finish_stream: library.function("hipStreamSynchronize")?,
+            swap_capture_mode: library.function("hipThreadExchangeStreamCaptureMode")?,
+            export: library.function("hipIpcGetMemHandle")?,
+            import: library.function("hipIpcOpenMemHandle")?,
+            close_import: library.function("hipIpcCloseMemHandle")?,
         };
         let hip = Hip {
-            init: library.function(c"hipInit")?,
-            version: library.function(c"hipRuntimeGetVersion")?,
-            error_string: library.function(c"hipGetErrorString")?,
-            take_error: library.function(c"hipGetLastError")?,
-            current_device: library.function(c"hipGetDevice")?,
-            set_device: library.function(c"hipSetDevice")?,
-            attributes: library.function(c"hipPointerGetAttributes")?,
-            copy: library.function(c"hipMemcpyAsync")?,
+            init: library.function("hipInit")?,
+            version: library.function("hipRuntimeGetVersion")?,
+            error_string: library.function("hipGetErrorString")?,
+            take_error: library.function("hipGetLastError")?,
+            current_device: library.function("hipGetDevice")?,
+            set_device: library.function("hipSetDevice")?,
+            attributes: library.function("hipPointerGetAttributes")?,
+            copy: library.function("hipMemcpyAsync")?,
             // A look-up in HIP goes on to the copy of HSA that it is linked with.
             hsa: Hsa::bind(library).map(OnceLock::from).unwrap_or_default(),
         };

@@ -16,7 +16,7 @@ pub enum ErrorKind {
     HungUp,
     /// The owner's side refused a key. The link is dead.
     Refused {
-        /// The post at fault, counted from the oldest that [`crate::Link::poll`] has not reported.
+        /// The post at fault, counted from the oldest that `Link::poll` has not reported.
         post: usize,
     },
     /// Anything else.

@@ -8,6 +8,7 @@ mod fd;
 pub mod fork;
 mod gate;
 pub mod headroom;
+pub mod library;
 pub mod mapping;
 pub mod owner;
 mod pages;

@@ -17,12 +17,22 @@ impl Random {
         range.start + self.number() % (range.end - range.start)
     }
 
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.within(0..limit as u64) as usize
+    }
+
+    /// From 1 to `most`, and often small.
+    pub fn size(&mut self, most: usize) -> usize {
+        let scale = (most >> (self.below(3) * 5)).max(1);
+        1 + self.below(scale)
+    }
+
     pub fn percent(&mut self, chance: u64) -> bool {
         self.within(0..100) < chance
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.within(0..choices.len() as u64) as usize]
+        choices[self.below(choices.len())]
     }
 
     pub fn up_to(&mut self, longest: Duration) -> Duration {

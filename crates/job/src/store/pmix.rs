@@ -82,30 +82,29 @@ pub struct Pmix {
 
 impl Pmix {
     pub fn load() -> Result<Library> {
-        use libloading::os::unix::{Library as Handle, RTLD_GLOBAL, RTLD_NOW};
+        const REMEDY: &str =
+            "set FERRYWIRE_PMIX_LIBRARY to its path, or FERRYWIRE_JOB_ROOT to do without";
         let name = Environment::of_process().text("FERRYWIRE_PMIX_LIBRARY");
         let name = name.unwrap_or_else(|| "libpmix.so.2".into());
-        // SAFETY: libpmix is safe to load, and the signatures are those of pmix.h. Its plugins
-        // look its symbols up globally. It is never unloaded, so the pointers stay valid.
+        // SAFETY: libpmix is safe to load, and the signatures are those of pmix.h.
         let loaded = (|| unsafe {
-            let handle = Handle::open(Some(&name), RTLD_NOW | RTLD_GLOBAL)?;
-            let handle = std::mem::ManuallyDrop::new(handle);
+            let file = ferrywire_sys::library::Library::load_global(name, REMEDY)?;
             Ok(Library {
-                init: *handle.get(b"PMIx_Init")?,
-                finalize: *handle.get(b"PMIx_Finalize")?,
-                abort: *handle.get(b"PMIx_Abort")?,
-                put: *handle.get(b"PMIx_Put")?,
-                commit: *handle.get(b"PMIx_Commit")?,
-                fence: *handle.get(b"PMIx_Fence")?,
-                get: *handle.get(b"PMIx_Get")?,
-                error_string: *handle.get(b"PMIx_Error_string")?,
+                init: file.function("PMIx_Init")?,
+                finalize: file.function("PMIx_Finalize")?,
+                abort: file.function("PMIx_Abort")?,
+                put: file.function("PMIx_Put")?,
+                commit: file.function("PMIx_Commit")?,
+                fence: file.function("PMIx_Fence")?,
+                get: file.function("PMIx_Get")?,
+                error_string: file.function("PMIx_Error_string")?,
             })
         })();
-        loaded.map_err(|error: libloading::Error| {
+        loaded.map_err(|error: ferrywire_sys::Error| {
             let cause = error.to_string();
             let message = format!(
-                "the launcher speaks PMIx, but {name:?} cannot be loaded ({cause:?}); \
-                 set FERRYWIRE_PMIX_LIBRARY to its path, or FERRYWIRE_JOB_ROOT to do without"
+                "the launcher speaks PMIx, but its library is unusable: {}",
+                cause.escape_debug()
             );
             Error::new(ErrorKind::Unsupported, message)
         })
@@ -215,8 +214,9 @@ fn c_string(text: &str) -> CString {
 
 #[cfg(test)]
 mod tests {
-    use std::mem::offset_of;
     use std::process::Command;
+
+    use ferrywire_test_support::{constants, fields, headers};
 
     use super::*;
 
@@ -226,25 +226,22 @@ mod tests {
         let Some(flags) = flags.ok().filter(|flags| flags.status.success()) else {
             return ferrywire_test_support::skip("pkg-config and PMIx's headers");
         };
-        let facts = [
-            ("sizeof(pmix_proc_t)", size_of::<Process>()),
-            ("offsetof(pmix_proc_t, rank)", offset_of!(Process, rank)),
-            ("sizeof(pmix_value_t)", size_of::<Value>()),
-            ("offsetof(pmix_value_t, data)", offset_of!(Value, data)),
-            ("sizeof(pmix_info_t)", size_of::<Info>()),
-            ("offsetof(pmix_info_t, value)", offset_of!(Info, value)),
-            ("PMIX_RANK_WILDCARD", RANK_WILDCARD as usize),
-            ("PMIX_GLOBAL", SCOPE_GLOBAL.into()),
-            ("PMIX_BOOL", TYPE_BOOL.into()),
-            ("PMIX_STRING", TYPE_STRING.into()),
-            ("PMIX_UINT32", TYPE_UINT32.into()),
+        let checks = [
+            fields! { "pmix_";
+                Process as "proc_t" [==] { rank }
+                Value as "value_t" [==] { data }
+                Info as "info_t" [==] { value }
+            },
+            constants! {;
+                "PMIX_RANK_WILDCARD" = RANK_WILDCARD,
+                "PMIX_GLOBAL" = SCOPE_GLOBAL,
+                "PMIX_BOOL" = TYPE_BOOL,
+                "PMIX_STRING" = TYPE_STRING,
+                "PMIX_UINT32" = TYPE_UINT32,
+            },
         ];
-        let asserts = facts.map(|(c, rust)| format!("_Static_assert(({c}) == {rust}, \"{c}\");"));
-        let source = format!("#include <stddef.h>\n#include <pmix.h>\n{}", asserts.join("\n"));
-        let compiled = Command::new("sh")
-            .args(["-c", r#"printf '%s\n' "$1" | cc $2 -fsyntax-only -x c -"#, "sh", &source])
-            .arg(String::from_utf8_lossy(&flags.stdout).trim())
-            .status();
-        assert!(compiled.unwrap().success());
+        let flags = String::from_utf8_lossy(&flags.stdout);
+        let flags: Vec<_> = flags.split_whitespace().collect();
+        headers::check("libpmix-dev", &["pmix.h"], &flags, &checks.concat());
     }
 }

@@ -6,8 +6,9 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use super::sys::*;
-use crate::middleware::library::{Library, keeping_signals, text};
+use crate::middleware::signals::keeping_signals;
 use crate::{Error, Result};
+use ferrywire_sys::library::{Library, text};
 
 const OLDEST: u32 = version(1, 15);
 /// The first interface version with dma-buf registration; nothing newer is used.
@@ -49,7 +50,8 @@ impl Api {
     }
 
     fn load() -> Result<Self> {
-        let library = Library::load("libfabric.so.1", REMEDY)?;
+        // SAFETY: libfabric's initialisers have no preconditions.
+        let library = keeping_signals(|| unsafe { Library::load("libfabric.so.1", REMEDY) })?;
         // SAFETY: each type is that of the function in rdma/fabric.h or rdma/fi_errno.h.
         unsafe {
             let found = library.function::<unsafe extern "C" fn() -> u32>("fi_version")?();

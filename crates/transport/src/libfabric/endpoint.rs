@@ -10,9 +10,9 @@ use super::domain::{Domain, Key, Registered};
 use super::handles::Handles;
 use super::sys::*;
 use super::turnstile::Turnstile;
-use crate::middleware::library::text;
 use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
+use ferrywire_sys::library::text;
 
 const BATCH: usize = 32;
 /// The bounds of a nap, on a provider with no descriptor to wait on.

@@ -10,7 +10,7 @@ use super::domain::Domain;
 use super::environment::tuned_for;
 use super::sys::*;
 use crate::Result;
-use crate::middleware::library::keeping_signals;
+use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Nic, Pool, Token};
 
 pub struct Handles {

@@ -1,5 +1,6 @@
+use ferrywire_test_support::{constants, fields, headers::check};
+
 use super::sys::*;
-use crate::middleware::layout::{check, constants, fields};
 
 #[test]
 fn bindings_match_the_installed_headers() {
@@ -28,17 +29,16 @@ fn bindings_match_the_installed_headers() {
             fi_ops_cm { getname }
             fi_ops_tagged { recvmsg sendmsg inject }
             fi_ops_rma { readmsg writemsg }
-            #[ours] fi_mr_attr { mr_iov iov_count access offset requested_key iface device }
-            #[ours] fi_av_attr { r#type count }
-            #[ours] fi_cq_attr { size flags format wait_obj }
-            #[ours] fi_cq_msg_entry { op_context len }
-            #[ours] fi_cq_err_entry { op_context err prov_errno err_data }
-            #[ours] fi_msg_tagged { msg_iov desc iov_count addr tag ignore context data }
-            #[ours] fi_rma_iov { addr len key }
-            #[ours] fi_msg_rma { msg_iov desc iov_count addr rma_iov rma_iov_count context data }
-            #[ours] fi_context2 {}
+            fi_mr_attr [>=] { mr_iov iov_count access offset requested_key iface device }
+            fi_av_attr [>=] { r#type count }
+            fi_cq_attr [>=] { size flags format wait_obj }
+            fi_cq_msg_entry [==] { op_context len }
+            fi_cq_err_entry [>=] { op_context err prov_errno err_data }
+            fi_msg_tagged [>=] { msg_iov desc iov_count addr tag ignore context data }
+            fi_rma_iov [>=] { addr len key }
+            fi_msg_rma [>=] { msg_iov desc iov_count addr rma_iov rma_iov_count context data }
+            fi_context2 [>=] {}
         },
-        format!("CHECK(sizeof(struct fi_cq_msg_entry) == {});\n", size_of::<fi_cq_msg_entry>()),
         constants! {
             FI_RMA FI_TAGGED FI_READ FI_WRITE FI_RECV FI_SEND FI_REMOTE_READ FI_REMOTE_WRITE
             FI_COMPLETION FI_DELIVERY_COMPLETE FI_HMEM FI_CONTEXT FI_CONTEXT2 FI_SOURCE
@@ -48,7 +48,7 @@ fn bindings_match_the_installed_headers() {
             FI_WAIT_FD FI_GETWAIT FI_ENABLE FI_OPT_ENDPOINT FI_HMEM_CUDA FI_HMEM_ROCR FI_EAVAIL
         },
         "#if FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION) >= FI_VERSION(1, 20)\n".into(),
-        fields! { "struct "; #[ours] fi_mr_dmabuf { fd offset len base_addr } },
+        fields! { "struct "; fi_mr_dmabuf [>=] { fd offset len base_addr } },
         constants! {
             FI_MR_DMABUF FI_OPT_SHARED_MEMORY_PERMITTED FI_OPT_EFA_EMULATED_READ
             FI_OPT_EFA_EMULATED_WRITE
@@ -56,5 +56,5 @@ fn bindings_match_the_installed_headers() {
         "#endif\n".into(),
     ];
     let headers = ["rdma/fi_cm.h", "rdma/fi_rma.h", "rdma/fi_tagged.h", "rdma/fi_ext.h"];
-    check(&headers, "libfabric-dev", &checks.concat());
+    check("libfabric-dev", &headers, &[], &checks.concat());
 }

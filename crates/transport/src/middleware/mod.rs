@@ -6,9 +6,6 @@
 
 mod cursor;
 mod inbound;
-#[cfg(test)]
-pub mod layout;
-pub mod library;
 mod link;
 mod outbound;
 pub mod place;
@@ -16,6 +13,7 @@ mod pool;
 mod posts;
 mod provider;
 mod region;
+pub mod signals;
 #[cfg(test)]
 mod tests;
 mod wire;

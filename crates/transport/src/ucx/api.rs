@@ -6,8 +6,9 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use super::sys::*;
-use crate::middleware::library::{Library, text};
+use crate::middleware::signals::keeping_signals;
 use crate::{Error, Result};
+use ferrywire_sys::library::{Library, text};
 
 const FILE: &str = "libucp.so.0";
 pub const OLDEST: (c_uint, c_uint) = (1, 13);
@@ -82,11 +83,12 @@ impl Api {
 
     fn load() -> Result<Self> {
         // The log is the whole process's, so it is left alone if anyone else cares about it.
-        let owns_log = !Library::is_loaded("libucs.so.0")
+        let owns_log = Library::find_loaded("libucs.so", REMEDY).is_none()
             && ["UCX_LOG_LEVEL", "UCX_LOG_FILE"]
                 .iter()
                 .all(|name| std::env::var_os(name).is_none());
-        let library = Library::load(FILE, REMEDY)?;
+        // SAFETY: UCX's initialisers have no preconditions.
+        let library = keeping_signals(|| unsafe { Library::load(FILE, REMEDY) })?;
         let (mut major, mut minor, mut release) = (0, 0, 0);
         type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
         // SAFETY: that is its type.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::api::{Api, OLDEST};
 use super::endpoint::UcxEndpoint;
 use super::sys::*;
-use crate::middleware::library::keeping_signals;
 use crate::middleware::place::{Place, registration_failed};
+use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Keyed, Limits, Nic};
 use crate::{Error, ErrorKind, Memory, Port, Result, Span};
 

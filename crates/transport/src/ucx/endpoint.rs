@@ -11,7 +11,7 @@ use super::fork::EventThreadUser;
 use super::is_reliable_rdma;
 use super::requests::{Requests, request_of};
 use super::sys::*;
-use crate::middleware::library::keeping_signals;
+use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 

@@ -1,9 +1,10 @@
+use ferrywire_test_support::{constants, fields, headers::check};
+
 use super::sys::*;
-use crate::middleware::layout::{check, constants, fields};
 
 #[test]
 fn bindings_match_the_installed_headers() {
-    // None is marked `ours`: later releases add fields, which they read only if a mask names them.
+    // No size is compared: later releases add fields, which they read only if a mask names them.
     let checks = [
         fields! { "";
             ucp_params_t { field_mask features mt_workers_shared }
@@ -31,5 +32,5 @@ fn bindings_match_the_installed_headers() {
             UCS_LOG_LEVEL_WARN UCS_LOG_FUNC_RC_STOP UCS_LOG_FUNC_RC_CONTINUE
         },
     ];
-    check(&["ucp/api/ucp.h", "ucs/debug/log_def.h"], "libucx-dev", &checks.concat());
+    check("libucx-dev", &["ucp/api/ucp.h", "ucs/debug/log_def.h"], &[], &checks.concat());
 }

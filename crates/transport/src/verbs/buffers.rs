@@ -1,15 +1,12 @@
 //! A link's own registered memory, which no peer has a right to.
 
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
-
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::device::Device;
 use super::object::Owned;
 use super::{diagnosis, sys};
 use crate::{Error, Result};
-use ferrywire_sys::fork;
+use ferrywire_sys::Pages;
 
 /// Equal slots. Drop it after the queue pair that was told of them.
 pub(super) struct Buffers {
@@ -22,8 +19,9 @@ pub(super) struct Buffers {
 impl Buffers {
     pub fn new(device: &Arc<Device>, slots: usize, slot_len: usize) -> Result<Self> {
         let len = slots * slot_len;
-        let pages = Pages::new(len).map_err(|cause| Error::os("mapping message buffers", cause))?;
-        let (library, start) = (&device.library, pages.start.as_ptr());
+        let pages = Pages::not_inherited(len)
+            .map_err(|cause| Error::os("mapping message buffers", cause))?;
+        let (library, start) = (&device.library, pages.span().address);
         // SAFETY: the pages and the domain outlive the registration.
         let registration = unsafe {
             let (domain, access) = (device.domain.as_ptr(), sys::ACCESS_LOCAL_WRITE);
@@ -44,8 +42,8 @@ impl Buffers {
     #[inline]
     pub fn slot(&self, slot: usize) -> *mut u8 {
         let offset = slot * self.slot_len;
-        assert!(offset < self.pages.len);
-        self.pages.start.as_ptr().wrapping_add(offset)
+        assert!(offset < self.pages.span().len);
+        self.pages.span().address.wrapping_add(offset)
     }
 
     /// The first `len` bytes of a slot, as the NIC addresses them.
@@ -53,40 +51,5 @@ impl Buffers {
     pub fn segment(&self, slot: usize, len: usize) -> sys::Sge {
         let lkey = self.registration.fields().lkey;
         sys::Sge { addr: self.slot(slot) as u64, length: len as u32, lkey }
-    }
-}
-
-/// Zeroed pages that a forked child does not get.
-struct Pages {
-    start: NonNull<u8>,
-    len: usize,
-    epoch: u64,
-}
-
-// SAFETY: the pages are owned, and only raw pointers to them are given out.
-unsafe impl Send for Pages {}
-// SAFETY: as above.
-unsafe impl Sync for Pages {}
-
-impl Pages {
-    fn new(len: usize) -> rustix::io::Result<Self> {
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice, which is never null.
-        unsafe {
-            let start = mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE)?;
-            let pages =
-                Self { start: NonNull::new_unchecked(start.cast()), len, epoch: fork::epoch() };
-            madvise(start, len, Advice::LinuxDontFork)?;
-            Ok(pages)
-        }
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        if self.epoch == fork::epoch() {
-            // SAFETY: the mapping is ours, and is not used again.
-            let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
-        }
     }
 }

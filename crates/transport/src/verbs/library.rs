@@ -9,7 +9,8 @@ use super::sys::{
     self, AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Gid, Mr, Pd, PortAttr, Qp,
     QpAttr, QpInitAttr,
 };
-use crate::{Error, Result};
+use crate::Result;
+use ferrywire_sys::library;
 
 macro_rules! functions {
     (
@@ -25,13 +26,13 @@ macro_rules! functions {
 
         impl Library {
             /// # Safety
-            /// The symbols of `file` have libibverbs' signatures, and it is never unloaded.
-            unsafe fn resolve(file: &libloading::Library) -> std::result::Result<Self, &'static str> {
+            /// The symbols of `file` have libibverbs' signatures.
+            unsafe fn resolve(file: &library::Library) -> Result<Self> {
                 // SAFETY: the caller's promise.
                 unsafe {
                     Ok(Self {
-                        $($name: symbol(file, concat!("ibv_", stringify!($name)))?,)*
-                        $($newer: symbol(file, concat!("ibv_", stringify!($newer))).ok(),)*
+                        $($name: file.function(concat!("ibv_", stringify!($name)))?,)*
+                        $($newer: file.function(concat!("ibv_", stringify!($newer))).ok(),)*
                     })
                 }
             }
@@ -72,16 +73,6 @@ functions! {
     }
 }
 
-/// # Safety
-/// `F` is the symbol's type.
-unsafe fn symbol<F: Copy>(
-    file: &libloading::Library,
-    name: &'static str,
-) -> std::result::Result<F, &'static str> {
-    // SAFETY: the caller's promise.
-    unsafe { file.get::<F>(name) }.map(|found| *found).map_err(|_| name)
-}
-
 static SHARED: OnceLock<Library> = OnceLock::new();
 
 impl Library {
@@ -110,15 +101,8 @@ impl Library {
     pub unsafe fn load(path: &OsStr) -> Result<Self> {
         const REMEDY: &str = "install rdma-core 28 or later \
             (Debian: libibverbs1 and ibverbs-providers; Fedora: libibverbs)";
-        // SAFETY: libibverbs' initialisers have no preconditions.
-        let file = unsafe { libloading::Library::new(path) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            Error::failed(format!("cannot load {} ({cause}): {REMEDY}", path.display()))
-        })?;
-        let file = std::mem::ManuallyDrop::new(file);
-        // SAFETY: the caller vouches for the signatures, and the file is never dropped.
-        unsafe { Self::resolve(&file) }
-            .map_err(|name| Error::failed(format!("{} lacks {name}: {REMEDY}", path.display())))
+        // SAFETY: the caller's promise.
+        unsafe { Self::resolve(&library::Library::load(path, REMEDY)?) }
     }
 
     /// Whether the kernel copies pinned pages on a fork, so that none need hiding from the child.

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
+use crate::Result;
 use crate::verbs::sys as verbs;
-use crate::{Error, Result};
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -60,23 +60,16 @@ pub struct Library {
 impl Library {
     pub fn shared() -> Result<Self> {
         static SHARED: OnceLock<Result<Library>> = OnceLock::new();
-        let load = || {
-            // SAFETY: the name fixes the interface, and the library is never unloaded.
-            unsafe {
-                let file = std::mem::ManuallyDrop::new(libloading::Library::new("libmlx5.so.1")?);
-                Ok(Self {
-                    is_supported: *file.get("mlx5dv_is_supported")?,
-                    init_obj: *file.get("mlx5dv_init_obj")?,
-                })
-            }
+        const REMEDY: &str =
+            "install rdma-core 28 or later (Debian: ibverbs-providers; Fedora: libibverbs)";
+        // SAFETY: the name fixes the interface.
+        let load = || unsafe {
+            let file = ferrywire_sys::library::Library::load("libmlx5.so.1", REMEDY)?;
+            Ok(Self {
+                is_supported: file.function("mlx5dv_is_supported")?,
+                init_obj: file.function("mlx5dv_init_obj")?,
+            })
         };
-        let explain = |error: libloading::Error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            Error::failed(format!(
-                "cannot use libmlx5.so.1 ({cause}): install rdma-core 28 or later \
-                 (Debian: ibverbs-providers; Fedora: libibverbs)"
-            ))
-        };
-        SHARED.get_or_init(|| load().map_err(explain)).clone()
+        SHARED.get_or_init(load).clone()
     }
 }

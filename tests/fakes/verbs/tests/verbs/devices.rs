@@ -259,7 +259,9 @@ fn the_first_failure_is_told_in_words_and_not_the_flushes() {
     lab.set_active(1, false);
     let [source, target] =
         [&ends.near_side, &ends.far_side].map(|side| Buffer::new(side, vec![0; 9000]));
-    let error = ends.transfer(Write, &source, &target, &Random(6).blocks(9000, 100)).unwrap_err();
+    let error = ends
+        .transfer(Write, &source, &target, &crate::harness::scattered(&mut Random(6), 9000, 100))
+        .unwrap_err();
     let names =
         format!("{}:1 (GID 3, 192.0.2.1) to {}:1 (GID 192.0.2.2)", lab.name(0), lab.name(1));
     assert_eq!(ends.near.describe(), names);
@@ -297,13 +299,13 @@ fn garbage_from_a_peer_is_an_error() {
         for _ in 0..300 {
             let mut offer = offer.clone();
             let at = random.below(offer.len());
-            offer[at] = random.next() as u8;
+            offer[at] = random.number() as u8;
             if let Ok((mut link, _)) = ends.far_side.answer(&good, &offer) {
                 // SAFETY: there is no body.
                 let _ = unsafe { link.send(&[1; 50_000], &[]) };
             }
             let len = random.below(20);
-            let _ = ends.near.import_key(&pattern(len, random.next()));
+            let _ = ends.near.import_key(&pattern(len, random.number()));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use ferrywire_test_support::Random;
 use ferrywire_transport::{
     Block, Direction, Link, Local, Memory, Options, Position, Post, Registration, RemoteKey,
     Result, Route, Sleep, Slices, Span, Transport,
@@ -230,47 +231,21 @@ pub fn whole(len: usize) -> [Block; 1] {
 /// Bytes that are never zero.
 pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
     let mut random = Random(seed);
-    let words = std::iter::repeat_with(|| (random.next() | 0x0101_0101_0101_0101).to_le_bytes());
+    let words = std::iter::repeat_with(|| (random.number() | 0x0101_0101_0101_0101).to_le_bytes());
     words.flatten().take(len).collect()
 }
 
-/// SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 31
+/// Blocks that cover `len` remote bytes in order, from shuffled local places, and the reverse.
+pub fn scattered(random: &mut Random, len: usize, longest: usize) -> Vec<Block> {
+    let (mut blocks, mut at) = (Vec::new(), 0);
+    while at < len {
+        let size = random.size(longest).min(len - at);
+        blocks.push(Block::new((len - at - size) as u64, at as u64, size as u64));
+        at += size;
     }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        (self.next() % limit as u64) as usize
+    for _ in 0..blocks.len() / 4 {
+        let (a, b) = (random.below(blocks.len()), random.below(blocks.len()));
+        blocks.swap(a, b);
     }
-
-    pub fn percent(&mut self, chance: usize) -> bool {
-        self.below(100) < chance
-    }
-
-    /// From 1 to `most`, and often small.
-    pub fn size(&mut self, most: usize) -> usize {
-        let scale = (most >> (self.below(3) * 5)).max(1);
-        1 + self.below(scale)
-    }
-
-    /// Blocks that cover `len` remote bytes in order, from shuffled local places, and the reverse.
-    pub fn blocks(&mut self, len: usize, longest: usize) -> Vec<Block> {
-        let (mut blocks, mut at) = (Vec::new(), 0);
-        while at < len {
-            let size = self.size(longest).min(len - at);
-            blocks.push(Block::new((len - at - size) as u64, at as u64, size as u64));
-            at += size;
-        }
-        for _ in 0..blocks.len() / 4 {
-            let (a, b) = (self.below(blocks.len()), self.below(blocks.len()));
-            blocks.swap(a, b);
-        }
-        blocks
-    }
+    blocks
 }

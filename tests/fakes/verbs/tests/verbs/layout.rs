@@ -1,87 +1,56 @@
 //! The bindings against the installed `<infiniband/verbs.h>`.
 
-use std::io::Write;
-use std::mem::offset_of;
-use std::process::{Command, Stdio};
-
+use ferrywire_test_support::{fields, headers};
 use ferrywire_transport::verbs::Library;
 use ferrywire_transport::verbs::sys::*;
 
-fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
-    size_of::<F>()
-}
-
-/// C assertions of each field's offset and size, and of how the whole sizes compare.
-macro_rules! assertions {
-    ($($rust:ident $relation:tt $c:literal { $($field:ident $(= $path:literal)?),* })*) => {{
-        let mut lines = Vec::new();
-        $(
-            lines.push(format!("{} {} sizeof({})", size_of::<$rust>(), stringify!($relation), $c));
-            $(
-                let path = *[stringify!($field) $(, $path)?].last().unwrap();
-                let size = size_of_field(|value: &$rust| &value.$field);
-                lines.push(format!("offsetof({}, {path}) == {}", $c, offset_of!($rust, $field)));
-                lines.push(format!("sizeof((({} *)0)->{path}) == {size}", $c));
-            )*
-        )*
-        lines
-    }};
-}
-
 #[test]
 fn sizes_offsets_and_constants_match_the_header() {
-    let mut claims = assertions! {
-        Device <= "struct ibv_device" { node_type, transport_type, name }
-        ContextOps == "struct ibv_context_ops" { poll_cq, req_notify_cq, post_send, post_recv }
-        Context <= "struct ibv_context" { device, ops, cmd_fd, async_fd, num_comp_vectors }
-        Pd <= "struct ibv_pd" { context }
-        Mr == "struct ibv_mr" { context, pd, addr, length, handle, lkey, rkey }
-        CompChannel <= "struct ibv_comp_channel" { context, fd }
-        Cq <= "struct ibv_cq" { context }
-        Qp <= "struct ibv_qp" { context, qp_context, pd, send_cq, recv_cq, srq, handle, qp_num }
-        DeviceAttr == "struct ibv_device_attr" {
-            max_mr_size, max_qp, max_qp_wr, max_sge, max_sge_rd, max_cqe, max_qp_rd_atom,
-            max_qp_init_rd_atom, vendor_id
+    let mut checks = fields! { "";
+        Device as "struct ibv_device" [<=] { node_type transport_type name }
+        ContextOps as "struct ibv_context_ops" [==] { poll_cq req_notify_cq post_send post_recv }
+        Context as "struct ibv_context" [<=] { device ops cmd_fd async_fd num_comp_vectors }
+        Pd as "struct ibv_pd" [<=] { context }
+        Mr as "struct ibv_mr" [==] { context pd addr length handle lkey rkey }
+        CompChannel as "struct ibv_comp_channel" [<=] { context fd }
+        Cq as "struct ibv_cq" [<=] { context }
+        Qp as "struct ibv_qp" [<=] { context qp_context pd send_cq recv_cq srq handle qp_num }
+        DeviceAttr as "struct ibv_device_attr" [==] {
+            max_mr_size max_qp max_qp_wr max_sge max_sge_rd max_cqe max_qp_rd_atom
+            max_qp_init_rd_atom vendor_id
         }
-        PortAttr >= "struct ibv_port_attr" {
-            state, max_mtu, active_mtu, gid_tbl_len, max_msg_sz, pkey_tbl_len, lid, link_layer, flags
+        PortAttr as "struct ibv_port_attr" [>=] {
+            state max_mtu active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid link_layer flags
         }
-        AsyncEvent == "struct ibv_async_event" { element, event_type }
-        Gid == "union ibv_gid" { raw }
-        GlobalRoute == "struct ibv_global_route" {
-            dgid, flow_label, sgid_index, hop_limit, traffic_class
+        AsyncEvent as "struct ibv_async_event" [==] { element event_type }
+        Gid as "union ibv_gid" [==] { raw }
+        GlobalRoute as "struct ibv_global_route" [==] {
+            dgid flow_label sgid_index hop_limit traffic_class
         }
-        AhAttr == "struct ibv_ah_attr" { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
-        QpCap == "struct ibv_qp_cap" {
-            max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data
+        AhAttr as "struct ibv_ah_attr" [==] { grh dlid sl src_path_bits static_rate is_global port_num }
+        QpCap as "struct ibv_qp_cap" [==] {
+            max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data
         }
-        QpInitAttr == "struct ibv_qp_init_attr" {
-            qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all
+        QpInitAttr as "struct ibv_qp_init_attr" [==] {
+            qp_context send_cq recv_cq srq cap qp_type sq_sig_all
         }
-        QpAttr == "struct ibv_qp_attr" {
-            qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, cap, ah_attr,
-            pkey_index, max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout,
-            retry_cnt, rnr_retry
+        QpAttr as "struct ibv_qp_attr" [==] {
+            qp_state path_mtu rq_psn sq_psn dest_qp_num qp_access_flags cap ah_attr
+            pkey_index max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num timeout
+            retry_cnt rnr_retry
         }
-        Sge == "struct ibv_sge" { addr, length, lkey }
-        SendWr == "struct ibv_send_wr" {
-            wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data,
-            remote_addr = "wr.rdma.remote_addr", rkey = "wr.rdma.rkey"
+        Sge as "struct ibv_sge" [==] { addr length lkey }
+        SendWr as "struct ibv_send_wr" [==] {
+            wr_id next sg_list num_sge opcode send_flags imm_data
+            remote_addr = "wr.rdma.remote_addr" rkey = "wr.rdma.rkey"
         }
-        RecvWr == "struct ibv_recv_wr" { wr_id, next, sg_list, num_sge }
-        Wc == "struct ibv_wc" { wr_id, status, opcode, vendor_err, byte_len }
+        RecvWr as "struct ibv_recv_wr" [==] { wr_id next sg_list num_sge }
+        Wc as "struct ibv_wc" [==] { wr_id status opcode vendor_err byte_len }
     };
-    claims.extend(CONSTANTS.iter().map(|(name, value)| format!("IBV_{name} == {value}")));
-
-    let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
-    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
-    let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-x", "c", "-"])
-        .stdin(Stdio::piped())
-        .spawn()
-        .expect("this test needs a C compiler and libibverbs-dev");
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(compiler.wait().unwrap().success());
+    for &(name, value) in CONSTANTS {
+        checks += &headers::equal(&format!("IBV_{name}"), value as i64);
+    }
+    headers::check("libibverbs-dev", &["infiniband/verbs.h"], &[], &checks);
 }
 
 #[test]

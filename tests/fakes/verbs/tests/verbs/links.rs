@@ -42,7 +42,7 @@ on_both! {
 
 /// Writes seeded blocks, checks each, then reads them back into fresh memory.
 pub fn round_trip(ends: &mut Ends, len: usize, longest: usize, seed: u64) {
-    let blocks = Random(seed).blocks(len, longest);
+    let blocks = crate::harness::scattered(&mut Random(seed), len, longest);
     let source = Buffer::new(&ends.near_side, pattern(len, seed));
     let [target, back] =
         [&ends.far_side, &ends.near_side].map(|side| Buffer::new(side, vec![0; len]));

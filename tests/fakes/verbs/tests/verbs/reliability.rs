@@ -12,10 +12,10 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 /// Chances in a hundred, and the delay each way.
 #[derive(Clone, Copy, Debug, Default)]
 struct Weather {
-    loss: usize,
-    repeat: usize,
+    loss: u64,
+    repeat: u64,
     /// Held back for up to fifty times the delay.
-    late: usize,
+    late: u64,
     delay: Duration,
 }
 
@@ -144,12 +144,12 @@ fn every_message_arrives_once_and_in_order_in_any_weather() {
         let mut random = Random(seed);
         let delay = Duration::from_micros(random.size(20_000) as u64);
         let weather = Weather {
-            loss: random.below(35),
-            repeat: random.below(30),
-            late: random.below(30),
+            loss: random.within(0..35),
+            repeat: random.within(0..30),
+            late: random.within(0..30),
             delay,
         };
-        let nonces = [random.next() as u32, u32::MAX - random.below(300) as u32];
+        let nonces = [random.number() as u32, u32::MAX - random.below(300) as u32];
         let windows = [(); 2].map(|()| 1 + random.below(WINDOW as usize) as u32);
         let counts = [(); 2].map(|()| random.below(400) as u64);
         println!("seed {seed}: {weather:?}");
@@ -273,7 +273,7 @@ fn hostile_headers_never_panic_nor_overfill() {
                 |base: u32| base.wrapping_add(random.size(1 << 20) as u32 % 90).wrapping_sub(60);
             let (serial, echo, acknowledged, limit, sequence) =
                 (near(0), near(0), near(0), near(0), Some(near(50)));
-            let selected = random.next().unbounded_shr(random.below(200) as u32);
+            let selected = random.number().unbounded_shr(random.below(200) as u32);
             let header = Header {
                 link: u32::MAX - 20,
                 serial,

@@ -3,6 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crate::Move;
@@ -15,7 +16,21 @@ const PIECE: usize = 4096;
 /// A shorter move has too few whole lines to gain from the vector loop.
 const SHORT: usize = 512;
 
-/// A plain copy. One of 1, 2, 4 or 8 bytes is a single access at each end that is aligned.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// Read as volatile, so that the compiler cannot tell which function it calls.
+static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+    libc::memmove;
+
+/// A copy that may race with another thread, another process or a NIC. One of 1, 2, 4 or 8 bytes
+/// is a single access at each end that is aligned. Any other may mix old and new bytes.
+///
+/// Rust has no atomic `memcpy`, so its memory model does not define such a race. Instead, every
+/// access here is atomic, volatile or inside a call that the compiler cannot see into. The compiler
+/// therefore cannot repeat a read or assume that the bytes stay the same, and the outcome is the
+/// hardware's: each byte has a value that someone wrote. The copy orders nothing.
 ///
 /// # Safety
 /// `from` is readable and `to` writable for `len` bytes.
@@ -27,12 +42,12 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             let value = if from.is_aligned() {
                 <$atomic>::from_ptr(from.cast_mut()).load(Relaxed)
             } else {
-                from.read_unaligned()
+                from.cast::<Unaligned<$word>>().read_volatile().0
             };
             if to.is_aligned() {
                 <$atomic>::from_ptr(to).store(value, Relaxed)
             } else {
-                to.write_unaligned(value)
+                to.cast::<Unaligned<$word>>().write_volatile(Unaligned(value))
             }
         }};
     }
@@ -44,7 +59,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2 => word!(u16, AtomicU16),
             1 => word!(u8, AtomicU8),
             0 => {}
-            _ => std::ptr::copy(from, to, len),
+            _ => _ = (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len),
         }
     }
 }
@@ -157,7 +172,35 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, following: usize, Kerne
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+
+    /// A compiler that saw the copy could read once, and then spin for ever.
+    #[test]
+    fn a_loop_of_copies_sees_another_threads_copy() {
+        fn poll<const LEN: usize>(offset: usize) {
+            let shared = Box::into_raw(Box::new([0u64; 8])) as usize + offset;
+            let (done, seen) = std::sync::mpsc::channel();
+            std::thread::spawn(move || {
+                let mut bytes = [0; LEN];
+                done.send(()).unwrap();
+                while bytes != [1; LEN] {
+                    // SAFETY: the block is never freed, and holds the range.
+                    unsafe { copy(shared as *const u8, bytes.as_mut_ptr(), LEN) };
+                }
+                done.send(()).unwrap();
+            });
+            seen.recv().unwrap();
+            // SAFETY: as above.
+            unsafe { copy([1; LEN].as_ptr(), shared as *mut u8, LEN) };
+            seen.recv_timeout(Duration::from_secs(60)).unwrap();
+        }
+        for offset in [0, 1] {
+            poll::<8>(offset);
+            poll::<16>(offset);
+        }
+    }
 
     #[test]
     fn every_kernel_copies_exactly_its_bytes_at_any_alignment() {

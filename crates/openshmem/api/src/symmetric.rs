@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrywire::Atomic;
+use ferrywire_sys::copy::copy;
 
 use crate::raw::{Return, Signal, invalid};
 use crate::{AtomicOp, Element, Result, World};
@@ -20,17 +21,19 @@ pub struct Symmetric<'w, T> {
 
 impl<'w, T: Element> Symmetric<'w, T> {
     pub(crate) fn allocate(world: &'w World, len: usize, alignment: usize) -> Result<Self> {
+        let _call = world.in_use.claim()?;
         let bytes = world.pe.heap().array_len(len, size_of::<T>())?;
         let block = world.pe.heap().allocate(bytes.max(1), alignment)?;
         // SAFETY: the block was just allocated with this length.
         unsafe { block.write_bytes(0, bytes) };
-        world.team().barrier()?;
+        world.barrier(world.pe.world())?;
         Ok(Self { world, address: block as usize, len, element: PhantomData })
     }
 
     /// Collective. Gives the memory back.
     pub fn free(self) -> Result<()> {
-        self.world.team().barrier()?;
+        let _call = self.world.in_use.claim()?;
+        self.world.barrier(self.world.pe.world())?;
         self.world.pe.heap().free(self.address as *mut u8)
     }
 
@@ -52,7 +55,7 @@ impl<'w, T: Element> Symmetric<'w, T> {
     /// Writes `values` into `rank`'s copy from index `at`. Another rank has them after the next
     /// [`World::quiet`] or barrier; this rank has them at once.
     pub fn put(&self, rank: usize, at: usize, values: &[T]) -> Result<()> {
-        let (to, World { pe, context }) = (self.span(at, values.len())?, self.world);
+        let (to, World { pe, context, .. }) = (self.span(at, values.len())?, self.world);
         let (from, len) = (values.as_ptr().cast(), size_of_val(values));
         // SAFETY: `to` lies in this array, and the slice is not needed after the call.
         unsafe { pe.put(context, to, from, len, rank, Return::WhenReusable) }
@@ -68,7 +71,7 @@ impl<'w, T: Element> Symmetric<'w, T> {
         (signal, index): (&Symmetric<'w, u64>, usize),
         op: AtomicOp,
     ) -> Result<()> {
-        let (to, World { pe, context }) = (self.span(at, values.len())?, self.world);
+        let (to, World { pe, context, .. }) = (self.span(at, values.len())?, self.world);
         let (from, len) = (values.as_ptr().cast(), size_of_val(values));
         let signal = Signal { word: signal.span(index, 1)?, op };
         // SAFETY: as in `put`; the word lies in its array.
@@ -77,7 +80,7 @@ impl<'w, T: Element> Symmetric<'w, T> {
 
     /// Fills `into` from `rank`'s copy, from index `at`.
     pub fn get(&self, rank: usize, at: usize, into: &mut [T]) -> Result<()> {
-        let (from, World { pe, context }) = (self.span(at, into.len())?, self.world);
+        let (from, World { pe, context, .. }) = (self.span(at, into.len())?, self.world);
         let (len, to) = (size_of_val(into), into.as_mut_ptr().cast());
         // SAFETY: the transfer has ended when the call returns, and any bits are a `T`.
         unsafe { pe.get(context, to, from, len, rank, Return::WhenReusable) }
@@ -86,8 +89,9 @@ impl<'w, T: Element> Symmetric<'w, T> {
     /// This rank's copy as it is now.
     pub fn to_vec(&self) -> Vec<T> {
         let mut values = vec![T::default(); self.len];
-        // SAFETY: both hold `len` elements.
-        unsafe { std::ptr::copy(self.address as *const T, values.as_mut_ptr(), self.len) };
+        let len = size_of_val(&values[..]);
+        // SAFETY: both hold `len` bytes, and any bits are a `T`.
+        unsafe { copy(self.address as *const u8, values.as_mut_ptr().cast(), len) };
         values
     }
 

@@ -2,20 +2,46 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::raw::{Group, Share, invalid};
 use crate::{Element, Reduction, Result, Symmetric, World};
 
 /// Some of the job's ranks, numbered from 0. Every method that can fail is collective, and one
-/// thread at a time makes a team's collective calls.
+/// thread at a time makes a team's collective calls: one that overlaps another fails with
+/// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid). The collective calls of [`World`] and
+/// [`Symmetric`] count as those of the team of all ranks.
 pub struct Team<'w> {
     world: &'w World,
     group: Group,
+    in_use: InUse,
+}
+
+/// Whether a thread is in a collective call. Every handle of one team shares it.
+#[derive(Clone, Default)]
+pub(crate) struct InUse(Arc<AtomicBool>);
+
+pub(crate) struct Call<'a>(&'a AtomicBool);
+
+impl InUse {
+    pub fn claim(&self) -> Result<Call<'_>> {
+        if self.0.swap(true, Ordering::Acquire) {
+            return Err(invalid("another thread is in a collective call on this team"));
+        }
+        Ok(Call(&self.0))
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Release);
+    }
 }
 
 impl<'w> Team<'w> {
-    pub(crate) fn new(world: &'w World, group: Group) -> Self {
-        Self { world, group }
+    pub(crate) fn new(world: &'w World, group: Group, in_use: InUse) -> Self {
+        Self { world, group, in_use }
     }
 
     /// This process's number in the team.
@@ -35,20 +61,22 @@ impl<'w> Team<'w> {
 
     /// The team of members `start`, `start + stride`, ..., `size` in all; `None` on the others.
     pub fn split(&self, start: usize, stride: usize, size: usize) -> Result<Option<Self>> {
+        let _call = self.in_use.claim()?;
         let stride = isize::try_from(stride).unwrap_or(isize::MAX);
         let members = self.group.members().subset(start, stride, size)?;
         let group = self.world.pe.split(&self.group, members)?;
-        Ok(group.map(|group| Self::new(self.world, group)))
+        Ok(group.map(|group| Self::new(self.world, group, InUse::default())))
     }
 
     /// Returns once every member has called it and their earlier puts have landed.
     pub fn barrier(&self) -> Result<()> {
-        self.world.quiet()?;
-        self.world.pe.sync(&self.group)
+        let _call = self.in_use.claim()?;
+        self.world.barrier(&self.group)
     }
 
     /// Copies member `root`'s `array` over the others'.
     pub fn broadcast<T: Element>(&self, array: &Symmetric<'w, T>, root: usize) -> Result<()> {
+        let _call = self.in_use.claim()?;
         let (data, len) = (array.span(0, 0)?, array.len() * size_of::<T>());
         // SAFETY: the array holds `len` bytes.
         unsafe { self.world.pe.broadcast(&self.group, data, data, len, root) }
@@ -57,6 +85,7 @@ impl<'w> Team<'w> {
     /// Puts the members' `values` into `dest` one after another, and returns their total number.
     /// The members' lengths may differ.
     pub fn all_gather<T: Element>(&self, dest: &Symmetric<'w, T>, values: &[T]) -> Result<usize> {
+        let _call = self.in_use.claim()?;
         let (to, room) = (dest.span(0, 0)?, dest.len() * size_of::<T>());
         let (from, len) = (values.as_ptr().cast(), size_of_val(values));
         // SAFETY: the slice holds `len` bytes, and nothing beyond `room` is written.
@@ -71,6 +100,7 @@ impl<'w> Team<'w> {
         dest: &Symmetric<'w, T>,
         source: &Symmetric<'w, T>,
     ) -> Result<()> {
+        let _call = self.in_use.claim()?;
         let (len, size) = (source.len(), self.size());
         if !len.is_multiple_of(size) {
             return Err(invalid(format!("{len} elements do not divide among {size} members")));
@@ -93,6 +123,7 @@ impl<'w> Team<'w> {
         source: &Symmetric<'w, T>,
         sends: &[Range<usize>],
     ) -> Result<()> {
+        let _call = self.in_use.claim()?;
         let size = self.size();
         if receives.len() != size || sends.len() != size {
             return Err(invalid(format!("each list needs one range for each of {size} members")));
@@ -121,6 +152,7 @@ impl<'w> Team<'w> {
         source: &Symmetric<'w, T>,
         reduction: Reduction,
     ) -> Result<()> {
+        let _call = self.in_use.claim()?;
         let combine = T::combiner(reduction)
             .ok_or_else(|| invalid(format!("{reduction:?} is for integers only")))?;
         let count = source.len();

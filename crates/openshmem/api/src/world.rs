@@ -2,20 +2,24 @@
 
 use std::fmt;
 
-use crate::raw::{Config, Context, Pe};
+use crate::raw::{Config, Context, Group, Pe};
+use crate::team::InUse;
 use crate::{Element, Result, Symmetric, Team};
 
 /// This process's membership of the job. Dropping it without [`World::leave`] counts as dying.
 pub struct World {
     pub(crate) pe: Pe,
     pub(crate) context: Context,
+    /// For the team of all ranks.
+    pub(crate) in_use: InUse,
 }
 
 impl World {
     /// Collective. Meets the other ranks, with a heap of `SHMEM_SYMMETRIC_SIZE` bytes (256 MiB if
     /// unset). A process joins once.
     pub fn join() -> Result<Self> {
-        Ok(Self { pe: Pe::join(Config::from_environment()?)?, context: Context::new() })
+        let pe = Pe::join(Config::from_environment()?)?;
+        Ok(Self { pe, context: Context::new(), in_use: InUse::default() })
     }
 
     /// This process's number, from 0.
@@ -30,7 +34,7 @@ impl World {
 
     /// The team of all ranks.
     pub fn team(&self) -> Team<'_> {
-        Team::new(self, self.pe.world().clone())
+        Team::new(self, self.pe.world().clone(), self.in_use.clone())
     }
 
     /// Collective. An array of `len` zeroes on every rank.
@@ -55,8 +59,14 @@ impl World {
 
     /// Collective. Completes this rank's puts, waits for the others, and closes the connections.
     pub fn leave(&self) -> Result<()> {
+        let _call = self.in_use.claim()?;
         self.quiet()?;
         self.pe.leave()
+    }
+
+    pub(crate) fn barrier(&self, group: &Group) -> Result<()> {
+        self.quiet()?;
+        self.pe.sync(group)
     }
 }
 

@@ -85,6 +85,38 @@ fn wrong_requests_are_refused_and_the_job_goes_on() {
 }
 
 #[test]
+fn a_second_threads_collective_on_a_team_is_refused() {
+    on_ranks("a_second_threads_collective_on_a_team_is_refused", |world| {
+        let go = world.allocate::<u64>(1)?;
+        if world.rank() == 0 {
+            // The others hold back, so the first thread stays in its barrier until the second fails.
+            let is_refused = || {
+                let Err(error) = world.team().barrier() else { return false };
+                assert_eq!(error.kind(), ErrorKind::Invalid);
+                assert_eq!(world.allocate::<u8>(1).unwrap_err().kind(), ErrorKind::Invalid);
+                for rank in 1..3 {
+                    go.atomic(rank, 0, AtomicOp::Add(1)).unwrap();
+                }
+                true
+            };
+            std::thread::scope(|scope| {
+                let other = scope.spawn(is_refused);
+                assert_ne!(is_refused(), other.join().unwrap());
+            });
+        } else {
+            go.wait_until(0, |word| word != 0)?;
+            world.team().barrier()?;
+        }
+        // The refused allocation took nothing, so the heaps still agree.
+        let array = world.allocate::<u8>(1)?;
+        array.put((world.rank() + 1) % 3, 0, &[7])?;
+        world.team().barrier()?;
+        assert_eq!(array.to_vec(), [7]);
+        world.leave()
+    });
+}
+
+#[test]
 fn a_rank_that_drops_out_fails_the_others_waits() {
     on_ranks("a_rank_that_drops_out_fails_the_others_waits", |world| {
         if world.rank() == 1 {

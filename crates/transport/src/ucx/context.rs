@@ -48,26 +48,11 @@ impl Context {
             let read = || (api.ucp_config_read)(ptr::null(), ptr::null(), &mut config);
             api.check("settings", "reading the UCX_* variables", read)
                 .map_err(|error| Error::new(ErrorKind::Setting, error.to_string()))?;
-            for (name, value) in settings.iter().chain(&keep_pages) {
-                // Releases differ in which settings they have, and in whether a transport's
-                // setting is named with that transport's prefix.
-                let bare = ["IB_", "MM_", "TCP_", "UD_"]
-                    .iter()
-                    .find_map(|prefix| name.strip_prefix(prefix));
-                for name in [Some(*name), bare].into_iter().flatten() {
-                    if let (Ok(name), Ok(value)) =
-                        (CString::new(name), CString::new(value.as_str()))
-                    {
-                        (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
-                    }
-                }
-            }
+            let mut settings = settings.iter().chain(&keep_pages);
+            let applied = settings.try_for_each(|(name, value)| modify(api, config, name, value));
             let init = || (api.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config, &mut raw);
-            let outcome = api.check(
-                "start-up",
-                "finding a transport under UCX_TLS and UCX_NET_DEVICES",
-                init,
-            );
+            let doing = "finding a transport under UCX_TLS and UCX_NET_DEVICES";
+            let outcome = applied.and_then(|()| api.check("start-up", doing, init));
             (api.ucp_config_release)(config);
             outcome
         })?;
@@ -89,6 +74,29 @@ impl Context {
                 device: device.into(),
             })
             .collect()
+    }
+}
+
+/// Applies one setting. The guarantees rest on these, so one that UCX refuses is an error.
+///
+/// # Safety
+/// `config` is a configuration that has not been released.
+unsafe fn modify(api: &Api, config: Handle, name: &str, value: &str) -> Result<()> {
+    let doing = format!("setting {name} to {value:?}");
+    let set = |name: &str| {
+        api.check("settings", &doing, || match (CString::new(name), CString::new(value)) {
+            // SAFETY: the caller's promise. UCX copies both strings.
+            (Ok(name), Ok(value)) => unsafe {
+                (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr())
+            },
+            _ => UCS_ERR_INVALID_PARAM,
+        })
+    };
+    let outcome = set(name);
+    // Releases differ in whether a transport's setting is named with that transport's prefix.
+    match ["IB_", "MM_", "TCP_", "UD_"].iter().find_map(|prefix| name.strip_prefix(prefix)) {
+        Some(bare) => set(bare).or(outcome),
+        None => outcome,
     }
 }
 
@@ -226,5 +234,32 @@ impl Nic for UcxPort {
 
     fn endpoint(self: &Arc<Self>) -> Result<UcxEndpoint> {
         UcxEndpoint::open(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_that_ucx_refuses_is_an_error() {
+        let Ok(api) = Api::get() else { return ferrywire_test_support::skip("libucx0") };
+        let open = |name, value: &str| {
+            let settings = [("TLS", "self".into()), (name, value.into())];
+            Context::open(api, UCP_FEATURE_TAG, &settings).map(drop)
+        };
+        let error = open("RNDV_SCHEME", "sideways").unwrap_err().to_string();
+        assert!(error.contains("setting RNDV_SCHEME to \"sideways\""), "{error}");
+        // Settings for a NIC, which only the virtual machine's tests would reach otherwise.
+        for (name, value) in [
+            ("SHM_DEVICES", ""),
+            ("PREFER_OFFLOAD", "y"),
+            ("KEEPALIVE_INTERVAL", "inf"),
+            ("IB_REG_METHODS", "direct"),
+            ("UD_ETH_DGID_CHECK", "n"),
+            ("IB_ASYNC_EVENTS", "n"),
+        ] {
+            open(name, value).unwrap();
+        }
     }
 }

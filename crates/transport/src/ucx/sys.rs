@@ -9,6 +9,7 @@ pub type Handle = *mut c_void;
 pub type ucs_status_t = i8;
 
 pub const UCS_OK: ucs_status_t = 0;
+pub const UCS_ERR_INVALID_PARAM: ucs_status_t = -5;
 pub const UCS_ERR_BUSY: ucs_status_t = -15;
 pub const UCS_ERR_NOT_CONNECTED: ucs_status_t = -24;
 pub const UCS_ERR_CONNECTION_RESET: ucs_status_t = -25;

@@ -9,8 +9,11 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// The arrays that have stood in. None is ever freed, as another thread may still be reading it.
-static LENT: Mutex<Vec<&[AtomicPtr<c_char>]>> = Mutex::new(Vec::new());
+type Entry = *mut c_char;
+type Array = &'static [AtomicPtr<c_char>];
+
+/// The arrays that have been installed. None is ever freed, as another thread may be reading it.
+static ARRAYS: Mutex<Vec<Array>> = Mutex::new(Vec::new());
 
 /// Runs `call`, which asks for or opens something of `provider`, with the settings that it needs.
 pub fn tuned_for<T>(provider: &str, call: impl FnOnce() -> T) -> T {
@@ -44,32 +47,109 @@ pub fn starting<T>(has_soft_roce: bool, call: impl FnOnce() -> T) -> T {
 ///
 /// `setenv` may free the array that another thread's `getenv` is reading, and would reach the
 /// program's other users of libfabric. So a longer array stands in, just for the call.
+///
+/// What another thread sets during the call is kept. The C library's lock is private, so a `setenv`
+/// at the instant of a swap is a race, as it is with any `getenv`.
 fn with_variables<T>(settings: &[&'static CStr], call: impl FnOnce() -> T) -> T {
-    let mut lent = lock(&LENT);
-    // SAFETY: it is an aligned pointer that lives for ever.
-    let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
-    let original = current.load(Ordering::Acquire);
-    let entry = |n| {
-        // SAFETY: the array goes on until a null entry.
-        (!original.is_null()).then(|| unsafe { *original.add(n) }).filter(|entry| !entry.is_null())
-    };
-    let (first, last) =
-        (settings.iter().map(|setting| setting.as_ptr().cast_mut()), std::ptr::null_mut());
-    let entries: Vec<_> = first.chain((0..).map_while(entry)).chain([last]).collect();
-    let matches = |array: &[AtomicPtr<c_char>]| {
-        array.iter().map(|entry| entry.load(Ordering::Relaxed)).eq(entries.iter().copied())
-    };
-    let array = lent.iter().copied().rfind(|array| matches(array)).unwrap_or_else(|| {
-        let array = &*entries.iter().copied().map(AtomicPtr::new).collect::<Vec<_>>().leak();
-        lent.push(array);
-        array
-    });
-    let stand_in = array.as_ptr().cast_mut().cast();
-    current.store(stand_in, Ordering::Release);
-    let made = call();
-    // If another thread has changed a variable meanwhile, the array that has its change stays.
-    if matches(array) {
-        let _ = current.compare_exchange(stand_in, original, Ordering::AcqRel, Ordering::Relaxed);
+    let mut arrays = lock(&ARRAYS);
+    if settings.is_empty() {
+        return call();
     }
-    made
+    let ours: Vec<Entry> = settings.iter().map(|setting| setting.as_ptr().cast_mut()).collect();
+    let mut longer = Vec::new();
+    let (original, installed) = replace(&mut arrays, |entries| {
+        longer = [&ours[..], &entries].concat();
+        longer.clone()
+    });
+    let outcome = call();
+    // SAFETY: an installed array ends with null, and is never freed.
+    let is_unchanged = unsafe { entries(installed) } == longer;
+    if !(is_unchanged && swap(installed, original)) {
+        replace(&mut arrays, |mut entries| {
+            entries.retain(|entry| !ours.contains(entry));
+            entries
+        });
+    }
+    outcome
+}
+
+/// Installs an edited copy of the environment. Returns the old array and the new one.
+fn replace(
+    arrays: &mut Vec<Array>,
+    mut edit: impl FnMut(Vec<Entry>) -> Vec<Entry>,
+) -> (*mut Entry, *mut Entry) {
+    loop {
+        let old = environment().load(Ordering::Acquire);
+        // SAFETY: it is the process's environment.
+        let mut wanted = edit(unsafe { entries(old) });
+        wanted.push(std::ptr::null_mut());
+        let matches = |array: &Array| {
+            array.iter().map(|entry| entry.load(Ordering::Relaxed)).eq(wanted.iter().copied())
+        };
+        let array = arrays.iter().copied().rfind(matches).unwrap_or_else(|| {
+            let array = &*wanted.iter().copied().map(AtomicPtr::new).collect::<Vec<_>>().leak();
+            arrays.push(array);
+            array
+        });
+        let new = array.as_ptr().cast_mut().cast();
+        if swap(old, new) {
+            return (old, new);
+        }
+    }
+}
+
+fn swap(old: *mut Entry, new: *mut Entry) -> bool {
+    environment().compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+}
+
+fn environment() -> &'static AtomicPtr<Entry> {
+    // SAFETY: it is an aligned pointer that lives for ever.
+    unsafe { AtomicPtr::from_ptr(&raw mut environ) }
+}
+
+/// # Safety
+/// `array` is null, or goes on until a null entry.
+unsafe fn entries(array: *mut Entry) -> Vec<Entry> {
+    if array.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the caller's promise.
+    (0..).map(|n| unsafe { *array.add(n) }).take_while(|entry| !entry.is_null()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::env::{remove_var, set_var, var};
+
+    use ferrywire_test_support::process::{Child, PATIENCE, Role};
+
+    use super::with_variables;
+
+    #[test]
+    fn a_change_during_the_call_stays_and_the_settings_go() {
+        let role = Role::new(concat!(
+            module_path!(),
+            "::a_change_during_the_call_stays_and_the_settings_go"
+        ));
+        if !role.is_playing() {
+            let mut child = Child::spawn(role.command());
+            assert_eq!(child.hear_within(PATIENCE), "passed");
+            return child.finish();
+        }
+        role.play(|parent| {
+            // The C library adds a variable in a new array, and replaces or removes one in place.
+            for theirs in [Some("added"), Some("replaced"), None] {
+                with_variables(&[c"OURS=1"], || {
+                    assert_eq!(var("OURS").unwrap(), "1");
+                    // SAFETY: this process runs no other test.
+                    unsafe {
+                        theirs.map_or_else(|| remove_var("THEIRS"), |it| set_var("THEIRS", it))
+                    }
+                });
+                assert_eq!(var("THEIRS").ok().as_deref(), theirs);
+                assert!(var("OURS").is_err());
+            }
+            parent.say("passed");
+        });
+    }
 }

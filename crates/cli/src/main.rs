@@ -70,7 +70,10 @@ fn dispatch(command: Command) -> Result<Outcome, Failure> {
 /// Sends the engine's events to standard error: warnings, or what `FERRYWIRE_LOG` asks for.
 fn start_logging() -> Result<(), Failure> {
     let level = ferrywire::log_level()?.unwrap_or(LevelFilter::WARN);
-    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(|| output::Log);
+    let logger = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_max_level(level)
+        .with_writer(|| output::Log);
     logger.with_target(false).init();
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! The word through which an owner stops those who copy into its memory.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::atomic::AtomicU32;
 
 const CLOSED: u32 = 1 << 31;
 

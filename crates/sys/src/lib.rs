@@ -15,6 +15,9 @@ mod pages;
 mod spans;
 pub mod sync;
 
+// The gate takes its atomics from here, so that its loom model can supply others.
+use std::sync::atomic;
+
 pub use error::{Error, ErrorKind, Result};
 pub use fd::Fd;
 pub use gate::{Entered, Gate};

@@ -105,7 +105,7 @@ impl Side {
     /// Of two settings with one name, the later wins.
     pub fn open(settings: &[(&str, &str)], memory: Memory) -> Result<Self> {
         if let Some(level) = ferrywire::log_level()? {
-            let logger = tracing_subscriber::fmt().with_max_level(level);
+            let logger = tracing_subscriber::fmt().with_ansi(false).with_max_level(level);
             let _ = logger.with_writer(std::io::stderr).try_init();
         }
         let settings =

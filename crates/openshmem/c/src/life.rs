@@ -68,7 +68,9 @@ fn start() -> Result<()> {
     }
     ending::catch_panics();
     let usual = if is_on("SHMEM_DEBUG") { LevelFilter::DEBUG } else { LevelFilter::WARN };
-    let log = tracing_subscriber::fmt().with_max_level(ferrywire::log_level()?.unwrap_or(usual));
+    let log = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_max_level(ferrywire::log_level()?.unwrap_or(usual));
     // It is there already after an earlier, failed start.
     let _ = log.with_writer(std::io::stderr).log_internal_errors(false).without_time().try_init();
 

@@ -11,6 +11,9 @@ mod sharing;
 mod socket;
 mod window;
 
+// The ring takes its atomics from here, so that its loom model can supply others.
+use std::sync::atomic;
+
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;

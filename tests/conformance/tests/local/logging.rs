@@ -33,7 +33,7 @@ fn await_warning(words: &[&str]) {
 
 // In a child, since a subscriber is for the whole process.
 role!(REFUSER, |_| {
-    tracing_subscriber::fmt().with_writer(|| Recorder).init();
+    tracing_subscriber::fmt().with_ansi(false).with_writer(|| Recorder).init();
     let owner = side(&[("transports", "tcp"), ("token", "sesame")]);
     let (address, near) = (owner.engine.address(), side(&[("transports", "shm")]));
     let _later_release = knock(address, &opening(7, 9));

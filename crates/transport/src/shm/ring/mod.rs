@@ -7,17 +7,17 @@
 mod cursor;
 mod reader;
 mod stores;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 mod writer;
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 pub use reader::Reader;
 pub use writer::Writer;
 
+use super::atomic::{AtomicU32, AtomicU64, fence};
 use crate::Error;
 
 const LINE: usize = 64;

@@ -1,7 +1,7 @@
 //! The network plugin for NCCL, RCCL and FlagCX. Internal to ferrywire: no stable Rust API.
 //!
-//! [`abi`] exports the tables and turns their pointers into types. [`net`] and [`rma`] turn the two
-//! interfaces into engine calls. Each device in use is a [`domain`]: one engine, which its
+//! `abi` exports the tables and turns their pointers into types. `net` and `rma` turn the two
+//! interfaces into engine calls. Each device in use is a `domain`: one engine, which its
 //! communicators and registrations share, and which ends with the last of them.
 
 mod abi;

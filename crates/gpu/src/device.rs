@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::{Mutex, OnceLock};
 
 use super::driver::{Driver, Status, Stream, Vendor};
-use super::{Buffer, Route};
+use super::{Buffer, RouteKind};
 use crate::{Error, Move, Result, Staging};
 use ferrywire_sys::sync::lock;
 
@@ -21,7 +21,7 @@ pub struct Device {
     pci_address: Option<String>,
     /// CUDA's primary context.
     pub context: OnceLock<usize>,
-    pub route: Mutex<Option<Route>>,
+    pub route: Mutex<Option<RouteKind>>,
     idle_streams: Mutex<Vec<Stream>>,
     /// Addresses and lengths. Freeing pinned memory would wait for every running kernel, such as
     /// a collective that is itself waiting for ferrywire.
@@ -88,7 +88,7 @@ impl Gpu {
     }
 
     /// The route that this GPU keeps to, once a registration has succeeded.
-    pub fn route(&self) -> Option<Route> {
+    pub fn route(&self) -> Option<RouteKind> {
         *lock(&self.device.route)
     }
 

@@ -23,7 +23,7 @@ pub use device::Gpu;
 pub use driver::Vendor;
 pub use ipc::import;
 pub use memory::{DeviceMemory, DeviceRoute, Staging};
-pub use route::{Route, peer_memory_module};
+pub use route::{RouteKind, peer_memory_module};
 
 use ferrywire_sys::{Error, ErrorKind, Move, Result};
 use range::{Range, Reach};
@@ -67,7 +67,7 @@ pub fn from_dmabuf(
 
 /// GPU memory that registers by `route`, whichever its GPU keeps to. For `ferrywire verify` alone:
 /// on AMD, memory that has gone by both routes can silently receive nothing.
-pub fn force_route(address: usize, len: u64, route: Route) -> Result<Arc<dyn DeviceMemory>> {
+pub fn force_route(address: usize, len: u64, route: RouteKind) -> Result<Arc<dyn DeviceMemory>> {
     let mut range = on_a_gpu(address, len)?;
     range.reach = Reach::Forced(route);
     Ok(Arc::new(range))

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::ipc::{self, Import};
-use super::{Gpu, Route, library, route};
+use super::{Gpu, RouteKind, library, route};
 use crate::{DeviceMemory, DeviceRoute, Error, Move, Result, Staging};
 use ferrywire_sys::Fd;
 
@@ -13,7 +13,7 @@ pub enum Reach {
     Usual,
     /// The same, but with this dma-buf and offset in place of the driver's.
     Given(Fd, u64),
-    Forced(Route),
+    Forced(RouteKind),
 }
 
 impl Reach {
@@ -64,18 +64,18 @@ impl Range {
 
     fn try_route(
         &self,
-        route: Route,
+        route: RouteKind,
         attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>,
     ) -> Result<()> {
         match (route, &self.reach) {
-            (Route::PeerMemory, _) => attempt(DeviceRoute::PeerMemory),
-            (Route::DmaBuf, Reach::Given(fd, offset)) => {
+            (RouteKind::PeerMemory, _) => attempt(DeviceRoute::PeerMemory),
+            (RouteKind::DmaBuf, Reach::Given(fd, offset)) => {
                 attempt(DeviceRoute::DmaBuf { fd: fd.as_fd(), offset: *offset })
             }
-            (Route::DmaBuf, _) if !self.gpu.supports_dmabuf() => {
+            (RouteKind::DmaBuf, _) if !self.gpu.supports_dmabuf() => {
                 Err(Error::failed("the GPU's driver does not offer it"))
             }
-            (Route::DmaBuf, _) => {
+            (RouteKind::DmaBuf, _) => {
                 let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len);
                 let (fd, offset) =
                     exported.map_err(|cause| Error::failed(format!("exporting it: {cause}")))?;

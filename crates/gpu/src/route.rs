@@ -8,12 +8,12 @@ use crate::{Error, Result};
 use ferrywire_sys::sync::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum RouteKind {
     DmaBuf,
     PeerMemory,
 }
 
-impl fmt::Display for Route {
+impl fmt::Display for RouteKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::DmaBuf { "dma-buf" } else { "peer memory" })
     }
@@ -35,7 +35,7 @@ impl Vendor {
     }
 }
 
-/// The loaded module that serves [`Route::PeerMemory`], from the tree that stands for `/sys`.
+/// The loaded module that serves [`RouteKind::PeerMemory`], from the tree that stands for `/sys`.
 pub fn peer_memory_module(sysfs: &Path, vendor: Vendor) -> Option<String> {
     let modules: &[_] = match vendor {
         Vendor::Nvidia => &["nvidia_peermem", "nv_mem", "nv_mem_nc"],
@@ -52,7 +52,10 @@ pub fn peer_memory_module(sysfs: &Path, vendor: Vendor) -> Option<String> {
 ///
 /// On AMD, memory once registered by dma-buf receives nothing through peer memory. The driver
 /// reuses freed memory, so the rule has to cover the GPU and the whole life of the process.
-pub(super) fn keep_to_one(gpu: Gpu, mut attempt: impl FnMut(Route) -> Result<()>) -> Result<()> {
+pub(super) fn keep_to_one(
+    gpu: Gpu,
+    mut attempt: impl FnMut(RouteKind) -> Result<()>,
+) -> Result<()> {
     // Held through the first attempts, so that two threads cannot settle on different routes.
     let mut kept = lock(&gpu.device.route);
     if let Some(route) = *kept {
@@ -64,7 +67,7 @@ pub(super) fn keep_to_one(gpu: Gpu, mut attempt: impl FnMut(Route) -> Result<()>
         });
     }
     let mut causes = String::new();
-    for route in [Route::DmaBuf, Route::PeerMemory] {
+    for route in [RouteKind::DmaBuf, RouteKind::PeerMemory] {
         match attempt(route) {
             Ok(()) => {
                 tracing::info!("{} registers its memory by {route}", gpu.describe());

@@ -3,7 +3,7 @@
 //! Most launchers carry their store across the network in clear, even for a job on one host. So a
 //! token passes through a store only if that is [private](Channel::Private).
 
-use super::door::Door;
+use super::door::SecretSocket;
 use super::store::{Channel, Store};
 use super::{Deadline, key};
 use ferrywire::{Error, Result, Settings, random_token};
@@ -64,17 +64,17 @@ pub fn agree(
     Ok((settings.token(&token), token))
 }
 
-/// Rank 0 makes a token, and the others fetch it from its door.
+/// Rank 0 makes a token, and the others fetch it from its secret socket.
 fn hand_over(store: &mut dyn Store, deadline: Deadline) -> Result<String> {
     let (name, mut token) = (random_token()?, random_token()?);
     let is_first = store.place().0 == 0;
-    // The door is there before anyone else knows its name.
-    let door = is_first.then(|| Door::open(&name, token.clone())).transpose()?;
+    // The socket is bound before anyone else knows its name.
+    let server = is_first.then(|| SecretSocket::start(&name, token.clone())).transpose()?;
     store.publish("door", &name, deadline)?;
     if !is_first {
         let name = store.get(0, "door", deadline)?;
         token = loop {
-            if let Some(token) = Door::knock(&name, deadline) {
+            if let Some(token) = SecretSocket::fetch(&name, deadline) {
                 break token;
             }
             deadline
@@ -82,7 +82,7 @@ fn hand_over(store: &mut dyn Store, deadline: Deadline) -> Result<String> {
         };
     }
     store.publish("entered", "yes", deadline)?;
-    drop(door);
+    drop(server);
     Ok(token)
 }
 

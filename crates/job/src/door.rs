@@ -12,24 +12,24 @@ use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketType};
 use super::Deadline;
 use ferrywire::{Error, Result};
 
-/// Open until it is dropped.
-pub struct Door(Arc<UnixListener>);
+/// Listens until it is dropped.
+pub struct SecretSocket(Arc<UnixListener>);
 
-impl Door {
-    /// Tells `invitation` to every process of this user that calls.
-    pub fn open(name: &str, invitation: String) -> Result<Self> {
+impl SecretSocket {
+    /// Sends `secret` to every process of this user that connects.
+    pub fn start(name: &str, secret: String) -> Result<Self> {
         let name = socket_name(name);
         let failed = |cause| Error::system(&format!("the job's meeting socket @{name}"), cause);
         let address = SocketAddr::from_abstract_name(&name).map_err(failed)?;
         let listener = Arc::new(UnixListener::bind_addr(&address).map_err(failed)?);
-        let door = Self(listener.clone());
+        let server = Self(listener.clone());
         let thread = std::thread::Builder::new().name("ferrywire-door".into());
-        thread.spawn(move || serve(&listener, &invitation)).map_err(failed)?;
-        Ok(door)
+        thread.spawn(move || serve(&listener, &secret)).map_err(failed)?;
+        Ok(server)
     }
 
-    /// The invitation, if a process of this user has opened that door.
-    pub fn knock(name: &str, deadline: Deadline) -> Option<String> {
+    /// The secret, if a process of this user serves one under `name`.
+    pub fn fetch(name: &str, deadline: Deadline) -> Option<String> {
         // Without blocking, as another user's socket of that name need never accept.
         let socket = net::socket_with(
             AddressFamily::UNIX,
@@ -43,25 +43,25 @@ impl Door {
         let host = Some(UnixStream::from(socket)).filter(is_this_user)?;
         host.set_nonblocking(false).ok()?;
         host.set_read_timeout(deadline.left()).ok()?;
-        let mut invitation = String::new();
-        host.take(1024).read_to_string(&mut invitation).ok()?;
-        Some(invitation).filter(|invitation| !invitation.is_empty())
+        let mut secret = String::new();
+        host.take(1024).read_to_string(&mut secret).ok()?;
+        Some(secret).filter(|secret| !secret.is_empty())
     }
 }
 
-impl Drop for Door {
+impl Drop for SecretSocket {
     /// Wakes the thread, which closes the socket.
     fn drop(&mut self) {
         let _ = net::shutdown(&*self.0, Shutdown::Both);
     }
 }
 
-fn serve(listener: &UnixListener, invitation: &str) {
+fn serve(listener: &UnixListener, secret: &str) {
     ferrywire_sys::block_signals();
     loop {
         match listener.accept() {
-            // A guest that left is missed by name later.
-            Ok((mut guest, _)) if is_this_user(&guest) => _ = guest.write(invitation.as_bytes()),
+            // A client that has gone is reported later, as a missing rank.
+            Ok((mut client, _)) if is_this_user(&client) => _ = client.write(secret.as_bytes()),
             Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
             // Descriptors or memory are short for now.

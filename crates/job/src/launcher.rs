@@ -26,7 +26,7 @@ pub enum Launcher {
     Variables(Stated),
 }
 
-/// A job that only variables describe.
+/// A job that is described only by environment variables.
 #[derive(Debug, PartialEq)]
 pub struct Stated {
     pub launcher: &'static str,

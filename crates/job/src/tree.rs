@@ -62,7 +62,7 @@ impl Tree {
         let parent = parent_of(rank).zip(parent_address).map(dial).transpose()?;
         let first_child = (rank * FAN_OUT + 1).min(size);
         let children = first_child..(first_child + FAN_OUT).min(size);
-        // The children are all running by now, so one that does not call has failed.
+        // The children are all running by now, so one that does not connect has failed.
         let limit = Duration::from_secs(60);
         let deadline = Deadline::after(Some(deadline.left().unwrap_or(limit).min(limit)));
         let children = Self::accept(engine, LABEL, children, deadline, || ())?;

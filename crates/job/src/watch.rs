@@ -1,4 +1,4 @@
-//! Notices a neighbour's death, and spreads that news, an abort or the last goodbye over the tree.
+//! Notices a neighbour's death, and broadcasts that, an abort or the job's end over the tree.
 
 use std::fmt;
 use std::pin::Pin;
@@ -46,7 +46,7 @@ impl fmt::Display for Loss {
 }
 
 #[derive(Serialize, Deserialize)]
-enum News {
+enum Notice {
     Goodbye,
     Lost(Loss),
 }
@@ -56,7 +56,7 @@ type Action = Box<dyn FnOnce(&Loss) + Send>;
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Watching,
-    /// This rank has left, or is aborting: what its neighbours do is no news.
+    /// This rank has left, or is aborting: it ignores its neighbours.
     Over,
     Spreading,
     /// The loss has been passed on, and is in `Tree::loss`.
@@ -70,7 +70,7 @@ struct State {
 
 struct Shared {
     tree: Arc<Tree>,
-    /// Taken by whoever says the last word to the launcher.
+    /// Taken by whoever makes the final report to the launcher.
     store: Mutex<Option<Box<dyn Store>>>,
     state: Mutex<State>,
     changed: Condvar,
@@ -117,7 +117,7 @@ impl Watch {
         self.thread.unpark();
     }
 
-    /// Spreads news that this rank has found by itself, unless other news came first.
+    /// Broadcasts a loss that this rank has detected, unless another was reported first.
     pub fn report(&self, loss: Loss) {
         if self.shared.advance(Phase::Spreading) {
             self.shared.spread(loss, None);
@@ -132,7 +132,7 @@ impl Watch {
         loss.reason.truncate(loss.reason.floor_char_boundary(MAX_REASON));
         store.blame(&loss);
         let tree = &self.shared.tree;
-        tell(tree.branches(), &News::Lost(loss.clone()));
+        tell(tree.branches(), &Notice::Lost(loss.clone()));
         let failure = loss.status.filter(|&status| status != 0 && store.takes_abort());
         let loss = tree.loss.get_or_init(|| loss);
         let Some(status) = failure else {
@@ -158,7 +158,7 @@ impl Watch {
             return Err(deadline.missed("the other ranks to leave the job"));
         }
         tree.check()?;
-        tell(tree.children.iter(), &News::Goodbye);
+        tell(tree.children.iter(), &Notice::Goodbye);
         if let Some(mut store) = lock(&self.shared.store).take() {
             store.finish();
         }
@@ -186,7 +186,7 @@ impl Shared {
 
     fn watch(&self) {
         match self.next_news() {
-            Some((source, News::Lost(loss))) if self.advance(Phase::Spreading) => {
+            Some((source, Notice::Lost(loss))) if self.advance(Phase::Spreading) => {
                 self.spread(loss, Some(source));
             }
             _ => drop(self.advance(Phase::Over)),
@@ -194,8 +194,8 @@ impl Shared {
     }
 
     /// With the neighbour that it came from.
-    fn next_news(&self) -> Option<(usize, News)> {
-        let lost = |rank, reason| Some((rank, News::Lost(Loss { rank, status: None, reason })));
+    fn next_news(&self) -> Option<(usize, Notice)> {
+        let lost = |rank, reason| Some((rank, Notice::Lost(Loss { rank, status: None, reason })));
         // A connection that this rank has closed itself, as at its exit, tells nothing of the other.
         let failed = |rank, error: Error| match error.kind() {
             ErrorKind::Closed if self.tree.engine.is_closed() => None,
@@ -214,7 +214,7 @@ impl Shared {
                 let _ = Pin::new(&mut inbox.transfer).poll(&mut Context::from_waker(&waker));
                 match inbox.take().map(|bytes| bytes.map(|bytes| postcard::from_bytes(&bytes))) {
                     None => {}
-                    Some(Ok(Ok(news))) => return Some((*rank, news)),
+                    Some(Ok(Ok(notice))) => return Some((*rank, notice)),
                     Some(Ok(Err(error))) => return lost(*rank, format!("malformed news: {error}")),
                     Some(Err(error)) => return failed(*rank, error),
                 }
@@ -226,7 +226,7 @@ impl Shared {
 
     fn spread(&self, loss: Loss, source: Option<usize>) {
         let others = self.tree.branches().filter(|(rank, _)| Some(*rank) != source);
-        tell(others, &News::Lost(loss.clone()));
+        tell(others, &Notice::Lost(loss.clone()));
         if let Some(mut store) = lock(&self.store).take() {
             store.blame(&loss);
             // Otherwise Hydra takes this rank's exit for a crash, and kills the rank that is
@@ -254,11 +254,11 @@ impl Wake for Unpark {
 }
 
 /// A neighbour that cannot be told is gone already.
-fn tell<'a>(neighbours: impl Iterator<Item = &'a Branch>, news: &News) {
-    let Ok(bytes) = postcard::to_stdvec(news) else { return };
+fn tell<'a>(neighbours: impl Iterator<Item = &'a Branch>, notice: &Notice) {
+    let Ok(bytes) = postcard::to_stdvec(notice) else { return };
     let sends: Vec<_> =
         neighbours.flat_map(|(_, peer)| peer.send_bytes(NEWS_TAG, &bytes)).collect();
-    let deadline = Deadline::after(matches!(news, News::Lost(_)).then_some(PATIENCE));
+    let deadline = Deadline::after(matches!(notice, Notice::Lost(_)).then_some(PATIENCE));
     for send in sends {
         let _ = deadline.left().map_or_else(|| send.wait(), |left| send.wait_timeout(left));
     }

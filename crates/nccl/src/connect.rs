@@ -169,7 +169,7 @@ impl Dial {
                 Some(Ok(_)) => self.greet(connection)?,
                 Some(Err(error)) => return Err(no_listener(&connection, error)),
             },
-            // However it ended: the peer may have accepted and closed already, and `test` tells.
+            // The outcome is ignored: the peer may have accepted and closed, and `test` reports errors.
             Stage::Greeting(greeted, greeting) if greeting.is_done() => return Ok(Some(greeted)),
             waiting => waiting,
         };

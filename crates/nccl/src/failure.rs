@@ -1,4 +1,4 @@
-//! Errors as the hosts take them: a result code, and words for their log.
+//! Errors as the hosts take them: a result code, and a message for their log.
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -52,7 +52,7 @@ impl Failure {
         Self::new(self.code, format_args!("{doing}: {}", self.message))
     }
 
-    /// A copy to return. Only the first has words, as FlagCX polls a failed request for ever.
+    /// A copy to return. Only the first has the message, as FlagCX polls a failed request for ever.
     pub fn report(&mut self) -> Self {
         Self { code: self.code, message: std::mem::take(&mut self.message) }
     }

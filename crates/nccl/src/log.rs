@@ -46,7 +46,7 @@ pub fn start(logger: Option<Logger>) -> Result<()> {
         sink.logger = logger.or(sink.logger);
         sink.asked = asked.clone().unwrap_or(None);
     }
-    // This library has its own copy of `tracing`, so the only rival is an earlier call.
+    // This library has its own copy of `tracing`, so only an earlier call can have set one.
     let _ = tracing::subscriber::set_global_default(Forwarder);
     tracing::callsite::rebuild_interest_cache();
     asked.map(drop).map_err(Failure::usage)

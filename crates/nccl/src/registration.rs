@@ -13,7 +13,7 @@ use crate::lock;
 
 /// Where the host says that a buffer is.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum BufferKind<'a> {
     Host,
     Gpu,
     /// On a GPU, `offset` bytes into a dma-buf.
@@ -34,18 +34,20 @@ pub struct Buffer {
 impl Buffer {
     /// # Safety
     /// The memory stays valid while anything made from this buffer is registered.
-    pub unsafe fn new(address: usize, len: u64, place: Place<'_>) -> Result<Self> {
+    pub unsafe fn new(address: usize, len: u64, kind: BufferKind<'_>) -> Result<Self> {
         if len > 0 && (address == 0 || address.checked_add(len as usize).is_none()) {
             return Err(Failure::argument(format_args!("no {len} bytes start at {address:#x}")));
         }
-        let device = match place {
+        let device = match kind {
             _ if len == 0 => Ok(None),
-            Place::Host => Ok(None),
+            BufferKind::Host => Ok(None),
             _ if !gpu::loaded() => {
                 return Err(Failure::usage("GPU memory, but no CUDA or HIP driver is loaded"));
             }
-            Place::Gpu => gpu::locate(address, len),
-            Place::DmaBuf { fd, offset } => gpu::from_dmabuf(address, len, fd, offset).map(Some),
+            BufferKind::Gpu => gpu::locate(address, len),
+            BufferKind::DmaBuf { fd, offset } => {
+                gpu::from_dmabuf(address, len, fd, offset).map(Some)
+            }
         };
         let device = device.map_err(|error| Failure::new(Code::SystemError, error))?;
         Ok(Self { address, len, device })

@@ -54,7 +54,7 @@ pub fn finish(peer: &Peer, rows: &[Row]) {
 /// The next notification from `peer`, or from anyone.
 pub fn hear(engine: &Engine, peer: Option<&Peer>) -> Result<Notification, Failure> {
     loop {
-        // Looked at first, so that a peer's last words are heard.
+        // Checked first, so that what a peer sent before it went is still read.
         let lost = peer.and_then(Peer::error);
         match engine.notification(Some(LOOK_EVERY)) {
             Ok(note) if peer.is_none_or(|peer| peer == note.peer()) => return Ok(note),

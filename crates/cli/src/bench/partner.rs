@@ -16,8 +16,7 @@ pub struct Partner {
 }
 
 impl Partner {
-    /// Forks, since this program may be a Python interpreter that cannot simply be run again.
-    /// Call it before any thread is started.
+    /// Forks, so call it before any thread is started.
     pub fn start(settings: &Settings) -> Result<Self, Failure> {
         let (news, announce) = io::pipe()?;
         let parent = process::getpid();

@@ -10,7 +10,7 @@ use ferrywire::{ErrorKind, Settings};
 use ferrywire_job::Job;
 use ferrywire_verify::matrix::{self, Fault};
 use ferrywire_verify::report::{CaseResult, Report};
-use ferrywire_verify::runner::{self, Audience};
+use ferrywire_verify::runner::{self, Observer};
 
 use crate::run::Launch;
 use crate::{Failure, Outcome, output};
@@ -95,12 +95,12 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
     }
     let Some((rank, _)) = launched else { return on_own_ranks(&args, size) };
 
-    let mut audience = Reporter { args: &args, progress: Progress::default(), published: None };
+    let mut observer = Reporter { args: &args, progress: Progress::default(), published: None };
     let plan = |job: &Job| {
         let transports = matrix::transports_to_test(job, &settings, args.timeout)?;
         Ok(matrix::cases(&settings, &transports, &args.filter, args.inject))
     };
-    match (runner::run(plan, args.timeout, &mut audience), audience.published) {
+    match (runner::run(plan, args.timeout, &mut observer), observer.published) {
         (_, Some(published)) => published,
         (Ok(fine), None) => Ok(if fine { Outcome::Fine } else { Outcome::Failed }),
         (Err(error), None) if error.kind() == ErrorKind::Invalid => Err(Failure::usage(error)),
@@ -183,7 +183,7 @@ impl Reporter<'_> {
     }
 }
 
-impl Audience for Reporter<'_> {
+impl Observer for Reporter<'_> {
     /// So that a job killed outright never leaves an earlier run's XML behind.
     fn begin(&mut self, unfinished: &Report) {
         if let Err(error) = write_junit(self.args, unfinished) {

@@ -5,13 +5,13 @@ use std::time::Duration;
 use ferrywire_test_support::process::{Child, PATIENCE, Parent};
 use ferrywire_test_support::role;
 use ferrywire_verify::report::{Report, Status};
-use ferrywire_verify::runner::{self, Audience, Case, Rank, Stop};
+use ferrywire_verify::runner::{self, Case, Observer, Rank, Stop};
 
 use crate::{FERRYWIRE, assert_has};
 
 struct Tell<'a>(&'a Parent);
 
-impl Audience for Tell<'_> {
+impl Observer for Tell<'_> {
     fn end(&mut self, report: &Report) {
         self.0.say(report.json());
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::{ARRIVALS, Channel, Store, unpublished};
-use crate::door::Door;
+use crate::door::SecretSocket;
 use crate::launcher::{Root, Stated, is_loopback};
 use crate::tree::Tree;
 use crate::{Deadline, key, label};
@@ -42,7 +42,7 @@ impl Star {
                     let message = format!("meeting at {place} (FERRYWIRE_JOB_ROOT): {error}");
                     Error::new(error.kind(), message)
                 };
-                let route = Route::to(host, *port, job.spans_hosts).map_err(hint)?;
+                let route = RootPath::to(host, *port, job.spans_hosts).map_err(hint)?;
                 let (links, channel) = meeting.at(&route).map_err(hint)?;
                 (links, channel, route.interface)
             }
@@ -61,10 +61,10 @@ fn digest(text: &str) -> String {
     key::hex(&Sha256::digest(text)[..12])
 }
 
-/// The way to rank 0's port.
-struct Route {
+/// How this rank reaches rank 0's port.
+struct RootPath {
     root: SocketAddr,
-    /// This host's address on that way, unless it is loopback.
+    /// This host's address on that route, unless it is loopback.
     interface: Option<IpAddr>,
     /// What rank 0 binds.
     listen: SocketAddr,
@@ -72,7 +72,7 @@ struct Route {
     crosses_hosts: bool,
 }
 
-impl Route {
+impl RootPath {
     fn to(host: &str, port: u16, spans_hosts: bool) -> Result<Self> {
         let found =
             (host, port).to_socket_addrs().map_err(|error| crate::invalid(error.to_string()))?;
@@ -103,16 +103,16 @@ struct Meeting<'a> {
 }
 
 impl Meeting<'_> {
-    /// Rank 0 hands out a free loopback port and a token at its door.
+    /// Rank 0 hands out a free loopback port and a token on its secret socket.
     fn on_this_host(&self) -> Result<Tree> {
         if self.job.rank == 0 {
             let token = random_token()?;
             let engine = Engine::new(self.settings.clone().token(&token).advertise("127.0.0.1"))?;
-            let _door = Door::open(&self.name, format!("{} {token}", engine.address()))?;
+            let _server = SecretSocket::start(&self.name, format!("{} {token}", engine.address()))?;
             return self.gather(engine, || ());
         }
         loop {
-            if let Some(invitation) = Door::knock(&self.name, self.deadline)
+            if let Some(invitation) = SecretSocket::fetch(&self.name, self.deadline)
                 && let Some((address, token)) = invitation.split_once(' ')
             {
                 let engine = Engine::new(self.settings.clone().token(token))?;
@@ -123,7 +123,7 @@ impl Meeting<'_> {
         }
     }
 
-    fn at(&self, route: &Route) -> Result<(Tree, Channel)> {
+    fn at(&self, route: &RootPath) -> Result<(Tree, Channel)> {
         if self.settings.is_insecure()? || self.settings.value("token").is_some() {
             return Ok((self.as_configured(route)?, Channel::Open));
         }
@@ -131,17 +131,17 @@ impl Meeting<'_> {
         if route.crosses_hosts {
             keyed.clone()?;
         }
-        // The ranks may all be on this host, where the door serves without a key.
-        let door = digest(&format!("{} {}", self.name, route.root));
+        // The ranks may all be on this host, where the secret socket needs no key.
+        let socket_name = digest(&format!("{} {}", self.name, route.root));
         let (links, secret) = match self.job.rank {
-            0 => self.admit(route, &door, keyed)?,
-            _ => self.apply(route, &door, keyed)?,
+            0 => self.admit(route, &socket_name, keyed)?,
+            _ => self.apply(route, &socket_name, keyed)?,
         };
         Ok((links, Channel::Proved(secret)))
     }
 
     /// With the user's own token, or with none.
-    fn as_configured(&self, route: &Route) -> Result<Tree> {
+    fn as_configured(&self, route: &RootPath) -> Result<Tree> {
         if self.job.rank == 0 {
             let engine = Engine::new(self.settings.clone().listen(&route.listen.to_string()))?;
             return self.gather(engine, || ());
@@ -156,12 +156,17 @@ impl Meeting<'_> {
     }
 
     /// Rank 0's side. It cannot tell a refused rank from a stranger, so it goes on waiting.
-    fn admit(&self, route: &Route, door: &str, keyed: Result<String>) -> Result<(Tree, String)> {
+    fn admit(
+        &self,
+        route: &RootPath,
+        socket_name: &str,
+        keyed: Result<String>,
+    ) -> Result<(Tree, String)> {
         let secret = keyed.clone().or_else(|_| random_token())?;
-        let _door = match Door::open(door, secret.clone()) {
+        let _server = match SecretSocket::start(socket_name, secret.clone()) {
             Err(error) if keyed.is_err() => return Err(error),
             // Ranks with the key do without, should another user have taken the name.
-            door => door.ok(),
+            server => server.ok(),
         };
         let settings = self.settings.clone().token(&secret).listen(&route.listen.to_string());
         let (start, mut no_key) = (Instant::now(), keyed.err());
@@ -178,18 +183,24 @@ impl Meeting<'_> {
     }
 
     /// The other ranks' side.
-    fn apply(&self, route: &Route, door: &str, keyed: Result<String>) -> Result<(Tree, String)> {
+    fn apply(
+        &self,
+        route: &RootPath,
+        socket_name: &str,
+        keyed: Result<String>,
+    ) -> Result<(Tree, String)> {
         // Without a key, a guess still shows when rank 0 is there.
         let own = keyed.clone().or_else(|_| random_token())?;
         let engine = Engine::new(self.settings.clone().token(&own))?;
         let mut was_refused = false;
         loop {
-            let secret = Door::knock(door, self.deadline).unwrap_or_else(|| own.clone());
+            let secret =
+                SecretSocket::fetch(socket_name, self.deadline).unwrap_or_else(|| own.clone());
             let options = ConnectOptions::new().token(&secret);
             match self.dial(&engine, &route.root.to_string(), options) {
                 Ok(root) => return Ok((self.leaf(engine, root), secret)),
                 Err(error) if error.kind() != ErrorKind::AccessDenied => self.await_retry(error)?,
-                // The door may have opened since the knock.
+                // Rank 0 may have bound its secret socket since the last fetch.
                 Err(_) if !was_refused => was_refused = true,
                 Err(error) => {
                     keyed?;

@@ -24,7 +24,7 @@ use ferrywire_host::variables::Environment;
 use crate::failure::{Failure, Result};
 use crate::handle::{self, Handle};
 use crate::plugin::Plugin;
-use crate::registration::{Buffer, Place};
+use crate::registration::{Buffer, BufferKind};
 
 type Ptr = *mut c_void;
 
@@ -58,11 +58,11 @@ const NAME: Name = Name(c"ferrywire".as_ptr());
 /// Stores a result where the host asked for it.
 ///
 /// # Safety
-/// `place` is null or writable.
+/// `kind` is null or writable.
 #[inline]
-unsafe fn answer<T>(place: *mut T, value: T) -> Result<()> {
+unsafe fn answer<T>(kind: *mut T, value: T) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { required(place)?.write(value) };
+    unsafe { required(kind)?.write(value) };
     Ok(())
 }
 
@@ -88,19 +88,19 @@ unsafe fn buffer(
     kind: c_int,
     dma_buf: Option<(c_int, u64)>,
 ) -> Result<Buffer> {
-    let place = match (kind, dma_buf) {
+    let kind = match (kind, dma_buf) {
         (PTR_HOST | PTR_CUDA, Some((fd, _))) if fd < 0 => {
             return Err(Failure::argument(format_args!("{fd} is not a dma-buf's descriptor")));
         }
         // A NIC reaches host memory as well by its address.
-        (PTR_HOST, _) => Place::Host,
-        (PTR_CUDA, None) => Place::Gpu,
+        (PTR_HOST, _) => BufferKind::Host,
+        (PTR_CUDA, None) => BufferKind::Gpu,
         (PTR_CUDA, Some((fd, offset))) => {
             // SAFETY: the caller's promise.
-            Place::DmaBuf { fd: unsafe { BorrowedFd::borrow_raw(fd) }, offset }
+            BufferKind::DmaBuf { fd: unsafe { BorrowedFd::borrow_raw(fd) }, offset }
         }
         _ => return Err(Failure::argument(format_args!("{kind} is not a type of memory"))),
     };
     // SAFETY: the caller's promise.
-    unsafe { Buffer::new(data as usize, size as u64, place) }
+    unsafe { Buffer::new(data as usize, size as u64, kind) }
 }

@@ -12,7 +12,7 @@ use crate::domain::Domain;
 use crate::failure::{Failure, Result};
 use crate::lock;
 use crate::pool::Pool;
-use crate::registration::{Buffer, Place, Published};
+use crate::registration::{Buffer, BufferKind, Published};
 
 /// A word for each buffer that can be waiting. The sender sets it to its message's length, plus 1.
 pub(super) struct Mailbox {
@@ -26,7 +26,7 @@ impl Mailbox {
         let words: Vec<_> = (0..MAX_SENDS).map(|_| AtomicU64::new(0)).collect();
         let (address, len) = (words.as_ptr() as usize, size_of_val(&words[..]) as u64);
         // SAFETY: the words outlive the region, and are only used as atomics.
-        let buffer = unsafe { Buffer::new(address, len, Place::Host) }?;
+        let buffer = unsafe { Buffer::new(address, len, BufferKind::Host) }?;
         Ok(Self { published: Published::new(domain, &buffer)?, words })
     }
 

@@ -28,19 +28,19 @@ pub struct Signal<'a> {
 }
 
 /// A context's index, and a rank.
-type Route = (usize, usize);
+type LaneId = (usize, usize);
 
 /// What requests need of their context.
 struct Lanes {
     peers: Vec<Peer>,
-    by_route: Mutex<HashMap<Route, Lane>>,
+    by_id: Mutex<HashMap<LaneId, Lane>>,
 }
 
 #[derive(Default)]
 enum Awaited {
     #[default]
     Nothing,
-    Turn(Arc<Lanes>, Route, u64),
+    Turn(Arc<Lanes>, LaneId, u64),
     Transfer(usize, Transfer),
     Failed(Failure),
 }
@@ -56,7 +56,7 @@ impl Request {
             Awaited::Transfer(rank, transfer) => {
                 transfer.try_wait().transpose().map(|it| it.is_some()).map_err(from_rank(*rank))
             }
-            Awaited::Turn(lanes, route, ticket) => lanes.has_finished(*route, *ticket),
+            Awaited::Turn(lanes, lane_id, ticket) => lanes.has_finished(*lane_id, *ticket),
         };
         match polled {
             Ok(false) => Ok(false),
@@ -73,9 +73,9 @@ impl Request {
 }
 
 impl Lanes {
-    fn has_finished(&self, route: Route, ticket: u64) -> Result<bool> {
-        let mut by_route = lock(&self.by_route);
-        let (lane, peer) = (by_route.entry(route).or_default(), &self.peers[route.1]);
+    fn has_finished(&self, lane_id: LaneId, ticket: u64) -> Result<bool> {
+        let mut by_id = lock(&self.by_id);
+        let (lane, peer) = (by_id.entry(lane_id).or_default(), &self.peers[lane_id.1]);
         if lane.has_finished(ticket) {
             return Ok(true);
         }
@@ -84,7 +84,7 @@ impl Lanes {
         if lane.has_finished(ticket) {
             return Ok(true);
         }
-        advanced.map(|()| false).map_err(from_rank(route.1))
+        advanced.map(|()| false).map_err(from_rank(lane_id.1))
     }
 }
 
@@ -97,18 +97,18 @@ pub struct Context {
 
 impl Context {
     pub fn new(group: &Group, count: usize) -> Self {
-        let lanes = Lanes { peers: group.peers().cloned().collect(), by_route: Mutex::default() };
+        let lanes = Lanes { peers: group.peers().cloned().collect(), by_id: Mutex::default() };
         Self { count, lanes: Arc::new(lanes), requests: Mutex::new(Pool::new(usize::MAX)) }
     }
 
     /// Starts a put, a signal, or a put and then a signal.
     pub fn put(
         &self,
-        route: Route,
+        lane_id: LaneId,
         extent: Option<Extent<'_>>,
         signal: Option<Signal<'_>>,
     ) -> Result<*mut c_void> {
-        let (peer, rank) = (self.peer(route)?, route.1);
+        let (peer, rank) = (self.peer(lane_id)?, lane_id.1);
         let is_strong = signal.as_ref().is_some_and(|signal| signal.is_strong);
         let addition = signal.map(|signal| signal.addition(rank)).transpose()?;
         let write = |extent: &Extent<'_>, then| {
@@ -116,8 +116,8 @@ impl Context {
             peer.write_then(local, remote, &[extent.block], then).map_err(from_rank(rank))
         };
 
-        let mut by_route = lock(&self.lanes.by_route);
-        let lane = by_route.entry(route).or_default();
+        let mut by_id = lock(&self.lanes.by_id);
+        let lane = by_id.entry(lane_id).or_default();
         lane.advance(peer).map_err(from_rank(rank))?;
         let must_wait = is_strong && !lane.is_idle();
         let (held, ready) = if must_wait { (addition, None) } else { (None, addition) };
@@ -132,12 +132,12 @@ impl Context {
             (None, None) => None,
         };
         let ticket = lane.push(transfer, held);
-        drop(by_route);
-        Ok(self.request(Awaited::Turn(Arc::clone(&self.lanes), route, ticket)))
+        drop(by_id);
+        Ok(self.request(Awaited::Turn(Arc::clone(&self.lanes), lane_id, ticket)))
     }
 
-    pub fn get(&self, route: Route, extent: Option<Extent<'_>>) -> Result<*mut c_void> {
-        let (peer, rank) = (self.peer(route)?, route.1);
+    pub fn get(&self, lane_id: LaneId, extent: Option<Extent<'_>>) -> Result<*mut c_void> {
+        let (peer, rank) = (self.peer(lane_id)?, lane_id.1);
         let Some(Extent { local, remote, block }) = extent else {
             return Ok(self.request(Awaited::Nothing));
         };
@@ -146,15 +146,15 @@ impl Context {
     }
 
     /// Ends once every get so far from the rank is visible here.
-    pub fn flush(&self, route: Route) -> Result<*mut c_void> {
-        let flush = self.peer(route)?.flush().map_err(from_rank(route.1))?;
-        Ok(self.request(Awaited::Transfer(route.1, flush)))
+    pub fn flush(&self, lane_id: LaneId) -> Result<*mut c_void> {
+        let flush = self.peer(lane_id)?.flush().map_err(from_rank(lane_id.1))?;
+        Ok(self.request(Awaited::Transfer(lane_id.1, flush)))
     }
 
     /// Sends the signals whose turn has come. A failure is left for `test` to report.
     pub fn progress(&self) {
-        let mut by_route = lock(&self.lanes.by_route);
-        for (&(_, rank), lane) in by_route.iter_mut().filter(|(_, lane)| !lane.is_idle()) {
+        let mut by_id = lock(&self.lanes.by_id);
+        for (&(_, rank), lane) in by_id.iter_mut().filter(|(_, lane)| !lane.is_idle()) {
             self.lanes.peers[rank].progress();
             let _ = lane.advance(&self.lanes.peers[rank]);
         }
@@ -162,11 +162,11 @@ impl Context {
 
     /// Whether a put or a signal has failed.
     pub fn has_error(&self) -> bool {
-        let mut by_route = lock(&self.lanes.by_route);
-        by_route.iter_mut().any(|(&(_, rank), lane)| lane.advance(&self.lanes.peers[rank]).is_err())
+        let mut by_id = lock(&self.lanes.by_id);
+        by_id.iter_mut().any(|(&(_, rank), lane)| lane.advance(&self.lanes.peers[rank]).is_err())
     }
 
-    fn peer(&self, (context, rank): Route) -> Result<&Peer> {
+    fn peer(&self, (context, rank): LaneId) -> Result<&Peer> {
         let (count, peers) = (self.count, &self.lanes.peers);
         if context >= count {
             return Err(Failure::argument(format_args!("there are only {count} contexts")));

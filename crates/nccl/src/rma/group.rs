@@ -11,7 +11,7 @@ use crate::connect::{Connection, Dial, ListenComm, check_listener};
 use crate::domain::Domain;
 use crate::failure::{Code, Failure, Result};
 use crate::handle::Handle;
-use crate::registration::{Buffer, Place, Published};
+use crate::registration::{Buffer, BufferKind, Published};
 use crate::{pack_words, unpack_words};
 
 /// Enough to hide round trips, and few enough for the listeners' backlogs.
@@ -100,7 +100,7 @@ impl Group {
         let mut all = ours.repeat(self.connections.len());
         // SAFETY: `inbox` is closed before `all` is read or dropped.
         let buffer =
-            unsafe { Buffer::new(all.as_mut_ptr() as usize, all.len() as u64, Place::Host) };
+            unsafe { Buffer::new(all.as_mut_ptr() as usize, all.len() as u64, BufferKind::Host) };
         let inbox = Published::new(&self.domain, &buffer?)?;
 
         let others = self.peers().enumerate().filter(|&(other, _)| other != self.rank);

@@ -37,7 +37,7 @@ pub struct Api {
 
 /// What to ask `fi_getinfo` for, besides tagged messages on reliable-datagram endpoints.
 #[derive(Clone, Copy, Default)]
-pub struct Wish<'a> {
+pub struct Hints<'a> {
     pub caps: u64,
     pub provider: Option<&'a str>,
     pub source: Option<IpAddr>,
@@ -86,15 +86,15 @@ impl Api {
     }
 
     /// What the library offers, best first.
-    pub fn offers(&'static self, wish: Wish<'_>) -> Result<Vec<Info>> {
+    pub fn offers(&'static self, wanted: Hints<'_>) -> Result<Vec<Info>> {
         let hints = self.copy(ptr::null())?;
         // SAFETY: the library made the hints with every part, and frees the name with them.
         unsafe {
             let raw = &mut *hints.as_ptr();
-            raw.caps = FI_TAGGED | wish.caps;
+            raw.caps = FI_TAGGED | wanted.caps;
             raw.mode = FI_CONTEXT | FI_CONTEXT2;
             (*raw.ep_attr).r#type = FI_EP_RDM;
-            if wish.caps & FI_RMA != 0 {
+            if wanted.caps & FI_RMA != 0 {
                 (*raw.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
             }
             let domain = &mut *raw.domain_attr;
@@ -103,15 +103,15 @@ impl Api {
             domain.data_progress = FI_PROGRESS_MANUAL;
             domain.mr_mode =
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
-            if wish.caps & FI_RMA == 0 {
+            if wanted.caps & FI_RMA == 0 {
                 // A region's key has to be one number that serves every link's endpoint.
                 domain.mr_mode |= FI_MR_ENDPOINT | FI_MR_RAW;
             }
-            if let Some(name) = wish.provider.and_then(|name| CString::new(name).ok()) {
+            if let Some(name) = wanted.provider.and_then(|name| CString::new(name).ok()) {
                 (*raw.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             }
         }
-        let node = wish.source.and_then(|address| CString::new(address.to_string()).ok());
+        let node = wanted.source.and_then(|address| CString::new(address.to_string()).ok());
         let (node, flags) =
             node.as_ref().map_or((ptr::null(), 0), |node| (node.as_ptr(), FI_SOURCE));
         let mut first = ptr::null_mut();

@@ -13,7 +13,7 @@ use super::api::{Api, Info, NEWEST, Object};
 use super::endpoint::FabricEndpoint;
 use super::handles::Handles;
 use super::sys::*;
-use crate::middleware::place::{Place, registration_failed};
+use crate::middleware::location::{PortLocation, registration_failed};
 use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Keyed, Limits, Nic, Pool, Token};
 use crate::{DeviceMemory, DeviceRoute, Error, Memory, Port, Result, Span};
@@ -26,7 +26,7 @@ pub struct Domain {
     pub info: Info,
     pub api: &'static Api,
     pub core: String,
-    place: Place,
+    location: PortLocation,
     /// Found by trial as the domain opens.
     native: OnceLock<Native>,
     /// For a provider that lets the application choose: no key is ever used twice.
@@ -72,10 +72,10 @@ impl Key {
 }
 
 impl Domain {
-    pub fn open(api: &'static Api, mut info: Info, place: Place) -> Result<Arc<Self>> {
+    pub fn open(api: &'static Api, mut info: Info, location: PortLocation) -> Result<Arc<Self>> {
         info.shorten_queues(Token::COUNT.next_power_of_two());
         let failed = |doing: &str, code| {
-            Error::failed(format!("libfabric {}: {doing}: {}", place.name(), api.words(code)))
+            Error::failed(format!("libfabric {}: {doing}: {}", location.name(), api.words(code)))
         };
         // SAFETY: `info` is the library's own, and each call stores its object.
         let (fabric, domain) = keeping_signals(|| unsafe {
@@ -95,7 +95,7 @@ impl Domain {
             info,
             api,
             core,
-            place,
+            location,
             native: OnceLock::new(),
             next_key,
         });
@@ -117,7 +117,7 @@ impl Domain {
     }
 
     pub fn name(&self) -> &str {
-        self.place.name()
+        self.location.name()
     }
 
     pub fn check(&self, doing: &str, code: c_int) -> Result<()> {
@@ -233,7 +233,7 @@ impl Nic for Domain {
     type Endpoint = FabricEndpoint;
 
     fn port(&self) -> Port {
-        self.place.port()
+        self.location.port()
     }
 
     fn limits(&self) -> Limits {
@@ -248,7 +248,7 @@ impl Nic for Domain {
             direct,
             eager: self.core == "tcp" || self.core == "net",
             runs_ahead: false,
-            // On `shm` it would, but the turnstile shows when.
+            // `shm` does too, but there the peer lock reports the close and the read is discarded.
             reads_after_close: direct
                 && self.core != "shm"
                 && !super::OVER_SOCKETS.contains(&self.core.as_str()),
@@ -258,7 +258,7 @@ impl Nic for Domain {
     }
 
     fn distance(&self, memory: &Memory) -> u8 {
-        self.place.distance(memory)
+        self.location.distance(memory)
     }
 
     fn register(

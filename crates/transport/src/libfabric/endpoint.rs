@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::api::socket_ip;
 use super::domain::{Domain, Key, Registered};
 use super::handles::Handles;
+use super::peer_lock::PeerLock;
 use super::sys::*;
-use super::turnstile::Turnstile;
 use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 use ferrywire_sys::library::text;
@@ -22,9 +22,9 @@ const VERBS_ACCESS_ERROR: c_int = 10;
 
 pub struct FabricEndpoint {
     /// Only for `shm`. It says that this end is closed before the handles go.
-    turnstile: Option<Turnstile>,
+    peer_lock: Option<PeerLock>,
     handles: Arc<Handles>,
-    /// The library's name for the endpoint, then any turnstile's id.
+    /// The library's name for the endpoint, then any peer lock's id.
     address: Vec<u8>,
     /// The library's file in /dev/shm, until the peer is known to have opened it.
     file: Option<String>,
@@ -40,15 +40,15 @@ impl FabricEndpoint {
         let handles = Arc::new(Handles::open(domain)?);
         let mut address = handles.name()?;
         let description = format!("libfabric {}{}", domain.name(), spell(domain, &address));
-        let (mut turnstile, mut file) = (None, None);
+        let (mut peer_lock, mut file) = (None, None);
         if domain.core == "shm" {
             file = spell(domain, &address)
                 .split_once("://")
                 .map(|(_, file)| format!("/dev/shm/{file}"));
-            address.extend(turnstile.insert(Turnstile::new(&handles)?).id);
+            address.extend(peer_lock.insert(PeerLock::new(&handles)?).id);
         }
         Ok(Self {
-            turnstile,
+            peer_lock,
             handles,
             address,
             file,
@@ -156,14 +156,14 @@ impl FabricEndpoint {
 
     fn read_shared_queue(
         &self,
-        turnstile: &Turnstile,
+        peer_lock: &PeerLock,
         completions: &mut Vec<Completion>,
     ) -> Result<()> {
-        let (before, was_closed) = (completions.len(), turnstile.peer_has_closed());
-        let Some(turn) = turnstile.enter_own() else { return Ok(()) };
+        let (before, was_closed) = (completions.len(), peer_lock.peer_has_closed());
+        let Some(guard) = peer_lock.try_lock_own() else { return Ok(()) };
         let read = self.read_queue(completions);
-        drop(turn);
-        if !turnstile.peer_has_closed() {
+        drop(guard);
+        if !peer_lock.peer_has_closed() {
             return read;
         }
         // A long message is read from its sender's memory, which may have been reused by now.
@@ -209,10 +209,10 @@ impl Endpoint for FabricEndpoint {
         let malformed = || {
             Error::failed(format!("libfabric {}: the peer's address is malformed", domain.name()))
         };
-        if let Some(turnstile) = &mut self.turnstile {
+        if let Some(peer_lock) = &mut self.peer_lock {
             let id;
             (name, id) = name.split_last_chunk().ok_or_else(malformed)?;
-            turnstile.connect(*id)?;
+            peer_lock.connect(*id)?;
         }
         // The library takes no length: it goes by the format.
         let fits = match domain.info.get().addr_format {
@@ -228,7 +228,7 @@ impl Endpoint for FabricEndpoint {
         let (peers, mut padded) = (&self.handles.peers, name.to_vec());
         // libfabric 2.6 takes a short cut to an endpoint of its own process, and crashes on the
         // first long message. Another spelling of the same file avoids the short cut.
-        if self.turnstile.as_ref().is_some_and(Turnstile::has_neighbour)
+        if self.peer_lock.as_ref().is_some_and(PeerLock::has_local_peer)
             && let Some(scheme) = padded.windows(3).position(|three| three == b"://")
         {
             padded.insert(scheme + 3, b'/');
@@ -260,8 +260,8 @@ impl Endpoint for FabricEndpoint {
 
     unsafe fn send(&mut self, tag: u64, from: Span, token: Token) -> Result<Started> {
         self.active = true;
-        let turn = self.turnstile.as_ref().map(Turnstile::enter_peers);
-        if matches!(turn, Some(None)) {
+        let guard = self.peer_lock.as_ref().map(PeerLock::try_lock_peers);
+        if matches!(guard, Some(None)) {
             return Ok(Started::Busy);
         }
         let endpoint = &self.handles.endpoint;
@@ -283,8 +283,8 @@ impl Endpoint for FabricEndpoint {
     }
 
     unsafe fn receive(&mut self, tag: u64, into: Span, token: Token) -> Result<Started> {
-        let turn = self.turnstile.as_ref().map(Turnstile::enter_own);
-        if matches!(turn, Some(None)) {
+        let guard = self.peer_lock.as_ref().map(PeerLock::try_lock_own);
+        if matches!(guard, Some(None)) {
             return Ok(Started::Busy);
         }
         let (endpoint, mut descriptor) = (&self.handles.endpoint, self.descriptor(into));
@@ -331,8 +331,8 @@ impl Endpoint for FabricEndpoint {
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
-        match &self.turnstile {
-            Some(turnstile) => self.read_shared_queue(turnstile, completions)?,
+        match &self.peer_lock {
+            Some(peer_lock) => self.read_shared_queue(peer_lock, completions)?,
             None => self.read_queue(completions)?,
         }
         self.active |= !completions.is_empty();

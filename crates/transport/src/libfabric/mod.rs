@@ -8,19 +8,19 @@ mod environment;
 mod handles;
 #[cfg(test)]
 mod layout;
+mod peer_lock;
 mod sys;
-mod turnstile;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ferrywire_host::Host;
 
-use self::api::{Api, Info, Wish};
+use self::api::{Api, Hints, Info};
 use self::domain::Domain;
 use self::sys::{FI_HMEM, FI_RMA};
 use crate::middleware::Provider;
-use crate::middleware::place::{self, Place};
+use crate::middleware::location::{self, PortLocation};
 use crate::{Error, ErrorKind, Options, Result, Transport};
 
 /// Best first. `rc` cannot use the NICs of those before `verbs`, or not as well.
@@ -39,7 +39,7 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     }
     let api = Api::get()?;
     let mut offers =
-        environment::starting(place::has_soft_roce(options), || api.offers(Wish::default()))?;
+        environment::starting(location::has_soft_roce(options), || api.offers(Hints::default()))?;
     offers.sort_by_key(rank);
     let Some(best) = offers.first() else { return Err(nothing_offered()) };
     if !options.named && rank(best).0 >= OWN_NICS {
@@ -47,14 +47,14 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     }
 
     let (provider, core) = (best.provider(), best.core());
-    let wish = Wish { provider: Some(&provider), ..Wish::default() };
+    let wanted = Hints { provider: Some(&provider), ..Hints::default() };
     let chosen = if OVER_SOCKETS.contains(&core.as_str()) {
-        environment::tuned_for(&provider, || on_interface(api, wish, options))?
+        environment::tuned_for(&provider, || on_interface(api, wanted, options))?
     } else {
         if KEY_CHECKING.contains(&core.as_str()) {
             for caps in [FI_RMA | FI_HMEM, FI_RMA] {
                 let richer =
-                    environment::tuned_for(&provider, || api.offers(Wish { caps, ..wish }))?;
+                    environment::tuned_for(&provider, || api.offers(Hints { caps, ..wanted }))?;
                 if !richer.is_empty() {
                     offers = richer;
                     break;
@@ -71,15 +71,15 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
              {devices}; `fi_info -p {core}` lists those it has"
         )));
     }
-    let domains = chosen.into_iter().map(|(info, place)| Domain::open(api, info, place));
+    let domains = chosen.into_iter().map(|(info, location)| Domain::open(api, info, location));
     let domains = environment::tuned_for(&provider, || domains.collect::<Result<_>>())?;
     Ok(Arc::new(Provider::new(domains, options)))
 }
 
 /// Asks sysfs, as loading the library takes far longer than the rest of an engine's start.
 fn has_own_nic(options: &Options) -> bool {
-    place::devices(options, "cxi").next().is_some()
-        || place::devices(options, "infiniband").any(|device| {
+    location::devices(options, "cxi").next().is_some()
+        || location::devices(options, "infiniband").any(|device| {
             let driver = device.path().join("device/driver").read_link();
             driver.is_ok_and(|driver| driver.ends_with("efa") || driver.ends_with("hfi1"))
         })
@@ -87,10 +87,10 @@ fn has_own_nic(options: &Options) -> bool {
 
 fn rank(info: &Info) -> (usize, bool) {
     let core = info.core();
-    let place = PREFERRED.iter().position(|name| *name == core);
+    let location = PREFERRED.iter().position(|name| *name == core);
     // That layer builds reliability on datagrams in software: a last resort.
-    let place = place.filter(|_| !info.provider().ends_with("ofi_rxd"));
-    (place.unwrap_or(PREFERRED.len()), info.provider() != core)
+    let location = location.filter(|_| !info.provider().ends_with("ofi_rxd"));
+    (location.unwrap_or(PREFERRED.len()), info.provider() != core)
 }
 
 fn nothing_offered() -> Error {
@@ -107,28 +107,28 @@ fn nothing_offered() -> Error {
 /// The domain at the engine's own address or, for a wildcard, one for each interface.
 fn on_interface(
     api: &'static Api,
-    wish: Wish<'_>,
+    wanted: Hints<'_>,
     options: &Options,
-) -> Result<Vec<(Info, Place)>> {
+) -> Result<Vec<(Info, PortLocation)>> {
     let source = Some(options.interface.to_canonical()).filter(|address| !address.is_unspecified());
-    let mut offers = api.offers(Wish { source, ..wish })?;
+    let mut offers = api.offers(Hints { source, ..wanted })?;
     offers.retain(|info| {
         let suits = |ip: IpAddr| match source {
             Some(source) => ip == source,
             None => ip.is_ipv4() || options.interface.is_ipv6(),
         };
-        Some(info.provider().as_str()) == wish.provider && info.ip_address().is_some_and(suits)
+        Some(info.provider().as_str()) == wanted.provider && info.ip_address().is_some_and(suits)
     });
     // Loopback would pair with another host's loopback.
     let is_outward = |info: &Info| info.ip_address().is_some_and(|ip| !ip.is_loopback());
     if offers.iter().any(is_outward) {
         offers.retain(is_outward);
     }
-    Ok(one_per_nic(offers).into_iter().map(|info| placed(info, None, options)).collect())
+    Ok(one_per_nic(offers).into_iter().map(|info| located(info, None, options)).collect())
 }
 
-fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, Place)>> {
-    let (host, list) = (Host::read(&options.sysfs), place::device_list(options)?);
+fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, PortLocation)>> {
+    let (host, list) = (Host::read(&options.sysfs), location::device_list(options)?);
     let mut chosen = Vec::new();
     for info in one_per_nic(offers) {
         let name = nic_name(&info);
@@ -139,7 +139,7 @@ fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, Place)>> {
             }
             None
         } else if info.core() == "verbs" {
-            let selected = place::selected_ports(options)?;
+            let selected = location::selected_ports(options)?;
             let Some(port) = selected.into_iter().find(|port| port.device.name == name) else {
                 continue;
             };
@@ -148,7 +148,7 @@ fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, Place)>> {
             let Some(port) = ports.find(|port| list.allows(&name, port.number)) else { continue };
             Some(port.clone())
         };
-        chosen.push(placed(info, rdma, options));
+        chosen.push(located(info, rdma, options));
     }
     Ok(chosen)
 }
@@ -174,11 +174,15 @@ fn nic_name(info: &Info) -> String {
     info.domain_name().trim_end_matches("-rdm").to_owned()
 }
 
-fn placed(info: Info, rdma: Option<ferrywire_host::Port>, options: &Options) -> (Info, Place) {
+fn located(
+    info: Info,
+    rdma: Option<ferrywire_host::Port>,
+    options: &Options,
+) -> (Info, PortLocation) {
     // Releases that speak different protocols under one name must not be paired.
     let class = format!("libfabric {} (protocol {})", info.provider(), info.endpoint().protocol);
-    let subnet = info.ip_address().and_then(place::interface_of).map(|(_, subnet)| subnet);
+    let subnet = info.ip_address().and_then(location::interface_of).map(|(_, subnet)| subnet);
     let name = format!("{}/{}", info.core(), nic_name(&info));
-    let place = Place::new(name, class, subnet, rdma, options);
-    (info, place)
+    let location = PortLocation::new(name, class, subnet, rdma, options);
+    (info, location)
 }

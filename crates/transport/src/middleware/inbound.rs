@@ -5,10 +5,10 @@ use std::slice;
 
 use super::cursor::Cursor;
 use super::wire::{self, Credit, HEADER, Header, MAX_PIECE, Tags};
-use super::{Endpoint, Pool, Purpose, RECEIVE_SLOTS, Started, Token, WINDOW};
+use super::{Endpoint, Pool, RECEIVE_SLOTS, Started, Token, TokenKind, WINDOW};
 use crate::{Error, Result, Span};
 
-/// A shorter body is cheaper to copy twice than to come back for.
+/// A shorter body is cheaper to copy twice than to leave for another `receive` call.
 const WORTH_STOPPING: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ pub struct Inbound {
     unposted: Vec<usize>,
     /// How many of the current message's bytes have been read.
     offset: usize,
-    /// Those of its pieces for which a receive was posted, of which `pieces_read` are over.
+    /// Its pieces that have a receive posted. The first `pieces_read` are finished.
     pieces: Vec<Piece>,
     pieces_read: usize,
     /// How much of a bounced piece has been read.
@@ -121,7 +121,7 @@ impl Inbound {
 
     pub fn post_slots(&mut self, endpoint: &mut impl Endpoint) -> Result<()> {
         while let Some(&slot) = self.unposted.last() {
-            let (into, token) = (endpoint.pool().receive_slot(slot), Purpose::ReceiveSlot(slot));
+            let (into, token) = (endpoint.pool().receive_slot(slot), TokenKind::ReceiveSlot(slot));
             // SAFETY: the slot is not read again until its completion.
             if unsafe { endpoint.receive(self.tags.slot(), into, Token::of(token)) }?
                 == Started::Busy
@@ -133,7 +133,7 @@ impl Inbound {
         Ok(())
     }
 
-    /// Files a message, and returns the credit in it.
+    /// Stores a message, and returns the credit in it.
     pub fn slot_arrived(&mut self, pool: &Pool, slot: usize, len: usize) -> Result<Credit> {
         let span = pool.receive_slot(slot);
         if len > span.len {
@@ -246,7 +246,7 @@ impl Inbound {
             let is_next = self.pieces.len() == self.pieces_read;
             let (into, bounced) = match body.contiguous(len) {
                 Some(into) => (into, false),
-                // A reader that has just had bytes may yet learn from them where this belongs.
+                // Bytes just delivered may name this piece's destination, so bounce only if none were.
                 None if is_next && reader.total == 0 => {
                     if self.bounce.len() < len {
                         self.bounce = vec![0; len];
@@ -255,7 +255,7 @@ impl Inbound {
                 }
                 None => break,
             };
-            let token = Token::of(Purpose::ReceivePiece(self.pieces.len()));
+            let token = Token::of(TokenKind::ReceivePiece(self.pieces.len()));
             // SAFETY: the caller vouches for the body; `bounce` is left alone until this arrives.
             if unsafe { endpoint.receive(self.tags.piece(self.piece_number), into, token) }?
                 == Started::Busy

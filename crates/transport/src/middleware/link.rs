@@ -6,7 +6,7 @@ use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::posts::Posts;
 use super::wire::Tags;
-use super::{Completion, Endpoint, INLINE, Limits, Purpose};
+use super::{Completion, Endpoint, INLINE, Limits, TokenKind};
 use crate::{Capabilities, Error, Link, Post, RemoteKey, Result, Route, Sleep, Slices, Span};
 
 /// How soon to try again where a library has no room; it gives no notice when it has.
@@ -52,15 +52,15 @@ impl<E: Endpoint> TaggedLink<E> {
         let polled = self.endpoint.poll(&mut self.completions);
         for Completion { token, len } in self.completions.drain(..) {
             match token.purpose() {
-                Purpose::ReceiveSlot(slot) => {
+                TokenKind::ReceiveSlot(slot) => {
                     let credit = self.inbound.slot_arrived(self.endpoint.pool(), slot, len)?;
                     self.outbound.take_credit(credit)?;
                 }
-                Purpose::SendSlot(slot) => self.outbound.slot_sent(slot),
-                Purpose::ReceivePiece(index) => self.inbound.piece_arrived(index, len)?,
-                Purpose::SendPiece(_) => self.outbound.piece_sent(),
-                Purpose::Transfer(operation) => self.posts.transferred(operation),
-                Purpose::Proof => self.posts.proved(),
+                TokenKind::SendSlot(slot) => self.outbound.slot_sent(slot),
+                TokenKind::ReceivePiece(index) => self.inbound.piece_arrived(index, len)?,
+                TokenKind::SendPiece(_) => self.outbound.piece_sent(),
+                TokenKind::Transfer(operation) => self.posts.transferred(operation),
+                TokenKind::Confirmation => self.posts.proved(),
             }
         }
         polled?;
@@ -132,7 +132,7 @@ unsafe impl<E: Endpoint> Link for TaggedLink<E> {
         }
         // SAFETY: the caller's promise is the same.
         let outcome = unsafe { self.posts.post(&mut self.endpoint, post, slices) };
-        // What it started before failing belongs to no post, so no completion may be taken now.
+        // Operations started before a failure belong to no post, so polling must stop here.
         self.failure = outcome.as_ref().err().cloned();
         outcome
     }
@@ -144,8 +144,8 @@ unsafe impl<E: Endpoint> Link for TaggedLink<E> {
     }
 
     fn prepare_sleep(&mut self, sending: bool, sleep: &mut Sleep) -> Result<()> {
-        // A library arms only when it has nothing left to do. What this turn finds may be room for
-        // a post, so the engine is asked back for any completion.
+        // The library can be armed only when it is idle, so poll it first. Any completion may make
+        // room for a post, so the engine must not sleep after one.
         let before = self.posts.room();
         self.advance();
         if self.failure.is_some()

@@ -7,8 +7,8 @@
 mod cursor;
 mod inbound;
 mod link;
+pub mod location;
 mod outbound;
-pub mod place;
 mod pool;
 mod posts;
 mod provider;
@@ -40,17 +40,17 @@ const INLINE: usize = 256;
 
 /// What an operation is for. No two under way are alike, so a library can keep state by index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Purpose {
+enum TokenKind {
     ReceiveSlot(usize),
     SendSlot(usize),
     ReceivePiece(usize),
     SendPiece(usize),
     Transfer(usize),
-    /// The flush or read that proves earlier writes placed.
-    Proof,
+    /// The flush or read that confirms that earlier writes are in memory.
+    Confirmation,
 }
 
-/// A [`Purpose`] as a number below [`Token::COUNT`].
+/// A [`TokenKind`] as a number below [`Token::COUNT`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token(pub usize);
 
@@ -62,30 +62,30 @@ impl Token {
     const PROOF: usize = Self::TRANSFER + TRANSFERS;
     pub const COUNT: usize = Self::PROOF + 1;
 
-    fn of(purpose: Purpose) -> Self {
+    fn of(purpose: TokenKind) -> Self {
         Self(match purpose {
-            Purpose::ReceiveSlot(index) => index,
-            Purpose::SendSlot(index) => Self::SEND_SLOT + index,
-            Purpose::ReceivePiece(index) => Self::RECEIVE_PIECE + index,
-            Purpose::SendPiece(index) => Self::SEND_PIECE + index,
-            Purpose::Transfer(index) => Self::TRANSFER + index,
-            Purpose::Proof => Self::PROOF,
+            TokenKind::ReceiveSlot(index) => index,
+            TokenKind::SendSlot(index) => Self::SEND_SLOT + index,
+            TokenKind::ReceivePiece(index) => Self::RECEIVE_PIECE + index,
+            TokenKind::SendPiece(index) => Self::SEND_PIECE + index,
+            TokenKind::Transfer(index) => Self::TRANSFER + index,
+            TokenKind::Confirmation => Self::PROOF,
         })
     }
 
-    fn purpose(self) -> Purpose {
+    fn purpose(self) -> TokenKind {
         match self.0 {
-            n @ ..Self::SEND_SLOT => Purpose::ReceiveSlot(n),
-            n @ ..Self::RECEIVE_PIECE => Purpose::SendSlot(n - Self::SEND_SLOT),
-            n @ ..Self::SEND_PIECE => Purpose::ReceivePiece(n - Self::RECEIVE_PIECE),
-            n @ ..Self::TRANSFER => Purpose::SendPiece(n - Self::SEND_PIECE),
-            n @ ..Self::PROOF => Purpose::Transfer(n - Self::TRANSFER),
-            _ => Purpose::Proof,
+            n @ ..Self::SEND_SLOT => TokenKind::ReceiveSlot(n),
+            n @ ..Self::RECEIVE_PIECE => TokenKind::SendSlot(n - Self::SEND_SLOT),
+            n @ ..Self::SEND_PIECE => TokenKind::ReceivePiece(n - Self::RECEIVE_PIECE),
+            n @ ..Self::TRANSFER => TokenKind::SendPiece(n - Self::SEND_PIECE),
+            n @ ..Self::PROOF => TokenKind::Transfer(n - Self::TRANSFER),
+            _ => TokenKind::Confirmation,
         }
     }
 
     pub fn is_receive(self) -> bool {
-        matches!(self.purpose(), Purpose::ReceiveSlot(_) | Purpose::ReceivePiece(_))
+        matches!(self.purpose(), TokenKind::ReceiveSlot(_) | TokenKind::ReceivePiece(_))
     }
 }
 
@@ -96,7 +96,7 @@ pub enum Started {
     Busy,
     /// A [`Completion`] will follow.
     Pending,
-    /// It is over, and no completion follows. Never so for a receive.
+    /// It finished at once, and no completion follows. A receive never does.
     Done,
 }
 
@@ -146,7 +146,7 @@ pub trait Nic: Send + Sync + 'static {
 
     fn port(&self) -> Port;
 
-    /// What serves the port's addresses of this class.
+    /// The NIC that serves this class of the port's addresses.
     fn for_class(self: &Arc<Self>, _class: &str) -> &Arc<Self> {
         self
     }

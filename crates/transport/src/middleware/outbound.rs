@@ -7,7 +7,7 @@ use std::ptr;
 
 use super::cursor::Cursor;
 use super::wire::{self, Credit, HEADER, Header, MAX_PIECE, OVERHEAD, Tags};
-use super::{Endpoint, Limits, PIECES, Purpose, SEND_SLOTS, Started, Token, WINDOW};
+use super::{Endpoint, Limits, PIECES, SEND_SLOTS, Started, Token, TokenKind, WINDOW};
 use crate::{Result, Span};
 
 /// Shorter spans cost less to copy than the library's rendezvous does.
@@ -18,9 +18,9 @@ pub struct Outbound {
     limits: Limits,
     /// The next message's number.
     sequence: u32,
-    /// The most that the peer has given.
+    /// The highest credit received from the peer.
     credit: Credit,
-    /// The last that the peer was given.
+    /// The last credit sent to the peer.
     announced: Credit,
     free: Vec<usize>,
     /// A slot and its length, built while the library had no room.
@@ -58,7 +58,7 @@ impl Outbound {
         if self.borrows() { self.finished == self.pieces.len() } else { self.has_room() }
     }
 
-    /// Whether something waits for room in the library, of which nothing gives notice.
+    /// Whether a send waits for room in the library, which raises no event when it has some.
     pub fn is_stalled(&self) -> bool {
         self.stalled.is_some() || self.next_piece().is_some()
     }
@@ -86,7 +86,7 @@ impl Outbound {
     }
 
     pub fn take_credit(&mut self, credit: Credit) -> Result<()> {
-        // A count that is behind came in a message that a later one overtook.
+        // Ignore a lower count: it came in a message that was overtaken.
         let gain = credit.read.wrapping_sub(self.credit.read);
         if gain.cast_signed() > 0 {
             if gain > self.sequence.wrapping_sub(self.credit.read) {
@@ -221,7 +221,7 @@ impl Outbound {
             let from = Span { len, ..endpoint.pool().send_slot(slot) };
             // SAFETY: the slot is off the free list until its completion.
             match unsafe {
-                endpoint.send(self.tags.slot(), from, Token::of(Purpose::SendSlot(slot)))
+                endpoint.send(self.tags.slot(), from, Token::of(TokenKind::SendSlot(slot)))
             }? {
                 Started::Busy => return Ok(()),
                 Started::Pending => {}
@@ -230,7 +230,7 @@ impl Outbound {
             self.stalled = None;
         }
         while let Some(piece) = self.next_piece() {
-            let token = Token::of(Purpose::SendPiece(self.started));
+            let token = Token::of(TokenKind::SendPiece(self.started));
             // SAFETY: `borrows` holds until the piece has completed.
             match unsafe { endpoint.send(self.tags.piece(self.piece_number), piece, token) }? {
                 Started::Busy => break,

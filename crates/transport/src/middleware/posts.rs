@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::region::{Region, RegionKey};
-use super::{Endpoint, INLINE, Limits, Purpose, Started, TRANSFERS, Token, Transfer};
+use super::{Endpoint, INLINE, Limits, Started, TRANSFERS, Token, TokenKind, Transfer};
 use crate::{Direction, Error, ErrorKind, Local, Post, RemoteKey, Result, Slices, Span};
 
 /// An index into `Posts::imported`. That entry is kept while a clone of this lives.
@@ -22,7 +22,7 @@ struct Imported<K> {
 
 /// What a post still needs once its operations have completed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Proof {
+enum Confirmation {
     Flush,
     ReadBack,
     Nothing,
@@ -31,14 +31,14 @@ enum Proof {
 struct Posted {
     key: Handle,
     outstanding: usize,
-    needs: Proof,
-    /// The proof under way covers it.
-    proving: bool,
+    needs: Confirmation,
+    /// The confirmation under way covers it.
+    confirming: bool,
 }
 
 impl Posted {
     fn is_complete(&self) -> bool {
-        self.outstanding == 0 && self.needs == Proof::Nothing
+        self.outstanding == 0 && self.needs == Confirmation::Nothing
     }
 }
 
@@ -53,7 +53,7 @@ pub struct Posts<E: Endpoint> {
     /// By operation, the number of its post.
     owners: [usize; TRANSFERS],
     free: Vec<usize>,
-    proving: bool,
+    confirming: bool,
     stalled: bool,
 }
 
@@ -68,13 +68,13 @@ impl<E: Endpoint> Posts<E> {
             first: 0,
             owners: [0; TRANSFERS],
             free: (0..depth.clamp(1, TRANSFERS)).collect(),
-            proving: false,
+            confirming: false,
             stalled: false,
         }
     }
 
-    /// Whether the library has been busy since the last call. What it refused may be cancelled
-    /// meanwhile, so one refusal asks for one retry.
+    /// Whether the library has refused an operation as busy since the last call. Reading clears it,
+    /// as the refused post may be cancelled and never retried.
     pub fn take_stalled(&mut self) -> bool {
         std::mem::take(&mut self.stalled)
     }
@@ -135,7 +135,8 @@ impl<E: Endpoint> Posts<E> {
             let key = &remote.parts[(slice.remote / remote.part) as usize];
             let transfer = Transfer { direction: post.direction, local, registered, key, offset };
             // SAFETY: the caller keeps the memory registered; a cell is its operation's alone.
-            match unsafe { endpoint.transfer(transfer, Token::of(Purpose::Transfer(operation))) }? {
+            match unsafe { endpoint.transfer(transfer, Token::of(TokenKind::Transfer(operation))) }?
+            {
                 Started::Busy => {
                     self.stalled = true;
                     break;
@@ -151,15 +152,15 @@ impl<E: Endpoint> Posts<E> {
         }
         if slices.budget() < budget {
             let needs = match post.direction {
-                Direction::Write if self.limits.needs_flush => Proof::Flush,
-                Direction::Write if remote.on_device => Proof::ReadBack,
-                _ => Proof::Nothing,
+                Direction::Write if self.limits.needs_flush => Confirmation::Flush,
+                Direction::Write if remote.on_device => Confirmation::ReadBack,
+                _ => Confirmation::Nothing,
             };
             self.posted.push_back(Posted {
                 key: Arc::clone(handle),
                 outstanding,
                 needs,
-                proving: false,
+                confirming: false,
             });
         }
         Ok(())
@@ -198,23 +199,25 @@ impl<E: Endpoint> Posts<E> {
     }
 
     pub fn proved(&mut self) {
-        self.proving = false;
-        for post in self.posted.iter_mut().filter(|post| post.proving) {
+        self.confirming = false;
+        for post in self.posted.iter_mut().filter(|post| post.confirming) {
             let on_device = self.imported[*post.key].as_ref().is_some_and(|key| key.on_device);
-            let read_back = post.needs == Proof::Flush && on_device;
-            post.needs = if read_back { Proof::ReadBack } else { Proof::Nothing };
-            post.proving = false;
+            let read_back = post.needs == Confirmation::Flush && on_device;
+            post.needs = if read_back { Confirmation::ReadBack } else { Confirmation::Nothing };
+            post.confirming = false;
         }
     }
 
-    /// Starts a proof for the oldest post, which also serves the others that wait for the same.
+    /// Starts the flush or read-back for the oldest post. It also covers others that need the same.
     pub fn prove(&mut self, endpoint: &mut E) -> Result<()> {
-        while !self.proving
-            && let Some(oldest) = self.posted.iter().find(|post| post.needs != Proof::Nothing)
+        while !self.confirming
+            && let Some(oldest) =
+                self.posted.iter().find(|post| post.needs != Confirmation::Nothing)
             && oldest.outstanding == 0
         {
-            let (needs, index, token) = (oldest.needs, *oldest.key, Token::of(Purpose::Proof));
-            let started = if needs == Proof::Flush {
+            let (needs, index, token) =
+                (oldest.needs, *oldest.key, Token::of(TokenKind::Confirmation));
+            let started = if needs == Confirmation::Flush {
                 endpoint.flush(token)?
             } else {
                 let key = &self.imported[index].as_ref().ok_or_else(foreign)?.parts[0];
@@ -234,10 +237,11 @@ impl<E: Endpoint> Posts<E> {
                 break;
             }
             for post in &mut self.posted {
-                let same = post.needs == needs && (needs == Proof::Flush || *post.key == index);
-                post.proving = same && post.outstanding == 0;
+                let same =
+                    post.needs == needs && (needs == Confirmation::Flush || *post.key == index);
+                post.confirming = same && post.outstanding == 0;
             }
-            self.proving = true;
+            self.confirming = true;
             if started == Started::Done {
                 self.proved();
             }
@@ -257,8 +261,8 @@ impl<E: Endpoint> Posts<E> {
     pub fn blame(&self, error: &Error) -> Error {
         let ErrorKind::Refused { post: token } = error.kind() else { return error.clone() };
         let post = match Token(token).purpose() {
-            Purpose::Transfer(operation) => self.owners[operation].checked_sub(self.first),
-            Purpose::Proof => self.posted.iter().position(|post| post.proving),
+            TokenKind::Transfer(operation) => self.owners[operation].checked_sub(self.first),
+            TokenKind::Confirmation => self.posted.iter().position(|post| post.confirming),
             _ => None,
         };
         let kind = post.map_or(ErrorKind::Failed, |post| ErrorKind::Refused { post });

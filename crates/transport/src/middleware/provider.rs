@@ -22,7 +22,7 @@ pub struct Provider<N> {
 
 /// An offer or an answer.
 #[derive(Serialize, Deserialize)]
-struct Greeting<'a> {
+struct Introduction<'a> {
     name: u32,
     slot: usize,
     message: usize,
@@ -32,18 +32,18 @@ struct Greeting<'a> {
     address: &'a [u8],
 }
 
-impl<'a> Greeting<'a> {
+impl<'a> Introduction<'a> {
     fn encode(name: u32, limits: Limits, endpoint: &impl Endpoint) -> Result<Vec<u8>> {
         let Limits { slot, message, direct, eager, rma, .. } = limits;
         let address = endpoint.address();
-        postcard::to_stdvec(&Greeting { name, slot, message, direct, eager, rma, address })
+        postcard::to_stdvec(&Introduction { name, slot, message, direct, eager, rma, address })
             .map_err(|cause| Error::failed(format!("encoding a link's address: {cause}")))
     }
 
     fn decode(bytes: &'a [u8]) -> Result<Self> {
-        let greeting = postcard::from_bytes::<Self>(bytes).ok();
-        greeting
-            .filter(|greeting| greeting.slot > OVERHEAD && greeting.message > 0)
+        let introduction = postcard::from_bytes::<Self>(bytes).ok();
+        introduction
+            .filter(|introduction| introduction.slot > OVERHEAD && introduction.message > 0)
             .ok_or_else(|| Error::failed("the peer's description of its link is malformed"))
     }
 
@@ -99,24 +99,30 @@ impl<N: Nic> Transport for Provider<N> {
     fn offer(&self, route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         let (endpoint, limits) = self.endpoint(route)?;
         let name = u32::from_le_bytes(ferrywire_sys::random()?);
-        let offer = Greeting::encode(name, limits, &endpoint)?;
+        let offer = Introduction::encode(name, limits, &endpoint)?;
         Ok((
-            Box::new(Half { endpoint, limits, name, depth: self.depth, route: route.clone() }),
+            Box::new(UnconnectedLink {
+                endpoint,
+                limits,
+                name,
+                depth: self.depth,
+                route: route.clone(),
+            }),
             offer,
         ))
     }
 
     fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
-        let offer = Greeting::decode(offer)?;
+        let offer = Introduction::decode(offer)?;
         let (mut endpoint, limits) = self.endpoint(route)?;
         let mut limits = offer.accept(&mut endpoint, limits)?;
         limits.rma = limits.rma && endpoint.reaches_natively();
-        let answer = Greeting::encode(offer.name, limits, &endpoint)?;
+        let answer = Introduction::encode(offer.name, limits, &endpoint)?;
         Ok((Box::new(TaggedLink::new(endpoint, limits, offer.name, self.depth, route)?), answer))
     }
 }
 
-struct Half<E> {
+struct UnconnectedLink<E> {
     endpoint: E,
     limits: Limits,
     name: u32,
@@ -124,9 +130,9 @@ struct Half<E> {
     route: Route,
 }
 
-impl<E: Endpoint> Offer for Half<E> {
+impl<E: Endpoint> Offer for UnconnectedLink<E> {
     fn complete(mut self: Box<Self>, answer: &[u8]) -> Result<Box<dyn Link>> {
-        let answer = Greeting::decode(answer)?;
+        let answer = Introduction::decode(answer)?;
         if answer.name != self.name {
             return Err(Error::failed("the peer answered another offer"));
         }

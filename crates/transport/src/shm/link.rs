@@ -48,7 +48,7 @@ pub struct ShmLink {
     rings: Rings,
     writer: Writer,
     reader: Reader,
-    bell: Arc<Fd>,
+    doorbell: Arc<Fd>,
     sharing: Sharing,
     /// The peer is gone, though what it sent may still be in the ring.
     hung_up: bool,
@@ -56,16 +56,16 @@ pub struct ShmLink {
 
 impl ShmLink {
     /// `mapping` has [`RINGS_LEN`] bytes.
-    pub fn new(side: Side, mut mapping: Mapping, bell: Fd, files: Fd) -> Self {
+    pub fn new(side: Side, mut mapping: Mapping, doorbell: Fd, files: Fd) -> Self {
         mapping.hide_from_children();
         mapping.avoid_huge_pages();
-        let bell = Arc::new(bell);
+        let doorbell = Arc::new(doorbell);
         Self {
             rings: Rings { mapping, side: side as usize },
             writer: Writer::default(),
             reader: Reader::default(),
-            sharing: Sharing::new(files, bell.clone()),
-            bell,
+            sharing: Sharing::new(files, doorbell.clone()),
+            doorbell,
             hung_up: false,
         }
     }
@@ -98,7 +98,7 @@ unsafe impl Link for ShmLink {
 
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {
         self.ensure_alive()?;
-        let wake = || socket::ring_bell(&self.bell);
+        let wake = || socket::ring_doorbell(&self.doorbell);
         // SAFETY: as the caller vouches.
         unsafe { self.writer.write(self.rings.outgoing(), head, body, wake) }
     }
@@ -107,19 +107,19 @@ unsafe impl Link for ShmLink {
         if !self.reader.is_ready(self.rings.incoming()) {
             return self.ensure_alive().map(|()| 0);
         }
-        let wake = || socket::ring_bell(&self.bell);
+        let wake = || socket::ring_doorbell(&self.doorbell);
         // SAFETY: as the caller vouches.
         unsafe { self.reader.read(self.rings.incoming(), body, spill, wake) }
     }
 
     fn check(&mut self) -> Result<()> {
-        self.hung_up = self.hung_up || socket::drain_bell(&self.bell);
+        self.hung_up = self.hung_up || socket::drain_doorbell(&self.doorbell);
         self.ensure_alive()
     }
 
     fn prepare_sleep(&mut self, sending: bool, sleep: &mut Sleep) -> Result<()> {
         self.ensure_alive()?;
-        sleep.readable.push(self.bell.as_raw_fd());
+        sleep.readable.push(self.doorbell.as_raw_fd());
         if self.reader.prepare_sleep(self.rings.incoming())
             || (sending && self.writer.prepare_sleep(self.rings.outgoing())?)
         {

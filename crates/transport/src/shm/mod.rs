@@ -61,16 +61,16 @@ impl Transport for Shm {
         let (&[name, secret], []) = offer.as_chunks() else {
             return Err(Error::failed("the peer's offer of shared memory is malformed"));
         };
-        let bell = socket::connect(name).map_err(|cause| match cause.kind() {
+        let doorbell = socket::connect(name).map_err(|cause| match cause.kind() {
             io::ErrorKind::ConnectionRefused | io::ErrorKind::PermissionDenied => Error::new(
                 ErrorKind::Absent,
                 "the peer is not on this host, or is in another network namespace",
             ),
             _ => socket_failed(cause),
         })?;
-        // The secret vouches for this end. Nothing but its user vouches for the other.
+        // The secret authenticates this end. The other end is trusted only for its user id.
         if self.own_user_only
-            && owner::of_unix_peer(&bell).map_err(socket_failed)? != Owner::ThisUser
+            && owner::of_unix_peer(&doorbell).map_err(socket_failed)? != Owner::ThisUser
         {
             return Err(Error::failed(
                 "the peer's Unix socket is another user's; give both ends a token \
@@ -79,9 +79,9 @@ impl Transport for Shm {
         }
         let (rings, rings_file) = Mapping::create_sparse(c"ferrywire-rings", RINGS_LEN)?;
         let [files, their_files] = socket::pair().map_err(socket_failed)?;
-        socket::send_files(&bell, secret, &[rings_file.as_fd(), their_files.as_fd()])
+        socket::send_files(&doorbell, secret, &[rings_file.as_fd(), their_files.as_fd()])
             .map_err(socket_failed)?;
-        Ok((Box::new(ShmLink::new(Side::Answered, rings, bell, files)), Vec::new()))
+        Ok((Box::new(ShmLink::new(Side::Answered, rings, doorbell, files)), Vec::new()))
     }
 }
 
@@ -91,22 +91,22 @@ struct Listening {
 }
 
 impl Offer for Listening {
-    /// The peer connected and spoke before it answered, so nothing here has to wait.
+    /// The peer connected and sent its files before it answered, so nothing here has to wait.
     fn complete(self: Box<Self>, _answer: &[u8]) -> Result<Box<dyn Link>> {
         let mut failure =
             Error::new(ErrorKind::Absent, "the peer did not reach this host's socket");
         for _ in 0..=socket::BACKLOG {
-            let bell = match socket::accept(&self.listener) {
-                Ok(bell) => bell,
+            let doorbell = match socket::accept(&self.listener) {
+                Ok(doorbell) => doorbell,
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
                 Err(cause) => return Err(socket_failed(cause)),
             };
-            match socket::receive_files(&bell) {
+            match socket::receive_files(&doorbell) {
                 Ok((secret, files)) if secret == self.secret => {
                     let [rings, files] = <[Fd; 2]>::try_from(files)
                         .map_err(|_| Error::failed("the peer passed the wrong descriptors"))?;
                     let rings = Mapping::adopt(&rings, RINGS_LEN, true)?;
-                    return Ok(Box::new(ShmLink::new(Side::Offered, rings, bell, files)));
+                    return Ok(Box::new(ShmLink::new(Side::Offered, rings, doorbell, files)));
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::Other => {
                     failure = socket_failed(cause)

@@ -7,20 +7,20 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::socket::{self, Farewell, Label};
+use super::socket::{self, HangUpGuard, Label};
 use super::window::{Backing, Import, SharedGate};
 use super::{Grant, Window};
 use crate::{Error, Memory, Result};
 use ferrywire_sys::Fd;
 use ferrywire_sys::mapping::Mapping;
 
-/// The most shares to keep whose tickets have not come.
+/// The most received files to keep while their tickets have not arrived.
 const MAX_EARLY: usize = 32;
 
 /// More messages than a socket's buffer holds, so that only a flood reaches it.
 const MAX_SKIPPED: usize = 4096;
 
-/// How long a link that is going waits for this process's copiers. The peer can write the count.
+/// How long a closing link waits for this process's copiers. Bounded, as the peer can write the count.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
@@ -45,16 +45,16 @@ enum Source {
 pub struct Sharing {
     /// Apart from the doorbell, so that looking for a file never swallows a wake-up.
     files: Fd,
-    farewell: Arc<Farewell>,
+    hang_up: Arc<HangUpGuard>,
     shared: u128,
     early: VecDeque<(Label, Vec<Fd>)>,
     mapped: Vec<Weak<SharedGate>>,
 }
 
 impl Sharing {
-    pub fn new(files: Fd, bell: Arc<Fd>) -> Self {
-        let farewell = Arc::new(Farewell(bell));
-        Self { files, farewell, shared: 0, early: VecDeque::new(), mapped: Vec::new() }
+    pub fn new(files: Fd, doorbell: Arc<Fd>) -> Self {
+        let hang_up = Arc::new(HangUpGuard(doorbell));
+        Self { files, hang_up, shared: 0, early: VecDeque::new(), mapped: Vec::new() }
     }
 
     /// `None` leaves the memory to the ring, which serves any.
@@ -88,7 +88,7 @@ impl Sharing {
         let files: Vec<_> = [gate_file.as_fd()].into_iter().chain(file).collect();
         socket::send_files(&self.files, label, &files)
             .map_err(|cause| Error::os("cannot pass a descriptor", cause))?;
-        Ok(Some((ticket, Grant { gate, socket: self.farewell.0.clone() })))
+        Ok(Some((ticket, Grant { gate, socket: self.hang_up.0.clone() })))
     }
 
     pub fn map(&mut self, ticket: &[u8]) -> Result<Window> {
@@ -153,7 +153,7 @@ impl Drop for Sharing {
                 std::thread::sleep(Duration::from_micros(50));
             }
             if !gate.get().is_empty() {
-                gate.farewell.get_or_init(|| self.farewell.clone());
+                gate.hang_up.get_or_init(|| self.hang_up.clone());
             }
         }
     }

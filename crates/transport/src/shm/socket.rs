@@ -1,4 +1,4 @@
-//! The Unix sockets beside the rings, which carry descriptors, wake-ups and the news of a death.
+//! The Unix sockets beside the rings, which carry descriptors, wake-ups and hang-ups.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -102,12 +102,12 @@ pub fn receive_files(socket: &Fd) -> io::Result<(Label, Vec<Fd>)> {
 
 /// Wakes the other end. A socket too full to take this is readable already.
 #[cold]
-pub fn ring_bell(socket: &Fd) {
+pub fn ring_doorbell(socket: &Fd) {
     let _ = net::send(socket, &[0], SEND_FLAGS);
 }
 
 /// Takes the waiting wake-ups, and says whether the other end has hung up.
-pub fn drain_bell(socket: &Fd) -> bool {
+pub fn drain_doorbell(socket: &Fd) -> bool {
     // Bounded, so that a peer that keeps ringing cannot hold this thread.
     for _ in 0..64 {
         match net::recv(socket, &mut [0u8; 1], RecvFlags::DONTWAIT) {
@@ -119,7 +119,7 @@ pub fn drain_bell(socket: &Fd) -> bool {
     false
 }
 
-/// Whether the other end has said its [`Farewell`] or exited. This end's own does not count.
+/// Whether the other end has dropped its [`HangUpGuard`] or exited. This end's own does not count.
 pub fn has_hung_up(socket: &Fd) -> bool {
     let mut watched = [PollFd::new(socket, PollFlags::RDHUP)];
     retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))).is_ok()
@@ -128,9 +128,9 @@ pub fn has_hung_up(socket: &Fd) -> bool {
 
 /// When dropped, tells the peer that this process has let go of the link and of its windows.
 /// Closing would not do, as grants keep the socket open.
-pub struct Farewell(pub Arc<Fd>);
+pub struct HangUpGuard(pub Arc<Fd>);
 
-impl Drop for Farewell {
+impl Drop for HangUpGuard {
     fn drop(&mut self) {
         if !self.0.is_inherited() {
             let _ = net::shutdown(&*self.0, Shutdown::Write);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ferrywire_sys::Gate;
 
-use super::socket::{self, Farewell};
+use super::socket::{self, HangUpGuard};
 use crate::{DeviceMemory, Error, Move, Result};
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::sync::lock;
@@ -17,8 +17,8 @@ const STREAM_FROM: usize = 1 << 20;
 /// A gate in a page that owner and peer share.
 pub(super) struct SharedGate {
     page: Mapping,
-    /// Set when the link went while a copier was inside: its hang-up then waits for the window.
-    pub farewell: OnceLock<Arc<Farewell>>,
+    /// Set if the link was dropped during a copy, to delay its hang-up until the window is dropped.
+    pub hang_up: OnceLock<Arc<HangUpGuard>>,
 }
 
 impl SharedGate {
@@ -26,11 +26,11 @@ impl SharedGate {
 
     pub fn create() -> Result<(Self, Fd)> {
         let (page, file) = Mapping::create(c"ferrywire-gate", Self::LEN, true)?;
-        Ok((Self { page, farewell: OnceLock::new() }, file))
+        Ok((Self { page, hang_up: OnceLock::new() }, file))
     }
 
     pub fn adopt(file: &Fd) -> Result<Self> {
-        Ok(Self { page: Mapping::adopt(file, Self::LEN, true)?, farewell: OnceLock::new() })
+        Ok(Self { page: Mapping::adopt(file, Self::LEN, true)?, hang_up: OnceLock::new() })
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::api::{Api, OLDEST};
 use super::endpoint::UcxEndpoint;
 use super::sys::*;
-use crate::middleware::place::{Place, registration_failed};
+use crate::middleware::location::{PortLocation, registration_failed};
 use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Keyed, Limits, Nic};
 use crate::{Error, ErrorKind, Memory, Port, Result, Span};
@@ -109,7 +109,7 @@ impl Drop for Context {
 
 pub struct UcxPort {
     pub context: Context,
-    pub place: Place,
+    pub location: PortLocation,
     pub limits: Limits,
     /// For peers that this context cannot reach: TCP, behind shared memory.
     pub farther: Option<Arc<UcxPort>>,
@@ -148,7 +148,7 @@ impl UcxPort {
         let status = unsafe { (api.ucp_mem_map)(self.context.raw, &params, &mut raw) };
         if status != UCS_OK {
             return Err(registration_failed(
-                &format!("UCX {}", self.place.name()),
+                &format!("UCX {}", self.location.name()),
                 span.len,
                 &api.words(status),
             ));
@@ -159,7 +159,7 @@ impl UcxPort {
             UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH | UCP_MEM_ATTR_FIELD_MEM_TYPE;
         let mut found = ucp_mem_attr_t { field_mask, ..Default::default() };
         // SAFETY: the registration was just made.
-        api.check(self.place.name(), "examining a registration", || unsafe {
+        api.check(self.location.name(), "examining a registration", || unsafe {
             (api.ucp_mem_query)(raw, &mut found)
         })?;
         registered.memory_type = found.mem_type;
@@ -172,7 +172,7 @@ impl UcxPort {
         unsafe {
             let pack =
                 || (api.ucp_rkey_pack)(self.context.raw, registered.raw, &mut packed, &mut len);
-            api.check(self.place.name(), "packing a key", pack)?;
+            api.check(self.location.name(), "packing a key", pack)?;
             let key = std::slice::from_raw_parts(packed, len).to_vec();
             (api.ucp_rkey_buffer_release)(packed);
             Ok(key)
@@ -192,7 +192,7 @@ impl Nic for UcxPort {
     type Endpoint = UcxEndpoint;
 
     fn port(&self) -> Port {
-        let mut port = self.place.port();
+        let mut port = self.location.port();
         if let Some(farther) = self.farther.as_ref().map(|farther| farther.port()) {
             port.name += &format!("+{}", farther.name);
             port.addresses.extend(farther.addresses);
@@ -201,7 +201,7 @@ impl Nic for UcxPort {
     }
 
     fn for_class(self: &Arc<Self>, class: &str) -> &Arc<Self> {
-        self.farther.as_ref().filter(|farther| farther.place.has_class(class)).unwrap_or(self)
+        self.farther.as_ref().filter(|farther| farther.location.has_class(class)).unwrap_or(self)
     }
 
     fn limits(&self) -> Limits {
@@ -209,7 +209,7 @@ impl Nic for UcxPort {
     }
 
     fn distance(&self, memory: &Memory) -> u8 {
-        self.place.distance(memory)
+        self.location.distance(memory)
     }
 
     fn register(

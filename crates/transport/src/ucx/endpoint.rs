@@ -70,7 +70,7 @@ fn lanes(printed: &str) -> Vec<(String, bool)> {
 
 impl UcxEndpoint {
     pub fn open(port: &Arc<UcxPort>) -> Result<Self> {
-        let (api, name) = (port.context.api, port.place.name());
+        let (api, name) = (port.context.api, port.location.name());
         let user = EventThreadUser::new()?;
         let pool = Pool::new(port.limits.slot)?;
         let pool_registration =
@@ -163,7 +163,7 @@ impl Endpoint for UcxEndpoint {
         lanes.dedup();
         format!(
             "UCX {}",
-            if lanes.is_empty() { self.port.place.name().into() } else { lanes.join(", ") }
+            if lanes.is_empty() { self.port.location.name().into() } else { lanes.join(", ") }
         )
     }
 
@@ -172,7 +172,7 @@ impl Endpoint for UcxEndpoint {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<()> {
-        let (api, name) = (self.api, self.port.place.name());
+        let (api, name) = (self.api, self.port.location.name());
         // The low bits give the address's version, and UCX aborts on one that it does not know.
         if address.len() < 8 || address[0] & 0xf > 1 {
             return Err(Error::failed(format!("UCX {name}: the peer's address is malformed")));
@@ -230,7 +230,7 @@ impl Endpoint for UcxEndpoint {
         // SAFETY: the endpoint is connected.
         let unpack =
             || unsafe { (api.ucp_ep_rkey_unpack)(self.endpoint, packed.as_ptr(), &mut raw) };
-        api.check(self.port.place.name(), "unpacking a key", unpack)?;
+        api.check(self.port.location.name(), "unpacking a key", unpack)?;
         Ok(Key { api, raw, base: u64::from_le_bytes(*base) })
     }
 

@@ -17,7 +17,7 @@ use ferrywire_host::Host;
 use self::api::Api;
 use self::context::{Context, Resource, UcxPort};
 use self::sys::{UCP_FEATURE_RMA, UCP_FEATURE_TAG, UCP_FEATURE_WAKEUP};
-use crate::middleware::place::{self, Place};
+use crate::middleware::location::{self, PortLocation};
 use crate::middleware::{Limits, Provider};
 use crate::{Error, ErrorKind, Options, Result, Transport};
 
@@ -78,8 +78,8 @@ fn is_reliable_rdma(transport: &str) -> bool {
 }
 
 fn rdma_ports(allowed: &[Resource], options: &Options) -> Result<Vec<ferrywire_host::Port>> {
-    let list = place::device_list(options)?;
-    let mut ports = place::selected_ports(options)?;
+    let list = location::device_list(options)?;
+    let mut ports = location::selected_ports(options)?;
     if is_set("NET_DEVICES") {
         ports = Host::read(&options.sysfs).ports;
         ports.retain(|port| list.allows(&port.device.name, port.number));
@@ -113,7 +113,7 @@ fn open_nic(
         // abort if the endpoint closed before that lane had connected.
         ("KEEPALIVE_INTERVAL", "inf".into()),
     ];
-    if place::has_soft_roce(options) {
+    if location::has_soft_roce(options) {
         // This check reads a field that only ConnectX fills, and so drops every IPv4 datagram.
         settings.push(("UD_ETH_DGID_CHECK", "n".into()));
         // Soft-RoCE repeats a closing queue pair's event, and UCX 1.13 aborts on the second.
@@ -149,7 +149,13 @@ fn open_nic(
     let subnet = gid.filter(|_| nic.is_ethernet()).map(|gid| gid.subnet());
     let mut port = Arc::new(UcxPort {
         context: Context::open(api, features, &settings)?,
-        place: Place::new(name, format!("UCX {}", nic.fabric), subnet, Some(nic), options),
+        location: PortLocation::new(
+            name,
+            format!("UCX {}", nic.fabric),
+            subnet,
+            Some(nic),
+            options,
+        ),
         limits: Limits { slot: 16_000, direct: false, rma, ..HOST_LIMITS },
         farther: None,
     });
@@ -158,7 +164,7 @@ fn open_nic(
         && let Some(port) = Arc::get_mut(&mut port)
     {
         tracing::warn!(
-            nic = port.place.name(),
+            nic = port.location.name(),
             "UCX caches registrations, so transfers go as messages"
         );
         port.limits.rma = false;
@@ -190,7 +196,7 @@ fn open_tcp(
     settings.extend([("TCP_TX_SEG_SIZE", send), ("TCP_RX_SEG_SIZE", receive)]);
     let interface = options.interface.to_canonical();
     if !interface.is_unspecified() && !is_set("NET_DEVICES") {
-        let own = place::interface_of(interface).map(|(own, _)| own.name);
+        let own = location::interface_of(interface).map(|(own, _)| own.name);
         devices = vec![own.ok_or_else(|| {
             Error::failed(format!("UCX: no interface has the address {interface}"))
         })?];
@@ -206,9 +212,10 @@ fn open_tcp(
         ("ZCOPY_THRESH", "inf".into()),
     ]);
     let context = Context::open(api, MESSAGES, &settings)?;
-    let place = Place::new(format!("tcp/{}", devices.join(",")), class, None, None, options);
+    let location =
+        PortLocation::new(format!("tcp/{}", devices.join(",")), class, None, None, options);
     let limits = Limits { eager: true, runs_ahead: true, ..HOST_LIMITS };
-    Ok(Some(Arc::new(UcxPort { context, place, limits, farther: None })))
+    Ok(Some(Arc::new(UcxPort { context, location, limits, farther: None })))
 }
 
 fn open_shared_memory(
@@ -231,19 +238,19 @@ fn open_shared_memory(
         ("RNDV_SCHEME", "get_zcopy".into()),
     ];
     let context = Context::open(api, MESSAGES, &settings)?;
-    let place = Place::new(
+    let location = PortLocation::new(
         "shared memory".into(),
-        format!("UCX shared memory of {}", neighbourhood()),
+        format!("UCX shared memory of {}", shared_memory_scope()),
         None,
         None,
         options,
     );
     let limits = Limits { reads_after_close: has(&CROSS_MEMORY), ..HOST_LIMITS };
-    Ok(Some(Arc::new(UcxPort { context, place, limits, farther })))
+    Ok(Some(Arc::new(UcxPort { context, location, limits, farther })))
 }
 
 /// Alike for processes that can open each other's segments: one kernel, namespaces and user.
-fn neighbourhood() -> String {
+fn shared_memory_scope() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let [ipc, pid] = ["ipc", "pid"]
         .map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default());

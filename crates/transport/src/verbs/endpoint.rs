@@ -167,7 +167,7 @@ impl<Q: Queues> Endpoint<Q> {
         if self.failure.is_some() {
             return;
         }
-        // An unreliable send completes whether or not anyone hears it.
+        // An unreliable send completes whether or not it arrives.
         let acknowledged = self.pair.service() == Service::Reliable;
         let mut first_failure: Option<(Option<u64>, u32, u32)> = None;
         let outcome = self.queues.poll(|completion| match completion {

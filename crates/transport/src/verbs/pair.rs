@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 /// 256 bytes, which is what its doorbell page can take whole.
 const INLINE_SIZES: [u32; 7] = [220, 128, 96, 64, 48, 32, 0];
 
-/// The least send queue that has room for a message, a transfer and the read behind it.
+/// The least send queue that has room for a message, a transfer and its flush read.
 pub(super) const LEAST_DEPTH: u32 = 4;
 const LEAST_RECEIVES: u32 = 8;
 

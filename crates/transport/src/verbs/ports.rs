@@ -21,7 +21,7 @@ pub(super) struct Adapter {
     pub facts: host::Device,
     /// The most inline bytes that its queue pairs take.
     pub inline: u32,
-    /// Takes the byte of each read that is made only for its ordering.
+    /// Where flush reads land.
     sink: Buffers,
 }
 
@@ -41,8 +41,8 @@ impl Adapter {
     }
 }
 
-/// Where a route starts, at this moment.
-pub(super) struct Place {
+/// The port and GID from which a route starts at present.
+pub(super) struct SourcePort {
     pub adapter: usize,
     pub port: u8,
     pub gid_index: u8,
@@ -189,7 +189,7 @@ impl Ports {
     }
 
     /// Finds a route's GID again: indices move as interfaces come and go.
-    pub fn locate(&self, route: &Route) -> Result<Place> {
+    pub fn locate(&self, route: &Route) -> Result<SourcePort> {
         let (adapter, known) = (self.ports.get(route.local_port))
             .ok_or_else(|| Error::failed(format!("there is no RDMA port {}", route.local_port)))?;
         let (class, address) = (&route.local.class, Ipv6Addr::from(route.local.bytes));
@@ -221,17 +221,17 @@ impl Ports {
                 "{name} has {address} at GID index {index}; verbs reaches only 255"
             ))
         })?;
-        Ok(Place { adapter: *adapter, port: port.number, gid_index, speed: port.speed })
+        Ok(SourcePort { adapter: *adapter, port: port.number, gid_index, speed: port.speed })
     }
 
     pub fn distances(&self, memory: &Memory) -> Vec<u8> {
-        let place = match memory.device.as_ref().map(|gpu| gpu.pci_address()) {
+        let source_port = match memory.device.as_ref().map(|gpu| gpu.pci_address()) {
             None if memory.len > 0 => Location::of_memory(memory.address),
             Some(Some(address)) => Location::of_pci_device(&self.options.sysfs, &address),
             _ => return Vec::new(),
         };
         let distance =
-            |adapter: usize| place.distance(&self.adapters[adapter].facts.location) as u8;
+            |adapter: usize| source_port.distance(&self.adapters[adapter].facts.location) as u8;
         self.ports.iter().map(|&(adapter, _)| distance(adapter)).collect()
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct Origin {
     pub changes: u64,
 }
 
-/// A queue pair that has yet to hear of its peer.
+/// A queue pair that is not connected yet.
 pub(super) struct Unconnected {
     pub pair: QueuePair,
     pub origin: Origin,
@@ -78,9 +78,9 @@ pub(super) struct Unconnected {
 impl Unconnected {
     pub fn new(ports: &Arc<Ports>, route: &Route, shape: Shape) -> Result<Self> {
         let options = &ports.options;
-        let place = ports.locate(route)?;
-        let adapter = &ports.adapters[place.adapter];
-        let (device, port) = (&adapter.device, place.port);
+        let source_port = ports.locate(route)?;
+        let adapter = &ports.adapters[source_port.adapter];
+        let (device, port) = (&adapter.device, source_port.port);
         let port_name = format!("{}:{port}", device.name);
         let changes = device.changes();
         let state = device.port(port)?;
@@ -94,20 +94,20 @@ impl Unconnected {
         let max_message = options.max_message.unwrap_or(u64::MAX).min(state.max_msg_sz.into());
         let hello = Hello {
             port_name,
-            device: place.adapter as u16,
+            device: source_port.adapter as u16,
             queue_pair: pair.number(),
             nonce: u32::from_ne_bytes(ferrywire_sys::random()?),
             lid: state.lid,
             needs_global_route: state.link_layer == sys::LINK_LAYER_ETHERNET
                 || state.flags & sys::QPF_GRH_REQUIRED != 0,
             mtu: state.active_mtu,
-            speed: place.speed,
+            speed: source_port.speed,
             max_message: (max_message as u32).max(LEAST_MESSAGE),
             inline: pair.capacity().max_inline_data,
             reads: read_depth(device.limits.max_qp_rd_atom),
             receives: shape.receives.min(pair.capacity().max_recv_wr),
         };
-        let (ports, route, gid_index) = (ports.clone(), route.clone(), place.gid_index);
+        let (ports, route, gid_index) = (ports.clone(), route.clone(), source_port.gid_index);
         let origin = Origin { ports, route, port, gid_index, lid: state.lid, changes };
         Ok(Self { pair, origin, hello })
     }

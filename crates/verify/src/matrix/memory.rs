@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ferrywire::{Access, Engine, RawMemory, Region};
-use ferrywire_gpu::{self as gpu, Gpu, Route, Vendor};
+use ferrywire_gpu::{self as gpu, Gpu, RouteKind, Vendor};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{DeviceMemory, DeviceRoute, Move, Result, Staging};
 
@@ -14,10 +14,10 @@ pub(super) enum Kind {
     Registered,
     Allocated,
     /// By this route, or with `None` by whichever the engine takes.
-    Gpu(Option<Route>),
+    Gpu(Option<RouteKind>),
     /// By `now`, after the same memory has gone by the other route.
     GpuAgain {
-        now: Route,
+        now: RouteKind,
     },
 }
 
@@ -26,11 +26,11 @@ impl Kind {
     pub const ALL: [Self; 7] = [
         Self::Registered,
         Self::Allocated,
-        Self::Gpu(Some(Route::PeerMemory)),
-        Self::Gpu(Some(Route::DmaBuf)),
+        Self::Gpu(Some(RouteKind::PeerMemory)),
+        Self::Gpu(Some(RouteKind::DmaBuf)),
         Self::Gpu(None),
-        Self::GpuAgain { now: Route::DmaBuf },
-        Self::GpuAgain { now: Route::PeerMemory },
+        Self::GpuAgain { now: RouteKind::DmaBuf },
+        Self::GpuAgain { now: RouteKind::PeerMemory },
     ];
 
     pub fn name(self) -> &'static str {
@@ -38,10 +38,10 @@ impl Kind {
             Self::Registered => "registered",
             Self::Allocated => "allocated",
             Self::Gpu(None) => "gpu",
-            Self::Gpu(Some(Route::DmaBuf)) => "gpu-dmabuf",
-            Self::Gpu(Some(Route::PeerMemory)) => "gpu-peermem",
-            Self::GpuAgain { now: Route::DmaBuf } => "gpu-peermem-then-dmabuf",
-            Self::GpuAgain { now: Route::PeerMemory } => "gpu-dmabuf-then-peermem",
+            Self::Gpu(Some(RouteKind::DmaBuf)) => "gpu-dmabuf",
+            Self::Gpu(Some(RouteKind::PeerMemory)) => "gpu-peermem",
+            Self::GpuAgain { now: RouteKind::DmaBuf } => "gpu-peermem-then-dmabuf",
+            Self::GpuAgain { now: RouteKind::PeerMemory } => "gpu-dmabuf-then-peermem",
         }
     }
 
@@ -49,7 +49,7 @@ impl Kind {
         !matches!(self, Self::Registered | Self::Allocated)
     }
 
-    pub fn forced_route(self) -> Option<Route> {
+    pub fn forced_route(self) -> Option<RouteKind> {
         match self {
             Self::Gpu(route) => route,
             Self::GpuAgain { now } => Some(now),
@@ -57,9 +57,9 @@ impl Kind {
         }
     }
 
-    pub fn earlier_route(self) -> Option<Route> {
+    pub fn earlier_route(self) -> Option<RouteKind> {
         let Self::GpuAgain { now } = self else { return None };
-        Some(if now == Route::DmaBuf { Route::PeerMemory } else { Route::DmaBuf })
+        Some(if now == RouteKind::DmaBuf { RouteKind::PeerMemory } else { RouteKind::DmaBuf })
     }
 }
 
@@ -121,8 +121,8 @@ fn on_gpu(
     gpu: Gpu,
     name: &str,
     len: u64,
-    forced: Option<Route>,
-) -> std::result::Result<(Region, Option<Route>), Stop> {
+    forced: Option<RouteKind>,
+) -> std::result::Result<(Region, Option<RouteKind>), Stop> {
     let buffer = gpu.allocate(len)?;
     let address = buffer.address();
     let device = match forced {
@@ -130,11 +130,11 @@ fn on_gpu(
         None => gpu::locate(address as usize, len)?
             .ok_or_else(|| Stop::failed("the driver does not know its own allocation"))?,
     };
-    let witness = Arc::new(Witness { device, outcome: Mutex::default() });
-    let memory = RawMemory::new(address, len).device(witness.clone()).owner(Box::new(buffer));
+    let recorder = Arc::new(RouteRecorder { device, outcome: Mutex::default() });
+    let memory = RawMemory::new(address, len).device(recorder.clone()).owner(Box::new(buffer));
     // SAFETY: the region owns the buffer, which is `len` bytes long.
     let region = unsafe { engine.register_raw(name, memory, Access::ReadWrite) };
-    let outcome = lock(&witness.outcome).take();
+    let outcome = lock(&recorder.outcome).take();
     match (forced, outcome) {
         (Some(route), Some(Err(cause))) => {
             Err(Stop::Skipped(format!("the NIC cannot register GPU memory by {route}: {cause}")))
@@ -147,17 +147,17 @@ fn on_gpu(
 pub(super) const NO_NIC: &str = "the transport in use does not give GPU memory to a NIC";
 
 /// Notes whether and how a provider registers GPU memory, so that no case claims a route unused.
-struct Witness {
+struct RouteRecorder {
     device: Arc<dyn DeviceMemory>,
-    outcome: Mutex<Option<Result<Route>>>,
+    outcome: Mutex<Option<Result<RouteKind>>>,
 }
 
-impl DeviceMemory for Witness {
+impl DeviceMemory for RouteRecorder {
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
-        let mut last = Route::PeerMemory;
+        let mut last = RouteKind::PeerMemory;
         let result = self.device.register(&mut |route| {
             let by_address = matches!(route, DeviceRoute::PeerMemory);
-            last = if by_address { Route::PeerMemory } else { Route::DmaBuf };
+            last = if by_address { RouteKind::PeerMemory } else { RouteKind::DmaBuf };
             attempt(route)
         });
         let mut outcome = lock(&self.outcome);

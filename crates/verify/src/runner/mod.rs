@@ -4,8 +4,8 @@
 //! share that one ordered path, so a failure before a barrier cannot be lost or leave others
 //! waiting. The path is TCP, whichever transport the cases test.
 
+mod coordinator;
 mod rank;
-mod referee;
 mod supervisor;
 mod worker;
 
@@ -43,8 +43,8 @@ impl<State> Case<State> {
     }
 }
 
-/// Hears the results: on rank 0 or, once that is lost, on rank 1.
-pub trait Audience {
+/// Receives the results: on rank 0 or, once that is lost, on rank 1.
+pub trait Observer {
     /// Before the first case, with the report that holds if the job is killed outright.
     fn begin(&mut self, _unfinished: &Report) {}
 
@@ -60,20 +60,20 @@ pub trait Audience {
 pub fn run<State: Default + 'static>(
     plan: impl FnOnce(&Job) -> ferrywire::Result<Vec<Case<State>>>,
     timeout: Duration,
-    audience: &mut dyn Audience,
+    observer: &mut dyn Observer,
 ) -> ferrywire::Result<bool> {
-    // Long enough that the referee names a frozen rank before the engine drops it.
+    // Long enough that the coordinator names a frozen rank before the engine drops it.
     let silence = timeout * 2 + Duration::from_secs(2);
     let settings = Settings::new().transports("tcp").notifications(true).timeout(silence);
     let job = Arc::new(Job::join(JobOptions::new().settings(settings))?);
     let cases = plan(&job)?;
-    supervisor::supervise(job, cases, timeout, audience)
+    supervisor::supervise(job, cases, timeout, observer)
 }
 
 /// From a rank to rank 0.
 #[derive(Serialize, Deserialize)]
 enum Event {
-    Arrived { place: String, text: String },
+    Arrived { call_site: String, text: String },
     Failed { text: String, fatal: bool },
     Ended { skip: Option<String> },
 }

@@ -20,7 +20,7 @@ const GLANCE: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug)]
 pub enum Stop {
     Failed {
-        place: String,
+        call_site: String,
         message: String,
         fatal: bool,
     },
@@ -33,13 +33,13 @@ impl Stop {
     /// A failure at the caller's file and line.
     #[track_caller]
     pub fn failed(message: impl Display) -> Self {
-        Self::Failed { place: place(), message: message.to_string(), fatal: false }
+        Self::Failed { call_site: call_site(), message: message.to_string(), fatal: false }
     }
 
     /// The same, when no later case could run either.
     #[track_caller]
     pub fn fatal(message: impl Display) -> Self {
-        Self::Failed { place: place(), message: message.to_string(), fatal: true }
+        Self::Failed { call_site: call_site(), message: message.to_string(), fatal: true }
     }
 }
 
@@ -51,14 +51,14 @@ impl<E: std::error::Error> From<E> for Stop {
 }
 
 #[track_caller]
-fn place() -> String {
+fn call_site() -> String {
     let caller = Location::caller();
     format!("{}:{}", caller.file(), caller.line())
 }
 
 /// What the supervising thread tells the one that runs cases.
 #[derive(Default)]
-pub(super) struct Board {
+pub(super) struct SharedState {
     pub abandoned: AtomicBool,
     pub results: Mutex<Vec<CaseResult>>,
     /// This rank's failures in the current case, and on rank 1 those of rank 0, in case that is lost.
@@ -69,7 +69,7 @@ pub struct Rank {
     pub(super) job: Arc<Job>,
     pub(super) leader: Peer,
     pub(super) orders: Receiver<Order>,
-    pub(super) board: Arc<Board>,
+    pub(super) shared: Arc<SharedState>,
     pub(super) timeout: Duration,
 }
 
@@ -94,14 +94,14 @@ impl Rank {
 
     /// Looks at the results of the earlier cases, which are alike on every rank.
     pub fn with_results<T>(&self, look: impl FnOnce(&[CaseResult]) -> T) -> T {
-        look(&lock(&self.board.results))
+        look(&lock(&self.shared.results))
     }
 
     /// Sends a failure to rank 0 now, so that it is reported whatever happens to this rank next.
     pub fn record(&self, stop: Stop) {
-        let Stop::Failed { place, message, fatal } = stop else { return };
-        let text = format!("[rank {}] {place}: {}", self.rank(), super::shorten(message));
-        lock(&self.board.failures).push(text.clone());
+        let Stop::Failed { call_site, message, fatal } = stop else { return };
+        let text = format!("[rank {}] {call_site}: {}", self.rank(), super::shorten(message));
+        lock(&self.shared.failures).push(text.clone());
         let deputy = if self.rank() == 0 && self.size() > 1 { self.job.peer(1).ok() } else { None };
         let copy = deputy.map(|deputy| send(&deputy, &Order::Remember(text.clone())));
         for sent in
@@ -120,7 +120,7 @@ impl Rank {
     #[track_caller]
     pub fn all_gather(&self, text: String) -> Result<Vec<String>, Stop> {
         self.check_wanted()?;
-        send(&self.leader, &Event::Arrived { place: place(), text })
+        send(&self.leader, &Event::Arrived { call_site: call_site(), text })
             .map_err(|_| Stop::Abandoned)?;
         match self.orders.recv() {
             Ok(Order::Release(texts)) => Ok(texts),
@@ -156,6 +156,6 @@ impl Rank {
     }
 
     fn check_wanted(&self) -> Result<(), Stop> {
-        if self.board.abandoned.load(Ordering::Acquire) { Err(Stop::Abandoned) } else { Ok(()) }
+        if self.shared.abandoned.load(Ordering::Acquire) { Err(Stop::Abandoned) } else { Ok(()) }
     }
 }

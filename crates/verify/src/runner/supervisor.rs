@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use ferrywire::{Error, ErrorKind, Notification, Peer, Result};
 use ferrywire_job::Job;
 
-use super::rank::Board;
-use super::referee::Referee;
-use super::{Audience, Case, Order, Rank, lock, send, worker};
+use super::coordinator::Coordinator;
+use super::rank::SharedState;
+use super::{Case, Observer, Order, Rank, lock, send, worker};
 use crate::report::{CaseResult, Report, Status};
 
 const GLANCE: Duration = Duration::from_millis(20);
@@ -21,7 +21,7 @@ struct Supervisor {
     job: Arc<Job>,
     /// Each case's name and transport.
     names: Vec<(String, String)>,
-    board: Arc<Board>,
+    shared: Arc<SharedState>,
     orders: mpsc::Sender<Order>,
     timeout: Duration,
 }
@@ -30,15 +30,15 @@ pub(super) fn supervise<State: Default + 'static>(
     job: Arc<Job>,
     cases: Vec<Case<State>>,
     timeout: Duration,
-    audience: &mut dyn Audience,
+    observer: &mut dyn Observer,
 ) -> Result<bool> {
-    let (leader, board, (orders, inbox)) = (job.peer(0)?, Arc::default(), mpsc::channel());
+    let (leader, shared, (orders, inbox)) = (job.peer(0)?, Arc::default(), mpsc::channel());
     let names = cases.iter().map(|case| (case.name.clone(), case.transport.clone())).collect();
     let rank = Rank {
         job: job.clone(),
         leader: leader.clone(),
         orders: inbox,
-        board: Arc::clone(&board),
+        shared: Arc::clone(&shared),
         timeout,
     };
     let (alive, gone) = mpsc::channel::<()>();
@@ -49,11 +49,11 @@ pub(super) fn supervise<State: Default + 'static>(
     (thread::Builder::new().name("cases".into()).spawn(work))
         .map_err(|error| Error::new(ErrorKind::System, format!("starting a thread: {error}")))?;
 
-    let supervisor = Supervisor { job: job.clone(), names, board, orders, timeout };
+    let supervisor = Supervisor { job: job.clone(), names, shared, orders, timeout };
     let (fine, whole) = if job.rank() == 0 {
-        supervisor.lead(audience)?
+        supervisor.lead(observer)?
     } else {
-        supervisor.follow(&leader, audience)?
+        supervisor.follow(&leader, observer)?
     };
     drop(supervisor);
     let _ = gone.recv_timeout(if whole { timeout } else { PARTING });
@@ -65,27 +65,27 @@ pub(super) fn supervise<State: Default + 'static>(
 
 impl Supervisor {
     /// Gives whether nothing failed, and whether every rank is still there.
-    fn lead(&self, audience: &mut dyn Audience) -> Result<(bool, bool)> {
+    fn lead(&self, observer: &mut dyn Observer) -> Result<(bool, bool)> {
         let size = self.job.size();
         let unfinished =
             CaseResult::failed("job", None, "the job was ended before it could report");
-        audience.begin(&Report { ranks: size, cases: vec![unfinished] });
+        observer.begin(&Report { ranks: size, cases: vec![unfinished] });
         let inbound = |rank| self.job.inbound(rank, Some(self.timeout));
         let ranks = (0..size).map(inbound).collect::<Result<Vec<_>>>()?;
 
         let (mut results, mut whole) = (Vec::<CaseResult>::new(), true);
         for (case, (name, transport)) in self.names.iter().enumerate() {
             self.tell_all(&ranks, Order::Start { case, previous: results.last().cloned() });
-            let referee = self.referee_case(&ranks)?;
-            results.push(referee.result(name, Instant::now()).over(transport));
-            audience.case_ended(&results[case]);
-            if referee.ends_the_job() {
+            let coordinator = self.coordinate_case(&ranks)?;
+            results.push(coordinator.result(name, Instant::now()).over(transport));
+            observer.case_ended(&results[case]);
+            if coordinator.ends_the_job() {
                 whole = false;
                 break;
             }
         }
         let report = self.report(results);
-        audience.end(&report);
+        observer.end(&report);
         let fine = report.is_fine();
         self.tell_all(&ranks, Order::Finish { fine, whole });
         let deadline = Instant::now() + PARTING;
@@ -95,10 +95,10 @@ impl Supervisor {
         Ok((fine, whole))
     }
 
-    fn referee_case(&self, ranks: &[Peer]) -> Result<Referee> {
-        let mut referee = Referee::new(ranks.len(), self.timeout, Instant::now());
-        while !referee.is_over() {
-            // Noted first, so that a lost rank's last words are heard before its loss.
+    fn coordinate_case(&self, ranks: &[Peer]) -> Result<Coordinator> {
+        let mut coordinator = Coordinator::new(ranks.len(), self.timeout, Instant::now());
+        while !coordinator.is_over() {
+            // Noted first, so that a lost rank's last events are handled before its loss.
             let lost =
                 ranks.iter().enumerate().filter_map(|(rank, peer)| Some((rank, peer.error()?)));
             let lost: Vec<_> = lost.collect();
@@ -108,23 +108,23 @@ impl Supervisor {
                 Some(note) => {
                     let rank =
                         self.job.rank_of(note.peer()).ok_or_else(|| garbled("no rank sent it"))?;
-                    vec![referee.hear(
+                    vec![coordinator.hear(
                         rank,
                         serde_json::from_slice(note.data()).map_err(garbled)?,
                         now,
                     )]
                 }
-                None => {
-                    (lost.iter().map(|(rank, cause)| referee.lose(*rank, &cause.to_string(), now)))
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .chain([referee.tick(now)])
-                        .collect()
-                }
+                None => (lost
+                    .iter()
+                    .map(|(rank, cause)| coordinator.lose(*rank, &cause.to_string(), now)))
+                .collect::<Vec<_>>()
+                .into_iter()
+                .chain([coordinator.tick(now)])
+                .collect(),
             };
             orders.into_iter().flatten().for_each(|order| self.tell_all(ranks, order));
         }
-        Ok(referee)
+        Ok(coordinator)
     }
 
     fn tell_all(&self, ranks: &[Peer], order: Order) {
@@ -135,7 +135,7 @@ impl Supervisor {
         self.pass_on(order);
     }
 
-    fn follow(&self, leader: &Peer, audience: &mut dyn Audience) -> Result<(bool, bool)> {
+    fn follow(&self, leader: &Peer, observer: &mut dyn Observer) -> Result<(bool, bool)> {
         loop {
             let lost = leader.error();
             match (self.next_notification()?, lost) {
@@ -143,7 +143,7 @@ impl Supervisor {
                     Order::Finish { fine, whole } => return Ok((fine, whole)),
                     order => self.pass_on(order),
                 },
-                (None, Some(cause)) => return self.go_on_without_leader(&cause, audience),
+                (None, Some(cause)) => return self.go_on_without_leader(&cause, observer),
                 (None, None) => {}
             }
         }
@@ -153,17 +153,17 @@ impl Supervisor {
     fn go_on_without_leader(
         &self,
         cause: &Error,
-        audience: &mut dyn Audience,
+        observer: &mut dyn Observer,
     ) -> Result<(bool, bool)> {
         self.pass_on(Order::Abandon);
         let mut lines = vec![format!("[rank 0] was lost: {cause}")];
-        lines.append(&mut lock(&self.board.failures));
+        lines.append(&mut lock(&self.shared.failures));
         if self.job.rank() == 1 {
-            let mut results = lock(&self.board.results).clone();
+            let mut results = lock(&self.shared.results).clone();
             let current = self.names.get(results.len());
             let (name, transport) = current.map_or(("job", ""), |(name, over)| (name, over));
             results.push(CaseResult::failed(name, Some(0), lines.join("\n")).over(transport));
-            audience.end(&self.report(results));
+            observer.end(&self.report(results));
         } else if lines.len() > 1 {
             return Err(Error::new(ErrorKind::PeerLost, lines.join("\n")));
         }
@@ -173,14 +173,14 @@ impl Supervisor {
     fn pass_on(&self, mut order: Order) {
         match &mut order {
             Order::Start { previous, .. } => {
-                let board = &self.board;
-                lock(&board.results).extend(previous.take());
-                lock(&board.failures).clear();
-                board.abandoned.store(false, Ordering::Release);
+                let shared = &self.shared;
+                lock(&shared.results).extend(previous.take());
+                lock(&shared.failures).clear();
+                shared.abandoned.store(false, Ordering::Release);
             }
-            Order::Abandon => self.board.abandoned.store(true, Ordering::Release),
+            Order::Abandon => self.shared.abandoned.store(true, Ordering::Release),
             Order::Remember(text) => {
-                return lock(&self.board.failures).push(text.clone());
+                return lock(&self.shared.failures).push(text.clone());
             }
             Order::Release(_) | Order::Finish { .. } => {}
         }

@@ -47,6 +47,6 @@ fn keep_panics_for_the_report() {
 fn from_panic(cause: &(dyn std::any::Any + Send)) -> Stop {
     let text = cause.downcast_ref::<String>().map(String::as_str);
     let message = text.or(cause.downcast_ref::<&str>().copied()).unwrap_or("a panic").into();
-    let place = PANIC_PLACE.with_borrow(Clone::clone).unwrap_or_default();
-    Stop::Failed { place, message, fatal: false }
+    let call_site = PANIC_PLACE.with_borrow(Clone::clone).unwrap_or_default();
+    Stop::Failed { call_site, message, fatal: false }
 }

@@ -22,14 +22,14 @@ fn block_on<F: Future>(future: F) -> F::Output {
 /// The least that an executor does: it polls again only when woken. It calls `pending` before it
 /// sleeps.
 fn block_on_while<F: Future>(future: F, mut pending: impl FnMut()) -> F::Output {
-    struct Bell(mpsc::Sender<()>);
-    impl Wake for Bell {
+    struct ChannelWaker(mpsc::Sender<()>);
+    impl Wake for ChannelWaker {
         fn wake(self: Arc<Self>) {
             let _ = self.0.send(());
         }
     }
     let (sender, woken) = mpsc::channel();
-    let waker = Waker::from(Arc::new(Bell(sender)));
+    let waker = Waker::from(Arc::new(ChannelWaker(sender)));
     let mut future = pin!(future);
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {

@@ -58,13 +58,13 @@ pub fn listen(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
         trial::offer_target(&engine, remote.len()).map(|()| engine)
     };
     let engines: Vec<_> = local.iter().map(start).collect();
-    let door = |engine: &ferrywire::Result<Engine>| {
+    let listener = |engine: &ferrywire::Result<Engine>| {
         let address = engine.as_ref().map_err(ToString::to_string)?.address();
         split_address(address).ok().and_then(|(_, port)| port).ok_or_else(|| address.to_owned())
     };
     talk::say(
         &peer,
-        &Message::Doors(local.iter().cloned().zip(engines.iter().map(door)).collect()),
+        &Message::Listeners(local.iter().cloned().zip(engines.iter().map(listener)).collect()),
     )?;
     let Message::Pairs(theirs) = talk::hear(&control, &peer)? else { return Err(talk::confused()) };
     // The connector leaves once it has this end's acknowledgement, which closing first could lose.
@@ -83,18 +83,20 @@ pub fn connect(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
     peer.region(trial::TARGET).map_err(|_| talk::confused())?;
     let local = offered(survey);
     talk::say(&peer, &Message::Hello(local.clone()))?;
-    let Message::Doors(doors) = talk::hear(&control, &peer)? else { return Err(talk::confused()) };
-    let remote: Vec<_> = doors.iter().map(|(port, _)| port.clone()).collect();
+    let Message::Listeners(listeners) = talk::hear(&control, &peer)? else {
+        return Err(talk::confused());
+    };
+    let remote: Vec<_> = listeners.iter().map(|(port, _)| port.clone()).collect();
     let pairs = if local.is_empty() || remote.is_empty() {
         vec![trial::over_tcp(&control, &peer)]
     } else {
         output::note(format_args!("Trying {} by {} ports", local.len(), remote.len()));
-        let doors: Vec<_> = (doors.into_iter().take(MAX_PORTS))
-            .map(|(port, door)| (port.name, door.map(|number| join(&host, number))))
+        let listeners: Vec<_> = (listeners.into_iter().take(MAX_PORTS))
+            .map(|(port, listener)| (port.name, listener.map(|number| join(&host, number))))
             .collect();
         let row = |(index, port): (usize, &Offered)| {
             let settings = port_settings(survey, port).listen("127.0.0.1:0");
-            trial::row(settings, &port.name, index, &doors)
+            trial::row(settings, &port.name, index, &listeners)
         };
         let rows = trial::each_at_once(local.iter().enumerate(), row);
         rows.into_iter().flatten().collect()

@@ -14,7 +14,7 @@ pub enum Message {
     /// The connector's ports.
     Hello(Vec<Offered>),
     /// The listener's, each with the TCP port of its engine or why that did not start.
-    Doors(Vec<(Offered, Result<u16, String>)>),
+    Listeners(Vec<(Offered, Result<u16, String>)>),
     /// The results, as the connector sees them.
     Pairs(Vec<Pair>),
 }

@@ -27,15 +27,17 @@ pub fn row(
     settings: Settings,
     local: &str,
     index: usize,
-    doors: &[(String, Result<String, String>)],
+    listeners: &[(String, Result<String, String>)],
 ) -> Vec<Pair> {
     let engine = Engine::new(settings);
-    let attempt = |remote: &str, door: &Result<String, String>| -> Verdict {
+    let attempt = |remote: &str, listener: &Result<String, String>| -> Verdict {
         let engine = engine.as_ref().map_err(Clone::clone)?;
-        let peer = engine.connect(door.as_ref().map_err(String::as_str)?)?;
+        let peer = engine.connect(listener.as_ref().map_err(String::as_str)?)?;
         exchange(engine, &peer, remote, index as u64)
     };
-    each_at_once(doors.iter(), |(remote, door)| pair(local, remote, attempt(remote, door)))
+    each_at_once(listeners.iter(), |(remote, listener)| {
+        pair(local, remote, attempt(remote, listener))
+    })
 }
 
 /// A pair that does not work takes seconds to say so, and eight rails have 56 of those.

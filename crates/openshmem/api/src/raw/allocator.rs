@@ -1,5 +1,5 @@
 //! Hands out offsets in the heap. It is deterministic, so equal calls give every rank equal blocks,
-//! and its books are outside the heap, where a stray put cannot reach them.
+//! and its metadata is outside the heap, where a stray put cannot reach it.
 
 use std::collections::BTreeMap;
 

@@ -143,7 +143,7 @@ impl Group {
 impl Pe {
     /// The group of a deprecated collective, which signals through the program's `pSync` array.
     pub fn active_set(&self, members: Members, words: *mut u8) -> Result<Group> {
-        self.place(words, SYNC_WORDS * 8)?;
+        self.location(words, SYNC_WORDS * 8)?;
         if !words.cast::<u64>().is_aligned() {
             return Err(invalid(format!("pSync ({words:p}) is not aligned")));
         }

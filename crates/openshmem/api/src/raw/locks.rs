@@ -25,7 +25,7 @@ struct Lock<'a> {
 
 impl<'a> Lock<'a> {
     fn at(pe: &'a Pe, word: *mut u8) -> Result<Self> {
-        let home = pe.place(word, 8)?.offset / 8 % pe.size();
+        let home = pe.location(word, 8)?.offset / 8 % pe.size();
         pe.word(word, Atomic::u32(AtomicOp::Load), pe.rank())?;
         // SAFETY: the word is aligned, and symmetric memory lives as long as `pe`.
         let entry = unsafe { AtomicU32::from_ptr(word.add(4).cast()) };

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::config::with_rocshmem_devices;
 use super::presence::Waiters;
-use super::route::Route;
+use super::route::RankLink;
 use super::segments::{HEAP, Segments};
 use super::teams::Slots;
 use super::{Alltoallv, Config, Group, Heap, Members, invalid, threads};
 
 /// The engine aligns a region of at least this length to it.
 const HEAP_ALIGNMENT: usize = 2 << 20;
-/// Looks at memory before a wait turns to the engine, when all ranks run at once on one host.
+/// How often a wait polls memory before it drives the engine, if every rank has a core on this host.
 const SPINS: u32 = 128;
 
 pub struct Pe {
@@ -25,7 +25,7 @@ pub struct Pe {
     pub(super) heap_len: usize,
     /// Each rank's heap in this address space; null until first use, and if it cannot be mapped.
     pub(super) heaps: Box<[AtomicPtr<u8>]>,
-    pub(super) routes: Box<[Route]>,
+    pub(super) links: Box<[RankLink]>,
     pub(super) segments: Segments,
     pub(super) slots: Slots,
     pub(super) alltoallv: Alltoallv,
@@ -45,7 +45,7 @@ pub struct Pe {
 
 /// What each rank tells the others as it starts.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct RankInfo {
     heap_bytes: usize,
     heap_alignment: usize,
     prefers_shm: bool,
@@ -74,19 +74,19 @@ impl Pe {
         segments.align_heap(user_start, alignment);
         let heap_base = segments.0[HEAP].base;
         let user_base = heap_base + user_start;
-        let card = Card {
+        let info = RankInfo {
             heap_bytes: config.heap_bytes,
             heap_alignment: alignment.min(1 << user_base.trailing_zeros()),
             prefers_shm: transports.is_none_or(|names| names.first() == Some(&"shm")),
             processors: allowed_processors(),
         };
-        let cards = exchange(&job, &card)?;
-        let alignment = cards.iter().map(|card| card.heap_alignment).fold(alignment, usize::min);
+        let infos = exchange(&job, &info)?;
+        let alignment = infos.iter().map(|info| info.heap_alignment).fold(alignment, usize::min);
 
         let on_host = || (0..size).filter(|&other| job.shares_host(other));
-        let processors: HashSet<_> = on_host().flat_map(|other| &cards[other].processors).collect();
+        let processors: HashSet<_> = on_host().flat_map(|other| &infos[other].processors).collect();
         let crowded = on_host().count() > processors.len();
-        let maps = |&other: &usize| other == rank || card.prefers_shm && cards[other].prefers_shm;
+        let maps = |&other: &usize| other == rank || info.prefers_shm && infos[other].prefers_shm;
         let neighbours = Members::listed(on_host().filter(maps).collect());
 
         let slots = Slots::new(heap_base, size);
@@ -96,7 +96,7 @@ impl Pe {
             heap_base,
             heap_len,
             heaps,
-            routes: (0..size).map(|_| Route::default()).collect(),
+            links: (0..size).map(|_| RankLink::default()).collect(),
             segments,
             alltoallv: config.alltoallv,
             crowded,
@@ -151,13 +151,13 @@ impl Drop for Pe {
     }
 }
 
-fn exchange(job: &Job, card: &Card) -> Result<Vec<Card>> {
-    let bytes = postcard::to_stdvec(card).map_err(|error| invalid(error.to_string()))?;
-    let check = |(rank, bytes): (usize, &Vec<u8>)| match postcard::from_bytes::<Card>(bytes) {
-        Ok(other) if other.heap_bytes == card.heap_bytes => Ok(other),
+fn exchange(job: &Job, info: &RankInfo) -> Result<Vec<RankInfo>> {
+    let bytes = postcard::to_stdvec(info).map_err(|error| invalid(error.to_string()))?;
+    let check = |(rank, bytes): (usize, &Vec<u8>)| match postcard::from_bytes::<RankInfo>(bytes) {
+        Ok(other) if other.heap_bytes == info.heap_bytes => Ok(other),
         Ok(other) => Err(invalid(format!(
             "SHMEM_SYMMETRIC_SIZE is {} bytes here but {} on rank {rank}",
-            card.heap_bytes, other.heap_bytes
+            info.heap_bytes, other.heap_bytes
         ))),
         Err(_) => Err(invalid(format!("rank {rank} is not an OpenSHMEM program"))),
     };

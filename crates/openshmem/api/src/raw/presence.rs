@@ -1,6 +1,6 @@
 //! What a rank shows the others of itself: that it runs, is stalled, or has left.
 //!
-//! A wait on a word cannot know which rank would write it. It is hopeless only if every rank has
+//! A wait on a word cannot know which rank would write it. It is a deadlock only if every rank has
 //! left or is *stalled*: each of its threads is in a wait or sleeps until another wakes it, and
 //! all that it sent has landed.
 
@@ -12,8 +12,8 @@ use super::threads::Sleepers;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Presence {
     Running,
-    /// `stall` changes whenever a thread has done anything else. `looks` counts the times that
-    /// every thread has looked in vain.
+    /// `stall` changes whenever a thread has run outside a wait. `looks` counts the rounds in which
+    /// every waiting thread has polled without success.
     Stalled {
         stall: u32,
         looks: u32,
@@ -47,7 +47,7 @@ impl Presence {
         }
     }
 
-    /// Whether the rank has done nothing since `earlier`, but look `times` times in vain.
+    /// Whether the rank has only polled since `earlier`, at least `times` times and without success.
     pub fn has_idled_since(self, earlier: Self, times: u32) -> bool {
         match (earlier, self) {
             (Self::Left { .. }, _) => true,
@@ -62,7 +62,7 @@ impl Presence {
 /// This rank's threads that have waited for long.
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// Whether each has looked in vain since `looks` last rose.
+    /// Whether each has polled without success since `looks` last rose.
     threads: HashMap<i32, bool>,
     /// The program's other threads at the last look.
     sleepers: Option<Sleepers>,
@@ -76,7 +76,7 @@ impl Waiters {
         self.threads.contains_key(&thread)
     }
 
-    /// Notes that `thread` has looked in vain. `sleepers` is `None` if another thread may run.
+    /// Notes that `thread` has polled without success. `sleepers` is `None` if another thread may run.
     pub fn looked(&mut self, thread: i32, sleepers: Option<Sleepers>) -> Presence {
         self.threads.insert(thread, true);
         if sleepers != self.sleepers {

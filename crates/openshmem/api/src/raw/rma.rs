@@ -122,7 +122,7 @@ impl Pe {
                 None => {}
                 Some(Target::Mapped(to)) => copy_bytes(from, to, len),
                 Some(Target::Remote(to)) => {
-                    let word = self.remote(self.place(signal.word, 8)?, rank)?;
+                    let word = self.remote(self.location(signal.word, 8)?, rank)?;
                     let then = Then::signal(word.region, word.offset, op);
                     return self.send(context, &to, from, len, then, rank, when);
                 }
@@ -257,7 +257,9 @@ impl Pe {
     /// engine stages it where a NIC would need that.
     unsafe fn local(&self, address: *const u8, len: usize) -> (Region, u64) {
         match self.segments.locate(address, len) {
-            Some(place) => (self.segments.0[place.segment].region.clone(), place.offset as u64),
+            Some(location) => {
+                (self.segments.0[location.segment].region.clone(), location.offset as u64)
+            }
             // SAFETY: as the caller vouches.
             None => (unsafe { self.job().engine().borrow(address.cast_mut(), len as u64) }, 0),
         }

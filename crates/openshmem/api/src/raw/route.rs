@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering;
 
 use ferrywire::{Error, Peer, RemoteRegion, Result, Transfer};
 
-use super::segments::{self, HEAP, Place};
+use super::segments::{self, HEAP, SymmetricOffset};
 use super::{Pe, invalid};
 
-/// The way to one rank, made on first use.
+/// The connection to one rank and its regions, made on first use.
 #[derive(Default)]
-pub(super) struct Route(OnceLock<(Peer, Box<[OnceLock<RemoteRegion>]>)>);
+pub(super) struct RankLink(OnceLock<(Peer, Box<[OnceLock<RemoteRegion>]>)>);
 
-impl Route {
+impl RankLink {
     pub fn peer(&self) -> Option<&Peer> {
         self.0.get().map(|route| &route.0)
     }
@@ -48,34 +48,34 @@ impl Pe {
             return Ok(Target::Mapped(memory));
         }
         self.check_rank(rank)?;
-        let place = (self.segments.locate(address, len))
+        let location = (self.segments.locate(address, len))
             .ok_or_else(|| not_symmetric(address, len, &format!(" for rank {rank}")))?;
         if rank == self.rank() {
             return Ok(Target::Mapped(address.cast_mut()));
         }
-        let remote = self.remote(place, rank)?;
+        let remote = self.remote(location, rank)?;
         Ok(self.mapped(address, len, rank).map_or(Target::Remote(remote), Target::Mapped))
     }
 
-    pub(super) fn remote(&self, place: Place, rank: usize) -> Result<Remote<'_>> {
-        let (peer, regions) = get_or_try_init(&self.routes[rank].0, || {
+    pub(super) fn remote(&self, location: SymmetricOffset, rank: usize) -> Result<Remote<'_>> {
+        let (peer, regions) = get_or_try_init(&self.links[rank].0, || {
             Ok((
                 self.job().any_peer(rank)?,
                 self.segments.0.iter().map(|_| OnceLock::new()).collect(),
             ))
         })?;
-        let name = || segments::name(place.segment);
-        let region = get_or_try_init(&regions[place.segment], || {
+        let name = || segments::name(location.segment);
+        let region = get_or_try_init(&regions[location.segment], || {
             peer.region(&name()).map_err(|error| self.failed(rank, error))
         })?;
-        if place.segment == HEAP
+        if location.segment == HEAP
             && let Some(window) = region.window().filter(|w| w.len() >= self.heap_len as u64)
             && let Some(address) = window.keep()
         {
             // `region` keeps the window mapped for as long as `self` lives.
             self.heaps[rank].store(address, Ordering::Release);
         }
-        Ok(Remote { peer, region, offset: place.offset as u64 })
+        Ok(Remote { peer, region, offset: location.offset as u64 })
     }
 
     /// `rank`'s copy of a symmetric object, if loads and stores reach it.
@@ -94,13 +94,13 @@ impl Pe {
         self.segments.locate(address, len).is_some()
     }
 
-    pub(super) fn place(&self, address: *const u8, len: usize) -> Result<Place> {
+    pub(super) fn location(&self, address: *const u8, len: usize) -> Result<SymmetricOffset> {
         self.segments.locate(address, len).ok_or_else(|| not_symmetric(address, len, ""))
     }
 
-    /// Nothing is asked of an empty range.
+    /// An empty range is always valid.
     pub(super) fn check_symmetric(&self, address: *const u8, len: usize) -> Result<()> {
-        if len == 0 { Ok(()) } else { self.place(address, len).map(drop) }
+        if len == 0 { Ok(()) } else { self.location(address, len).map(drop) }
     }
 
     pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
@@ -112,8 +112,8 @@ impl Pe {
 
     pub(super) fn check_routes(&self) -> Result<()> {
         self.job().check()?;
-        let error = |(rank, route): (_, &Route)| Some(self.failed(rank, route.peer()?.error()?));
-        self.routes.iter().enumerate().find_map(error).map_or(Ok(()), Err)
+        let error = |(rank, route): (_, &RankLink)| Some(self.failed(rank, route.peer()?.error()?));
+        self.links.iter().enumerate().find_map(error).map_or(Ok(()), Err)
     }
 
     /// Waits for a transfer that was just submitted.

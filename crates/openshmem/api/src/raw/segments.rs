@@ -19,12 +19,12 @@ pub struct Segment {
 
 /// A symmetric address in a form that means the same on every rank.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct SymmetricOffset {
     pub segment: usize,
     pub offset: usize,
 }
 
-impl Place {
+impl SymmetricOffset {
     const OFFSET_BITS: u32 = 56;
 
     pub fn pack(self) -> u64 {
@@ -73,16 +73,17 @@ impl Segments {
         heap.base = heap.alias.as_ref().map_or(heap.base, |alias| alias.address);
     }
 
-    pub fn locate(&self, address: *const u8, len: usize) -> Option<Place> {
+    pub fn locate(&self, address: *const u8, len: usize) -> Option<SymmetricOffset> {
         self.0.iter().enumerate().find_map(|(index, segment)| {
             let offset = (address as usize).checked_sub(segment.base)?;
-            (len <= segment.len.checked_sub(offset)?).then_some(Place { segment: index, offset })
+            (len <= segment.len.checked_sub(offset)?)
+                .then_some(SymmetricOffset { segment: index, offset })
         })
     }
 
     /// Null for a place in no segment.
-    pub fn address(&self, place: Place) -> *mut u8 {
-        self.0.get(place.segment).map_or(0, |segment| segment.base + place.offset) as *mut u8
+    pub fn address(&self, location: SymmetricOffset) -> *mut u8 {
+        self.0.get(location.segment).map_or(0, |segment| segment.base + location.offset) as *mut u8
     }
 }
 

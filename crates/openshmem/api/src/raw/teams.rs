@@ -11,8 +11,8 @@ const SLOTS: usize = 256;
 const PREDEFINED: usize = 2;
 
 // A slot holds the signalling words, then these, then a note from each member.
-const BALLOT: usize = SYNC_WORDS * 8;
-pub(super) const ARRIVALS: usize = BALLOT + SLOTS;
+const VOTES: usize = SYNC_WORDS * 8;
+pub(super) const ARRIVALS: usize = VOTES + SLOTS;
 /// In the world's slot: this rank's packed `Presence`.
 pub(super) const PRESENCE: usize = ARRIVALS + 8;
 pub(super) const NOTES: usize = ARRIVALS + 64;
@@ -72,11 +72,11 @@ impl Pe {
 
     /// Which of the votes every member of the team has cast.
     fn unanimous<const N: usize>(&self, team: &Group, votes: [bool; N]) -> Result<[bool; N]> {
-        let (ballot, votes) = ((team.words + BALLOT) as *mut u8, votes.map(u8::from));
-        // SAFETY: the team's ballot has a byte for each slot, and no more votes are cast.
+        let (tally, votes) = ((team.words + VOTES) as *mut u8, votes.map(u8::from));
+        // SAFETY: the team's tally has a byte for each slot, and no more votes are cast.
         unsafe {
-            self.reduce(team, ballot, votes.as_ptr(), N, 1, crate::combine!(u8, |a, b| a & b))?;
-            Ok(ballot.cast::<[u8; N]>().read().map(|vote| vote != 0))
+            self.reduce(team, tally, votes.as_ptr(), N, 1, crate::combine!(u8, |a, b| a & b))?;
+            Ok(tally.cast::<[u8; N]>().read().map(|vote| vote != 0))
         }
     }
 }

@@ -80,9 +80,9 @@ impl Pe {
 
     /// The ranks that have left, once it is certain that no rank will ever run again.
     ///
-    /// Two equal surveys show a moment at which nothing ran and nothing was on its way. A rank
-    /// that looks in vain after that moment waits for ever. Of two more looks, the second began
-    /// after it.
+    /// Two equal snapshots show a moment at which no rank ran and nothing was in flight. A rank
+    /// whose poll starts after that moment and fails will wait for ever. One poll may have started
+    /// earlier, so each rank must fail two more.
     fn hopeless(&self, standstill: &mut Option<Standstill>) -> Result<Option<Vec<usize>>> {
         let have_idled = |earlier: &Standstill, now: &Standstill, times| {
             now.iter().zip(earlier).all(|(now, &earlier)| now.has_idled_since(earlier, times))
@@ -149,7 +149,7 @@ impl Pe {
 
     /// Whoever sees this rank as stalled or gone must have had all its signals.
     fn flush_routes(&self) -> Result<()> {
-        for (rank, route) in self.routes.iter().enumerate() {
+        for (rank, route) in self.links.iter().enumerate() {
             route.peer().map(|peer| self.finish(rank, peer.flush())).transpose()?;
         }
         Ok(())
@@ -174,7 +174,7 @@ impl Pe {
 struct Stall<'a>(&'a Pe);
 
 impl Stall<'_> {
-    /// One more look, which the other ranks learn of if it is in vain.
+    /// Polls once more, and publishes a failure to the other ranks.
     fn look(&self, ready: &mut dyn FnMut() -> bool) -> Result<bool> {
         let pe = self.0;
         let (mut waiters, me) = (lock(&pe.waiters), threads::current());

@@ -1,4 +1,4 @@
-//! A place in a list of spans.
+//! A position in a list of spans.
 
 use crate::Span;
 

@@ -1,7 +1,7 @@
 //! A byte stream from one process to another through shared memory.
 //!
 //! The stream is a sequence of slots, each one cache line that the reader polls. A slot holds a few
-//! bytes itself, or announces the next step of a larger, bulk ring. Each end keeps its own place,
+//! bytes itself, or announces the next step of a larger, bulk ring. Each end keeps its own index,
 //! and checks whatever it reads of the other's.
 
 mod cursor;
@@ -33,27 +33,27 @@ const STEP: usize = 64 << 10;
 pub struct Ring {
     bulk: UnsafeCell<[u8; BULK]>,
     slots: [Slot; SLOTS as usize],
-    /// The reader's [`Place`], which it publishes now and then.
-    freed: Alone<AtomicU64>,
-    reader: Alone<Sleeper>,
-    writer: Alone<Sleeper>,
+    /// The reader's [`RingIndex`], which it publishes now and then.
+    freed: CachePadded<AtomicU64>,
+    reader: CachePadded<Sleeper>,
+    writer: CachePadded<Sleeper>,
 }
 
 impl Ring {
     #[inline]
-    fn slot(&self, place: Place) -> &Slot {
-        &self.slots[(place.slots % SLOTS) as usize]
+    fn slot(&self, index: RingIndex) -> &Slot {
+        &self.slots[(index.slots % SLOTS) as usize]
     }
 
     #[inline]
-    fn bulk(&self, place: Place) -> *mut u8 {
-        self.bulk.get().cast::<u8>().wrapping_add(place.bulk_offset())
+    fn bulk(&self, index: RingIndex) -> *mut u8 {
+        self.bulk.get().cast::<u8>().wrapping_add(index.bulk_offset())
     }
 }
 
 /// On a pair of lines of its own, as processors fetch lines in pairs.
 #[repr(C, align(128))]
-struct Alone<T>(T);
+struct CachePadded<T>(T);
 
 #[repr(C, align(64))]
 struct Slot {
@@ -63,12 +63,12 @@ struct Slot {
 
 /// How many slots and bulk bytes have gone by. Both wrap.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct RingIndex {
     slots: u32,
     bulk: u32,
 }
 
-impl Place {
+impl RingIndex {
     #[inline]
     fn bulk_offset(self) -> usize {
         self.bulk as usize % BULK
@@ -120,30 +120,30 @@ struct Entry {
 impl Entry {
     /// The top half numbers the slot, which tells it from the one of a lap ago.
     #[inline]
-    fn header(self, place: Place) -> u64 {
-        u64::from(place.slots.wrapping_add(1)) << 32 | (self.kind as u64) << 24 | self.len as u64
+    fn header(self, index: RingIndex) -> u64 {
+        u64::from(index.slots.wrapping_add(1)) << 32 | (self.kind as u64) << 24 | self.len as u64
     }
 
     #[inline]
-    fn is_written(header: u64, place: Place) -> bool {
-        (header >> 32) as u32 == place.slots.wrapping_add(1)
+    fn is_written(header: u64, index: RingIndex) -> bool {
+        (header >> 32) as u32 == index.slots.wrapping_add(1)
     }
 
     /// `None` unless the bytes lie within the ring.
     #[inline]
-    fn parse(header: u64, place: Place) -> Option<Self> {
+    fn parse(header: u64, index: RingIndex) -> Option<Self> {
         let len = (header & 0xff_ffff) as usize;
         let (kind, most) = match (header >> 24) as u8 {
             1 => (Kind::Inline, INLINE),
-            2 => (Kind::Head, BULK - place.bulk_offset()),
-            3 => (Kind::Body, BULK - place.bulk_offset()),
+            2 => (Kind::Head, BULK - index.bulk_offset()),
+            3 => (Kind::Body, BULK - index.bulk_offset()),
             _ => return None,
         };
         (1..=most).contains(&len).then_some(Self { kind, len })
     }
 }
 
-/// An end's wish to be woken.
+/// An end's request to be woken.
 ///
 /// One end announces and then looks for work; the other makes work and then looks here. With a full
 /// fence between the two steps on both sides, at least one of them sees the other.
@@ -156,7 +156,7 @@ impl Sleeper {
         fence(SeqCst);
     }
 
-    /// Whether the caller is to ring the bell.
+    /// Whether the caller must wake this end.
     #[inline]
     fn claim(&self) -> bool {
         fence(SeqCst);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::cursor::Cursor;
-use super::{Entry, Kind, Place, Ring, SLOTS, STEP, corrupt};
+use super::{Entry, Kind, Ring, RingIndex, SLOTS, STEP, corrupt};
 use crate::{Move, Result, Span};
 use ferrywire_sys::copy;
 
@@ -12,9 +12,9 @@ const STREAM_FROM: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct Reader {
-    pub(super) place: Place,
-    pub(super) published: Place,
-    /// The entry at `place` and how much of it is read. Its header is read only once.
+    pub(super) index: RingIndex,
+    pub(super) published: RingIndex,
+    /// The entry at `index` and how much of it is read. Its header is read only once.
     current: Option<(Entry, usize)>,
     /// The last call left a long body unfinished.
     streaming: bool,
@@ -24,7 +24,7 @@ impl Reader {
     #[inline]
     pub fn is_ready(&self, ring: &Ring) -> bool {
         self.current.is_some()
-            || Entry::is_written(ring.slot(self.place).header.load(Acquire), self.place)
+            || Entry::is_written(ring.slot(self.index).header.load(Acquire), self.index)
     }
 
     /// Fills `body` and then `spill`, and calls `wake` if the writer sleeps for room.
@@ -95,20 +95,20 @@ impl Reader {
     /// The unread bytes of the oldest entry.
     #[inline]
     fn peek(&mut self, ring: &Ring) -> Result<Option<(Kind, Span)>> {
-        let slot = ring.slot(self.place);
+        let slot = ring.slot(self.index);
         let (entry, done) = match self.current {
             Some(current) => current,
             None => {
                 let header = slot.header.load(Acquire);
-                if !Entry::is_written(header, self.place) {
+                if !Entry::is_written(header, self.index) {
                     return Ok(None);
                 }
-                *self.current.insert((Entry::parse(header, self.place).ok_or_else(corrupt)?, 0))
+                *self.current.insert((Entry::parse(header, self.index).ok_or_else(corrupt)?, 0))
             }
         };
         let start = match entry.kind {
             Kind::Inline => slot.bytes.get().cast(),
-            Kind::Head | Kind::Body => ring.bulk(self.place),
+            Kind::Head | Kind::Body => ring.bulk(self.index),
         };
         Ok(Some((entry.kind, Span { address: start.wrapping_add(done), len: entry.len - done })))
     }
@@ -120,14 +120,14 @@ impl Reader {
         if *done < entry.len {
             return;
         }
-        self.place.pass(*entry);
+        self.index.pass(*entry);
         self.current = None;
         // Holding a little back keeps the fence off small messages. A writer that finds the ring
         // full has far more than this unread, so it is never left waiting.
-        let held = self.place.since(self.published);
+        let held = self.index.since(self.published);
         if held.slots >= SLOTS / 4 || held.bulk as usize >= STEP / 2 {
-            self.published = self.place;
-            ring.freed.0.store(self.place.pack(), Release);
+            self.published = self.index;
+            ring.freed.0.store(self.index.pack(), Release);
             if ring.writer.0.claim() {
                 wake();
             }

@@ -32,15 +32,15 @@ struct Ends {
 impl Ends {
     /// Starts just before both counters wrap.
     fn new() -> Self {
-        let start = Place { slots: u32::MAX - 20, bulk: 0u32.wrapping_sub(3 * STEP as u32) };
+        let start = RingIndex { slots: u32::MAX - 20, bulk: 0u32.wrapping_sub(3 * STEP as u32) };
         let (ring, mut writer, mut reader) = (empty_ring(), Writer::default(), Reader::default());
-        (writer.place, writer.freed, reader.place, reader.published) = (start, start, start, start);
+        (writer.index, writer.freed, reader.index, reader.published) = (start, start, start, start);
         ring.freed.0.store(start.pack(), Relaxed);
         for behind in 1..=SLOTS {
-            let place = Place { slots: start.slots - behind, bulk: 0 };
-            ring.slot(place)
+            let index = RingIndex { slots: start.slots - behind, bulk: 0 };
+            ring.slot(index)
                 .header
-                .store(Entry { kind: Kind::Inline, len: 1 }.header(place), Relaxed);
+                .store(Entry { kind: Kind::Inline, len: 1 }.header(index), Relaxed);
         }
         Self { ring, writer, reader, bells: Cell::new(0) }
     }
@@ -108,20 +108,20 @@ proptest! {
 
     #[test]
     fn any_header_is_refused_or_stays_within_the_ring(kind in 0..5u64, len in length(), lap in 0..3u32) {
-        let mut place = Ends::new().reader.place;
-        place.bulk += lap * STEP as u32;
-        let bounds = [0, INLINE, BULK - place.bulk_offset(), BULK - place.bulk_offset(), 0];
+        let mut index = Ends::new().reader.index;
+        index.bulk += lap * STEP as u32;
+        let bounds = [0, INLINE, BULK - index.bulk_offset(), BULK - index.bulk_offset(), 0];
         let is_valid = (1..=bounds[kind as usize]).contains(&len);
-        prop_assert_eq!(Entry::parse(kind << 24 | len as u64, place).is_some(), is_valid);
+        prop_assert_eq!(Entry::parse(kind << 24 | len as u64, index).is_some(), is_valid);
     }
 }
 
 #[test]
 fn a_small_frame_takes_one_cache_line() {
     let mut ends = Ends::new();
-    let start = ends.writer.place;
+    let start = ends.writer.index;
     assert_eq!(ends.write(&mut [1; 56], 40, &[8, 8]).unwrap(), 56);
-    assert_eq!(ends.writer.place.since(start).pack(), Place { slots: 1, bulk: 0 }.pack());
+    assert_eq!(ends.writer.index.since(start).pack(), RingIndex { slots: 1, bulk: 0 }.pack());
 }
 
 #[test]
@@ -151,12 +151,12 @@ fn the_bell_rings_once_and_only_for_a_sleeper() {
 #[test]
 fn a_corrupt_header_or_credit_is_an_error() {
     let mut ends = Ends::new();
-    let place = ends.reader.place;
+    let index = ends.reader.index;
     let too_long = Entry { kind: Kind::Inline, len: INLINE + 1 };
-    ends.ring.slot(place).header.store(too_long.header(place), Relaxed);
+    ends.ring.slot(index).header.store(too_long.header(index), Relaxed);
     assert!(ends.read(&[], 100).is_err());
     for (slots, bulk) in [(1, 0), (0, 64), (0, u32::MAX)] {
-        let lie = Place { slots: place.slots + slots, bulk: place.bulk.wrapping_add(bulk) };
+        let lie = RingIndex { slots: index.slots + slots, bulk: index.bulk.wrapping_add(bulk) };
         ends.ring.freed.0.store(lie.pack(), Relaxed);
         assert!(ends.writer.prepare_sleep(&ends.ring).is_err());
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::cursor::Cursor;
 use super::stores::Stores;
-use super::{BULK, Entry, INLINE, Kind, Place, Ring, SLOTS, STEP, corrupt};
+use super::{BULK, Entry, INLINE, Kind, Ring, RingIndex, SLOTS, STEP, corrupt};
 use crate::{Move, Result, Span};
 use ferrywire_sys::copy;
 
@@ -13,9 +13,9 @@ const INLINE_UP_TO: usize = 4 * INLINE;
 
 #[derive(Default)]
 pub struct Writer {
-    pub(super) place: Place,
-    /// The reader's place when last looked at, which is only when the ring seems full.
-    pub(super) freed: Place,
+    pub(super) index: RingIndex,
+    /// The reader's index when last looked at, which is only when the ring seems full.
+    pub(super) freed: RingIndex,
     stores: Stores,
 }
 
@@ -35,7 +35,7 @@ impl Writer {
         if body.is_empty() && (1..=INLINE).contains(&head.len()) && self.has_slot(ring)? {
             // SAFETY: the reader has freed this slot, and it holds `head`.
             unsafe {
-                copy::copy(head.as_ptr(), ring.slot(self.place).bytes.get().cast(), head.len())
+                copy::copy(head.as_ptr(), ring.slot(self.index).bytes.get().cast(), head.len())
             };
             self.publish(ring, Entry { kind: Kind::Inline, len: head.len() });
             if ring.reader.0.claim() {
@@ -90,7 +90,7 @@ impl Writer {
                 filled += run.len;
             }
             // SAFETY: the reader has freed this slot.
-            unsafe { ring.slot(self.place).bytes.get().write(staged) };
+            unsafe { ring.slot(self.index).bytes.get().write(staged) };
             self.publish(ring, Entry { kind: Kind::Inline, len: filled });
             sent += filled;
         }
@@ -113,12 +113,12 @@ impl Writer {
             if self.bulk_room() < STEP || !self.has_slot(ring)? {
                 break;
             }
-            let room = STEP.min(BULK - self.place.bulk_offset());
+            let room = STEP.min(BULK - self.index.bulk_offset());
             // A sleeping reader can start on the first step while the rest is copied.
             if (1..=STEP).contains(&sent) && ring.reader.0.claim() {
                 wake();
             }
-            let (to, mut len) = (ring.bulk(self.place) as usize, 0);
+            let (to, mut len) = (ring.bulk(self.index) as usize, 0);
             // Page walks for the next step's blocks go on while this step is copied.
             source.starts(room, STEP).for_each(|start| copy::prefetch(start));
             // An empty move at the end has the next step's source prefetched.
@@ -139,25 +139,25 @@ impl Writer {
 
     #[inline]
     fn publish(&mut self, ring: &Ring, entry: Entry) {
-        ring.slot(self.place).header.store(entry.header(self.place), Release);
-        self.place.pass(entry);
+        ring.slot(self.index).header.store(entry.header(self.index), Release);
+        self.index.pass(entry);
     }
 
     #[inline]
     fn has_slot(&mut self, ring: &Ring) -> Result<bool> {
-        if self.place.since(self.freed).slots == SLOTS {
+        if self.index.since(self.freed).slots == SLOTS {
             self.refresh(ring)?;
         }
-        Ok(self.place.since(self.freed).slots < SLOTS)
+        Ok(self.index.since(self.freed).slots < SLOTS)
     }
 
     fn bulk_room(&self) -> usize {
-        BULK - self.place.since(self.freed).bulk as usize
+        BULK - self.index.since(self.freed).bulk as usize
     }
 
     fn refresh(&mut self, ring: &Ring) -> Result<()> {
-        let freed = Place::unpack(ring.freed.0.load(Acquire));
-        let used = self.place.since(freed);
+        let freed = RingIndex::unpack(ring.freed.0.load(Acquire));
+        let used = self.index.since(freed);
         let is_aligned = freed.bulk_offset().is_multiple_of(super::LINE);
         if used.slots > SLOTS || used.bulk as usize > BULK || !is_aligned {
             return Err(corrupt());

@@ -13,7 +13,7 @@ use crate::{Result, Route};
 
 pub(super) struct Loopback {
     endpoint: Endpoint<DriverQueues>,
-    /// The link's last request that the newest read here serves.
+    /// The link's last request that the newest flush read covers.
     serves: u64,
 }
 
@@ -28,7 +28,7 @@ impl Loopback {
         Ok(Self { endpoint: unsafe { Endpoint::connect(half, &itself, None) }?, serves: 0 })
     }
 
-    /// Whether the link's completed request `number` is in memory. If no read serves it yet, reads
+    /// Whether the link's completed request `number` is in memory. If no read covers it yet, reads
     /// `byte` for it and for those up to `newest`.
     pub fn settle(
         &mut self,

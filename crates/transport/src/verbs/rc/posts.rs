@@ -15,16 +15,16 @@ pub(super) enum Source<'a> {
     Inline(&'a [u8]),
 }
 
-/// A byte whose reading proves that what was written to its region before is in memory: on PCI a
-/// read does not pass a write to the same device.
+/// A one-byte read that shows earlier writes to its region to be in memory: on PCI, a read does not
+/// pass a write to the same device.
 #[derive(Clone, Copy)]
-struct Witness {
+struct FlushRead {
     /// The region's base address, which no other has.
     region: u64,
     byte: Target,
 }
 
-impl Witness {
+impl FlushRead {
     fn new(keys: &Keys, offset: u64) -> Self {
         let (address, key, _) = keys.locate(offset);
         Self { region: keys.base, byte: Target { address, key } }
@@ -35,24 +35,24 @@ impl Witness {
 struct Pending {
     /// Its own last request.
     last: u64,
-    /// The request that proves it delivered; `u64::MAX` until that is made.
-    proof: u64,
+    /// The request whose completion confirms delivery; `u64::MAX` until that is posted.
+    confirmed_by: u64,
     /// For a read into a GPU, which the completion may overtake.
-    local_witness: Option<Witness>,
+    local_flush: Option<FlushRead>,
 }
 
 pub(super) struct Posts {
     pending: VecDeque<Pending>,
     /// Complete, and not yet reported.
     finished: usize,
-    /// For the newest writes, if no read follows them yet.
-    unflushed: Option<Witness>,
-    /// The last such read. While it is out, later writes gather to share the next.
+    /// The flush read that the newest writes still need.
+    unflushed: Option<FlushRead>,
+    /// The last flush read. While it is outstanding, later writes wait to share the next.
     last_flush: u64,
     loopback: Option<Loopback>,
-    /// Where those reads land.
+    /// Where flush reads land.
     sink: Sge,
-    /// Requests left to the stream.
+    /// Send-queue entries reserved for the byte stream.
     reserve: u32,
     /// Requests between completions: a part of the queue, so that it refills before it runs dry.
     chain: u32,
@@ -75,7 +75,7 @@ impl Posts {
             loopback: None,
             sink: half.origin.ports.adapters[usize::from(half.hello.device)].sink(),
             reserve: if has_stream { (depth / 4).min(32) } else { 0 },
-            // One more may be a read behind the writes.
+            // One more request may be needed for the flush read.
             chain: (depth / 4).clamp(1, CHAIN as u32 - 1),
             max_message: terms.max_message.into(),
             inline: terms.inline.into(),
@@ -102,7 +102,7 @@ impl Posts {
     ) -> Result<()> {
         let Some(first) = slices.peek() else { return Ok(()) };
         let writing = direction == Direction::Write;
-        let local_witness = match source {
+        let local_flush = match source {
             Source::Inline(bytes) if !writing || bytes.len() as u64 > self.inline => {
                 return Err(Error::failed("only a small write can be inline"));
             }
@@ -110,16 +110,16 @@ impl Posts {
                 if self.loopback.is_none() {
                     self.loopback = Some(Loopback::new(&endpoint.origin)?);
                 }
-                Some(Witness::new(&pinned.remote.keys, first.local))
+                Some(FlushRead::new(&pinned.remote.keys, first.local))
             }
             _ => None,
         };
-        let witness =
-            (writing && remote.needs_flush).then(|| Witness::new(&remote.keys, first.remote));
-        if !self.flush_unless_shared(endpoint, witness) {
+        let flush_read =
+            (writing && remote.needs_flush).then(|| FlushRead::new(&remote.keys, first.remote));
+        if !self.flush_unless_shared(endpoint, flush_read) {
             return Ok(());
         }
-        let mut room = self.room(endpoint).saturating_sub(witness.is_some().into());
+        let mut room = self.room(endpoint).saturating_sub(flush_read.is_some().into());
         if room == 0 {
             return Ok(());
         }
@@ -131,7 +131,7 @@ impl Posts {
                     Source::Inline(bytes) => {
                         self.push_inline(endpoint, bytes.as_ptr(), &remote.keys, slices, most);
                     }
-                    // It saves the NIC a fetch, which shows only when the write waits for nothing.
+                    // Inlining saves the NIC a fetch, which helps only when nothing is queued ahead.
                     Source::Registered { host_address: Some(address), .. }
                         if writing
                             && endpoint.completed == before
@@ -159,9 +159,9 @@ impl Posts {
             endpoint.submit();
         }
         let last = endpoint.issued;
-        let proof = if witness.is_some() { u64::MAX } else { last };
-        self.pending.push_back(Pending { last, proof, local_witness });
-        self.unflushed = witness;
+        let confirmed_by = if flush_read.is_some() { u64::MAX } else { last };
+        self.pending.push_back(Pending { last, confirmed_by, local_flush });
+        self.unflushed = flush_read;
         if self.last_flush <= endpoint.completed {
             self.push_flush(endpoint);
         }
@@ -260,19 +260,19 @@ impl Posts {
             endpoint.queues.push_inline(last, Operation::Write, [].as_ptr(), 0, Target::default())
         };
         endpoint.submit();
-        self.pending.push_back(Pending { last, proof: last, local_witness: None });
+        self.pending.push_back(Pending { last, confirmed_by: last, local_flush: None });
         true
     }
 
-    /// Reads behind the writes that wait for it, unless the next post's read will serve them too.
-    /// False if there is no room to.
+    /// Posts the pending flush read, unless the next post's will cover the same writes. False if the
+    /// send queue is full.
     #[inline]
     fn flush_unless_shared(
         &mut self,
         endpoint: &mut Endpoint<impl Queues>,
-        next: Option<Witness>,
+        next: Option<FlushRead>,
     ) -> bool {
-        let region = |witness: Witness| witness.region;
+        let region = |flush_read: FlushRead| flush_read.region;
         if self.unflushed.is_none() || self.unflushed.map(region) == next.map(region) {
             return true;
         }
@@ -286,12 +286,14 @@ impl Posts {
 
     #[inline]
     fn push_flush(&mut self, endpoint: &mut Endpoint<impl Queues>) {
-        let Some(witness) = self.unflushed.take() else { return };
+        let Some(flush_read) = self.unflushed.take() else { return };
         self.last_flush = endpoint.next_number();
         // SAFETY: the sink lives as long as the ports, which the endpoint holds.
-        unsafe { endpoint.queues.push(self.last_flush, Operation::Read, self.sink, witness.byte) };
-        for post in self.pending.iter_mut().rev().take_while(|post| post.proof == u64::MAX) {
-            post.proof = self.last_flush;
+        unsafe {
+            endpoint.queues.push(self.last_flush, Operation::Read, self.sink, flush_read.byte)
+        };
+        for post in self.pending.iter_mut().rev().take_while(|post| post.confirmed_by == u64::MAX) {
+            post.confirmed_by = self.last_flush;
         }
     }
 
@@ -301,10 +303,11 @@ impl Posts {
         if self.last_flush <= endpoint.completed {
             self.flush_unless_shared(endpoint, None);
         }
-        while let Some(post) = self.pending.front().filter(|post| post.proof <= endpoint.completed)
+        while let Some(post) =
+            self.pending.front().filter(|post| post.confirmed_by <= endpoint.completed)
         {
-            if let Some(witness) = post.local_witness
-                && !self.is_settled(endpoint, witness)
+            if let Some(flush_read) = post.local_flush
+                && !self.is_settled(endpoint, flush_read)
             {
                 return;
             }
@@ -313,16 +316,16 @@ impl Posts {
         }
     }
 
-    /// Whether the oldest post, a completed read into a GPU, is in memory. If not, asks.
-    fn is_settled(&mut self, endpoint: &mut Endpoint<impl Queues>, witness: Witness) -> bool {
+    /// Whether the oldest post, a completed read into a GPU, is in memory. If not, flushes it.
+    fn is_settled(&mut self, endpoint: &mut Endpoint<impl Queues>, flush_read: FlushRead) -> bool {
         let loopback = self.loopback.as_mut().expect("made before such a read is posted");
         let served = self.pending.iter().take_while(|post| {
-            post.proof <= endpoint.completed
-                && post.local_witness.is_some_and(|other| other.region == witness.region)
+            post.confirmed_by <= endpoint.completed
+                && post.local_flush.is_some_and(|other| other.region == flush_read.region)
         });
         let oldest = self.pending[0].last;
         loopback
-            .settle(oldest, witness.byte, self.sink, || {
+            .settle(oldest, flush_read.byte, self.sink, || {
                 served.last().map_or(oldest, |post| post.last)
             })
             .unwrap_or_else(|error| {
@@ -331,10 +334,10 @@ impl Posts {
             })
     }
 
-    /// Whether there is something to report, or soon will be with no event to announce it.
+    /// Whether a post is complete, or will complete without raising an event.
     pub fn needs_polling(&self, endpoint: &Endpoint<impl Queues>) -> bool {
         self.finished > 0
-            || self.pending.front().is_some_and(|post| post.proof <= endpoint.completed)
+            || self.pending.front().is_some_and(|post| post.confirmed_by <= endpoint.completed)
     }
 
     #[inline]
@@ -343,7 +346,7 @@ impl Posts {
             return Ok(std::mem::take(&mut self.finished));
         };
         let at_fault = failure.refused.and_then(|number| {
-            let proved_by_it = self.pending.iter().position(|post| post.proof == number);
+            let proved_by_it = self.pending.iter().position(|post| post.confirmed_by == number);
             proved_by_it.or_else(|| self.pending.iter().position(|post| post.last >= number))
         });
         Err(match at_fault {

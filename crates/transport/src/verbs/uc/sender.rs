@@ -155,8 +155,8 @@ impl Sender {
         }
     }
 
-    /// What the peer lacks though it has seen later transmissions is lost, unless they only just
-    /// overtook it.
+    /// Marks a message as lost once the peer has received enough later transmissions to rule out
+    /// reordering.
     fn find_losses(&mut self, now: Duration, echo: u32, serial: u32) {
         let overdue = self.round_trip.smoothed() * 5 / 4;
         let (mut lost, mut is_news) = (0, false);
@@ -169,7 +169,7 @@ impl Sender {
         }
         self.in_flight &= !lost;
         self.waiting |= lost;
-        // Forgotten in time, so that it is never compared across a wrap.
+        // Cleared once passed, so that it is never compared across a wrap.
         self.recovery = self.recovery.filter(|&last| ahead(echo, last) < 1 << 20);
         if is_news {
             self.shrink(serial);

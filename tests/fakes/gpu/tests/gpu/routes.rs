@@ -3,13 +3,13 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use ferrywire_gpu::{self as gpu, Buffer, Route};
+use ferrywire_gpu::{self as gpu, Buffer, RouteKind};
 use ferrywire_test_gpu::Driver;
 use ferrywire_transport::{DeviceMemory, DeviceRoute, Error, Result};
 
 use crate::{alone, assert_says, first_gpu};
 
-const BOTH: &[Route] = &[Route::DmaBuf, Route::PeerMemory];
+const BOTH: &[RouteKind] = &[RouteKind::DmaBuf, RouteKind::PeerMemory];
 /// Where the registered part of each buffer starts, and its length.
 const AT: u64 = 4099;
 const LEN: usize = 5000;
@@ -44,13 +44,13 @@ fn receive(
     driver: Driver,
     buffer: &Buffer,
     memory: &dyn DeviceMemory,
-    routes: &[Route],
-) -> Result<Route> {
+    routes: &[RouteKind],
+) -> Result<RouteKind> {
     let mut taken = None;
     memory.register(&mut |offered| {
         let route = match offered {
-            DeviceRoute::DmaBuf { .. } => Route::DmaBuf,
-            DeviceRoute::PeerMemory => Route::PeerMemory,
+            DeviceRoute::DmaBuf { .. } => RouteKind::DmaBuf,
+            DeviceRoute::PeerMemory => RouteKind::PeerMemory,
         };
         let target = routes.contains(&route).then(|| match offered {
             DeviceRoute::DmaBuf { fd, offset } => driver.dma_by_descriptor(fd, offset, LEN),
@@ -76,7 +76,7 @@ fn has_received(buffer: &Buffer) -> bool {
 /// The dma-buf and offset that an application would get for itself.
 fn export(buffer: &Buffer) -> (OwnedFd, u64) {
     let mut exported = None;
-    let memory = gpu::force_route(part(buffer), LEN as u64, Route::DmaBuf).unwrap();
+    let memory = gpu::force_route(part(buffer), LEN as u64, RouteKind::DmaBuf).unwrap();
     let mut keep = |route: DeviceRoute<'_>| {
         let DeviceRoute::DmaBuf { fd, offset } = route else { unreachable!() };
         exported = Some((fd.try_clone_to_owned().unwrap(), offset));
@@ -88,15 +88,15 @@ fn export(buffer: &Buffer) -> (OwnedFd, u64) {
 
 fn dmabuf_comes_first_and_has_the_true_offset(driver: Driver) {
     let (neighbour, buffer) = (buffer(), buffer());
-    assert_eq!(receive(driver, &buffer, &*located(&buffer), BOTH).unwrap(), Route::DmaBuf);
+    assert_eq!(receive(driver, &buffer, &*located(&buffer), BOTH).unwrap(), RouteKind::DmaBuf);
     assert!(has_received(&buffer) && !has_received(&neighbour));
-    assert_eq!(first_gpu().route(), Some(Route::DmaBuf));
+    assert_eq!(first_gpu().route(), Some(RouteKind::DmaBuf));
 }
 
 fn peer_memory_serves_a_driver_without_dmabuf(driver: Driver) {
     let buffer = buffer();
     assert!(!first_gpu().supports_dmabuf());
-    assert_eq!(receive(driver, &buffer, &*located(&buffer), BOTH).unwrap(), Route::PeerMemory);
+    assert_eq!(receive(driver, &buffer, &*located(&buffer), BOTH).unwrap(), RouteKind::PeerMemory);
     assert!(has_received(&buffer));
 }
 
@@ -115,7 +115,7 @@ fn a_gpu_keeps_its_route_across_a_free_and_a_new_allocation(driver: Driver) {
     receive(driver, &first, &*located(&first), BOTH).unwrap();
     drop(first);
     let second = buffer();
-    let error = receive(driver, &second, &*located(&second), &[Route::PeerMemory]).unwrap_err();
+    let error = receive(driver, &second, &*located(&second), &[RouteKind::PeerMemory]).unwrap_err();
     assert_says(error, &["keeps to dma-buf"]);
     receive(driver, &second, &*located(&second), BOTH).unwrap();
     assert!(has_received(&second));
@@ -123,11 +123,11 @@ fn a_gpu_keeps_its_route_across_a_free_and_a_new_allocation(driver: Driver) {
 
 fn each_gpu_has_a_route_of_its_own(driver: Driver) {
     let first = buffer();
-    receive(driver, &first, &*located(&first), &[Route::PeerMemory]).unwrap();
-    assert_eq!(receive(driver, &first, &*located(&first), BOTH).unwrap(), Route::PeerMemory);
+    receive(driver, &first, &*located(&first), &[RouteKind::PeerMemory]).unwrap();
+    assert_eq!(receive(driver, &first, &*located(&first), BOTH).unwrap(), RouteKind::PeerMemory);
     let other = gpu::list().unwrap().into_iter().find(|it| it.describe().contains("GPU B"));
     let second = other.unwrap().allocate(first.len()).unwrap();
-    assert_eq!(receive(driver, &second, &*located(&second), BOTH).unwrap(), Route::DmaBuf);
+    assert_eq!(receive(driver, &second, &*located(&second), BOTH).unwrap(), RouteKind::DmaBuf);
 }
 
 fn racing_threads_settle_on_one_route(driver: Driver) {
@@ -156,16 +156,16 @@ fn a_callers_dmabuf_is_used_with_its_offset_after_the_caller_closes_it(driver: D
     assert_says(on_host.err().unwrap(), &["no GPU driver"]);
     let memory = given(offset).unwrap();
     drop(fd);
-    assert_eq!(receive(driver, &named, &*memory, BOTH).unwrap(), Route::DmaBuf);
+    assert_eq!(receive(driver, &named, &*memory, BOTH).unwrap(), RouteKind::DmaBuf);
     assert!(has_received(&meant) && !has_received(&named));
 }
 
 fn a_callers_dmabuf_gives_way_to_the_gpus_route(driver: Driver) {
     let (first, second) = (buffer(), buffer());
-    receive(driver, &first, &*located(&first), &[Route::PeerMemory]).unwrap();
+    receive(driver, &first, &*located(&first), &[RouteKind::PeerMemory]).unwrap();
     let (fd, offset) = export(&second);
     let memory = gpu::from_dmabuf(part(&second), LEN as u64, fd.as_fd(), offset).unwrap();
-    assert_eq!(receive(driver, &second, &*memory, BOTH).unwrap(), Route::PeerMemory);
+    assert_eq!(receive(driver, &second, &*memory, BOTH).unwrap(), RouteKind::PeerMemory);
     assert!(has_received(&second));
 }
 
@@ -177,9 +177,9 @@ fn receives_by_the_other_route(driver: Driver) -> bool {
     drop(first);
     let second = buffer();
     assert_eq!(second.address(), address);
-    let forced = gpu::force_route(part(&second), LEN as u64, Route::PeerMemory).unwrap();
-    assert_eq!(receive(driver, &second, &*forced, BOTH).unwrap(), Route::PeerMemory);
-    assert_eq!(first_gpu().route(), Some(Route::DmaBuf));
+    let forced = gpu::force_route(part(&second), LEN as u64, RouteKind::PeerMemory).unwrap();
+    assert_eq!(receive(driver, &second, &*forced, BOTH).unwrap(), RouteKind::PeerMemory);
+    assert_eq!(first_gpu().route(), Some(RouteKind::DmaBuf));
     has_received(&second)
 }
 

@@ -11,7 +11,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 
 /// Chances in a hundred, and the delay each way.
 #[derive(Clone, Copy, Debug, Default)]
-struct Weather {
+struct Impairment {
     loss: u64,
     repeat: u64,
     /// Held back for up to fifty times the delay.
@@ -31,7 +31,7 @@ struct End {
 
 struct Network {
     ends: [End; 2],
-    weather: Weather,
+    impairment: Impairment,
     random: Random,
     now: Duration,
     /// By arrival and then by departure: the receiver, the header and the payload.
@@ -56,7 +56,12 @@ fn usual() -> [Protocol<u64>; 2] {
 }
 
 impl Network {
-    fn new(protocols: [Protocol<u64>; 2], counts: [u64; 2], weather: Weather, seed: u64) -> Self {
+    fn new(
+        protocols: [Protocol<u64>; 2],
+        counts: [u64; 2],
+        impairment: Impairment,
+        seed: u64,
+    ) -> Self {
         let mut ends = protocols.map(|protocol| End {
             protocol,
             slots: [0; _],
@@ -68,7 +73,7 @@ impl Network {
         (ends[0].to_send, ends[1].to_send) = counts.into();
         Self {
             ends,
-            weather,
+            impairment,
             random: Random(seed),
             now: Duration::ZERO,
             flying: BTreeMap::new(),
@@ -77,7 +82,7 @@ impl Network {
     }
 
     fn turn(&mut self, side: usize) -> Result<(), Fault> {
-        let (end, random, weather) = (&mut self.ends[side], &mut self.random, self.weather);
+        let (end, random, impairment) = (&mut self.ends[side], &mut self.random, self.impairment);
         end.protocol.handle_timeout(self.now)?;
         while end.reading
             && let Some(index) = end.protocol.pop()
@@ -95,12 +100,12 @@ impl Network {
             let payload = header
                 .sequence
                 .map_or(u64::MAX, |sequence| end.slots[(sequence % WINDOW) as usize]);
-            for _ in 0..=usize::from(random.percent(weather.repeat)) {
+            for _ in 0..=usize::from(random.percent(impairment.repeat)) {
                 let factor =
-                    if random.percent(weather.late) { 1 + random.below(50) as u32 } else { 1 };
+                    if random.percent(impairment.late) { 1 + random.below(50) as u32 } else { 1 };
                 self.departures += 1;
-                if !random.percent(weather.loss) {
-                    let arrival = (self.now + weather.delay * factor, self.departures);
+                if !random.percent(impairment.loss) {
+                    let arrival = (self.now + impairment.delay * factor, self.departures);
                     self.flying.insert(arrival, (1 - side, header.encode(), payload));
                 }
             }
@@ -134,8 +139,8 @@ impl Network {
     }
 }
 
-fn calm() -> Weather {
-    Weather { delay: Duration::from_micros(10), ..Weather::default() }
+fn calm() -> Impairment {
+    Impairment { delay: Duration::from_micros(10), ..Impairment::default() }
 }
 
 #[test]
@@ -143,7 +148,7 @@ fn every_message_arrives_once_and_in_order_in_any_weather() {
     for seed in 0..400 {
         let mut random = Random(seed);
         let delay = Duration::from_micros(random.size(20_000) as u64);
-        let weather = Weather {
+        let impairment = Impairment {
             loss: random.within(0..35),
             repeat: random.within(0..30),
             late: random.within(0..30),
@@ -152,8 +157,8 @@ fn every_message_arrives_once_and_in_order_in_any_weather() {
         let nonces = [random.number() as u32, u32::MAX - random.below(300) as u32];
         let windows = [(); 2].map(|()| 1 + random.below(WINDOW as usize) as u32);
         let counts = [(); 2].map(|()| random.below(400) as u64);
-        println!("seed {seed}: {weather:?}");
-        let mut network = Network::new(protocols(nonces, windows), counts, weather, seed);
+        println!("seed {seed}: {impairment:?}");
+        let mut network = Network::new(protocols(nonces, windows), counts, impairment, seed);
         network.ends[0].reading = false;
         network.run_for(delay * random.below(100) as u32).unwrap();
         network.ends[0].reading = true;
@@ -163,11 +168,11 @@ fn every_message_arrives_once_and_in_order_in_any_weather() {
 
 #[test]
 fn numbers_wrap_and_pass_sixteen_bits_under_loss() {
-    let weather = Weather { loss: 5, repeat: 2, late: 2, ..calm() };
+    let impairment = Impairment { loss: 5, repeat: 2, late: 2, ..calm() };
     Network::new(
         protocols([u32::MAX - 40_000, i32::MAX as u32 - 500], [WINDOW; 2]),
         [70_000, 1000],
-        weather,
+        impairment,
         1,
     )
     .finish();
@@ -176,7 +181,7 @@ fn numbers_wrap_and_pass_sixteen_bits_under_loss() {
 #[test]
 fn a_clean_path_sees_no_retransmission_and_fills_its_window() {
     let mut network =
-        Network::new(usual(), [10_000, 0], Weather { delay: 2 * MILLISECOND, ..calm() }, 2);
+        Network::new(usual(), [10_000, 0], Impairment { delay: 2 * MILLISECOND, ..calm() }, 2);
     network.finish();
     let sender = &network.ends[0].protocol;
     assert_eq!((sender.retransmissions(), sender.congestion_window()), (0, WINDOW));
@@ -187,7 +192,7 @@ fn a_clean_path_sees_no_retransmission_and_fills_its_window() {
 #[test]
 fn the_timer_follows_the_measured_round_trip() {
     for delay in [Duration::from_micros(10), 40 * MILLISECOND] {
-        let mut network = Network::new(usual(), [500, 0], Weather { delay, ..calm() }, 3);
+        let mut network = Network::new(usual(), [500, 0], Impairment { delay, ..calm() }, 3);
         network.finish();
         let (now, sender) = (network.now, &mut network.ends[0].protocol);
         sender.push(now);
@@ -221,10 +226,10 @@ fn only_the_lost_message_is_sent_again_with_its_payload_and_the_window_shrinks()
 
 #[test]
 fn a_full_table_pushes_back_and_forgets_nothing() {
-    let mut network = Network::new(usual(), [1000, 0], Weather { loss: 100, ..calm() }, 4);
+    let mut network = Network::new(usual(), [1000, 0], Impairment { loss: 100, ..calm() }, 4);
     network.run_for(Duration::from_secs(2)).unwrap();
     assert_eq!(network.ends[0].pushed, u64::from(WINDOW));
-    network.weather = calm();
+    network.impairment = calm();
     network.finish();
 }
 
@@ -234,15 +239,15 @@ fn a_receiver_that_does_not_read_is_waited_for_and_a_lost_window_update_is_made_
     network.ends[1].reading = false;
     network.run_for(Duration::from_secs(60)).unwrap();
     assert_eq!(network.ends[0].pushed, 2 * u64::from(WINDOW));
-    (network.ends[1].reading, network.weather.loss) = (true, 100);
+    (network.ends[1].reading, network.impairment.loss) = (true, 100);
     network.run_for(MILLISECOND).unwrap();
-    network.weather = calm();
+    network.impairment = calm();
     network.finish();
 }
 
 #[test]
 fn a_silent_peer_fails_the_link_loudly() {
-    let mut network = Network::new(usual(), [1, 0], Weather { loss: 100, ..calm() }, 6);
+    let mut network = Network::new(usual(), [1, 0], Impairment { loss: 100, ..calm() }, 6);
     assert!(matches!(
         network.run_for(Duration::from_secs(60)),
         Err(Fault::Silence { tries: 10.., .. })

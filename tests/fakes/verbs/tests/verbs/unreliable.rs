@@ -15,7 +15,7 @@ fn header(message: &[u8]) -> Header {
 fn the_stream_survives_loss_and_repeats() {
     let lab = Lab::pair(Traits::default());
     let mut random = Random(1);
-    lab.fabric().weather =
+    lab.fabric().impairment =
         Some(Box::new(move |_| if random.percent(10) { 0 } else { random.size(3) }));
     lab.ends("uc", &Options::default()).exchange([3_000_000, 1_000_000], 1);
 }
@@ -25,7 +25,7 @@ fn a_resent_payload_reaches_its_destination_whole_beyond_64_kib() {
     let lab = Lab::pair(Traits::default());
     // Every message is lost the first time, whichever end sends it.
     let mut seen = std::collections::HashSet::new();
-    lab.fabric().weather = Some(Box::new(move |message| {
+    lab.fabric().impairment = Some(Box::new(move |message| {
         let Header { link, sequence, .. } = header(message);
         usize::from(sequence.is_none() || !seen.insert((link, sequence)))
     }));
@@ -36,7 +36,7 @@ fn a_resent_payload_reaches_its_destination_whole_beyond_64_kib() {
 fn lost_acknowledgements_repeat_nothing() {
     let lab = Lab::pair(Traits::default());
     let mut random = Random(3);
-    lab.fabric().weather = Some(Box::new(move |message| {
+    lab.fabric().impairment = Some(Box::new(move |message| {
         usize::from(header(message).sequence.is_some() || random.percent(30))
     }));
     lab.ends("uc", &Options::default()).exchange([1_000_000, 0], 3);
@@ -59,7 +59,7 @@ fn messages_are_a_few_packets_and_no_memory_has_remote_rights() {
 fn messages_stay_single_packets_on_a_lossy_path() {
     let lab = Lab::pair(Traits::default());
     let mut random = Random(5);
-    lab.fabric().weather = Some(Box::new(move |_| usize::from(random.percent(85))));
+    lab.fabric().impairment = Some(Box::new(move |_| usize::from(random.percent(85))));
     lab.ends("uc", &Options::default()).exchange([1_000_000, 0], 5);
     assert_eq!(lab.fabric().counts.longest, 4096);
 }
@@ -75,7 +75,7 @@ fn a_buffer_is_not_rewritten_while_the_nic_may_still_read_it() {
         doze(&mut [(&mut *ends.near, false)]);
     }
     let (serials, arrived) = std::sync::mpsc::channel();
-    lab.fabric().weather =
+    lab.fabric().impairment =
         Some(Box::new(move |message| serials.send(header(message).serial).map_or(1, |()| 1)));
     lab.fabric().resume();
     let serials: Vec<_> = arrived.try_iter().collect();

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use ferrywire::{AtomicOp, Result};
 
-use super::super::segments::Place;
+use super::super::segments::SymmetricOffset;
 use super::super::teams::{ARRIVALS, NOTES};
 use super::super::{Alltoallv, Context, Group, Pe, Return, Signal, Strides, invalid};
 use super::product;
@@ -119,7 +119,7 @@ impl Pe {
             let (share, rank) = (share_of(member), team.members().rank(member));
             // SAFETY: the mailbox lies in the team's slot, and is aligned.
             let theirs = unsafe { mailbox(member).cast::<Note>().read() };
-            let address = |place| self.segments.address(Place::unpack(place));
+            let address = |location| self.segments.address(SymmetricOffset::unpack(location));
             let Share { dest, dest_len, source, source_len } = share;
             if theirs.dest_len != source_len as u64 {
                 verdict = Err(invalid(format!(
@@ -159,14 +159,17 @@ impl Pe {
 
     fn note(&self, share: Share) -> Note {
         Note {
-            source: self.offer(share).map_or(NOWHERE, Place::pack),
-            dest: self.segments.locate(share.dest, share.dest_len).map_or(NOWHERE, Place::pack),
+            source: self.offer(share).map_or(NOWHERE, SymmetricOffset::pack),
+            dest: self
+                .segments
+                .locate(share.dest, share.dest_len)
+                .map_or(NOWHERE, SymmetricOffset::pack),
             dest_len: share.dest_len as u64,
         }
     }
 
     /// Where the receiver is to get a share from. One that is not symmetric can only be put.
-    fn offer(&self, share: Share) -> Option<Place> {
+    fn offer(&self, share: Share) -> Option<SymmetricOffset> {
         let get = match self.alltoallv {
             Alltoallv::BySize => share.source_len >= GET_FROM,
             algorithm => algorithm == Alltoallv::Get,

@@ -21,11 +21,11 @@ use super::{Context, Group, Pe, Return, SYNC_WORDS, Signal, invalid};
 
 #[derive(Clone, Copy)]
 enum Word {
-    /// From behind: "I have reached this round of the barrier."
+    /// From the member behind: "I have reached this round of the barrier."
     Sync,
-    /// From ahead: "send me my data."
+    /// From the member ahead: "send me my data."
     Ready,
-    /// From behind, and only after `Ready`: "your data has landed."
+    /// From the member behind, and only after `Ready`: "your data has landed."
     Data,
 }
 

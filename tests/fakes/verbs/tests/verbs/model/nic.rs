@@ -129,7 +129,7 @@ pub struct Counts {
 }
 
 /// Decides how many copies of an unreliable message arrive.
-pub type Weather = Box<dyn FnMut(&[u8]) -> usize + Send>;
+pub type Impairment = Box<dyn FnMut(&[u8]) -> usize + Send>;
 
 #[derive(Default)]
 pub struct Fabric {
@@ -143,7 +143,7 @@ pub struct Fabric {
     pub paused: bool,
     /// While set, writes and reads check their keys and move nothing.
     pub dry: bool,
-    pub weather: Option<Weather>,
+    pub impairment: Option<Impairment>,
     /// The GPU memory that the one dma-buf stands for, and whether its addresses register plainly.
     pub gpu: Range<usize>,
     pub peer_memory: bool,
@@ -327,8 +327,8 @@ impl Fabric {
     }
 
     fn deliver(&mut self, number: u32, bytes: &[u8], reliable: bool) {
-        let weather = self.weather.as_mut().filter(|_| !reliable);
-        for _ in 0..weather.map_or(1, |copies| copies(bytes)) {
+        let impairment = self.impairment.as_mut().filter(|_| !reliable);
+        for _ in 0..impairment.map_or(1, |copies| copies(bytes)) {
             let Some((id, at)) = self.pair(number).receives.pop_front() else {
                 return self.require(!reliable, "a message found no receive");
             };

@@ -13,12 +13,12 @@ const MOST_FAILURES: usize = 16;
 #[derive(Clone, Debug, PartialEq)]
 enum State {
     Running,
-    Waiting { place: String, text: String },
+    Waiting { call_site: String, text: String },
     Ended,
     Gone,
 }
 
-pub(super) struct Referee {
+pub(super) struct Coordinator {
     states: Vec<State>,
     /// The last barrier that all ranks passed.
     passed: Option<String>,
@@ -33,7 +33,7 @@ pub(super) struct Referee {
     heard: Instant,
 }
 
-impl Referee {
+impl Coordinator {
     pub fn new(ranks: usize, timeout: Duration, now: Instant) -> Self {
         Self {
             states: vec![State::Running; ranks],
@@ -59,7 +59,9 @@ impl Referee {
             }
             _ if self.states[rank] == State::Gone => {}
             Event::Arrived { .. } if self.abandoned => {}
-            Event::Arrived { place, text } => self.states[rank] = State::Waiting { place, text },
+            Event::Arrived { call_site, text } => {
+                self.states[rank] = State::Waiting { call_site, text }
+            }
             Event::Ended { skip } => {
                 self.states[rank] = State::Ended;
                 self.skip = self.skip.take().or(skip);
@@ -87,8 +89,8 @@ impl Referee {
         self.heard = now;
         for rank in 0..self.states.len() {
             if self.states[rank] == State::Running && first_loss {
-                let (limit, place) = (patience.as_secs_f64(), self.whereabouts());
-                self.give_up_on(rank, &format!("hung {place}: nothing heard for {limit:.1} s"));
+                let (limit, call_site) = (patience.as_secs_f64(), self.whereabouts());
+                self.give_up_on(rank, &format!("hung {call_site}: nothing heard for {limit:.1} s"));
             } else if self.states[rank] == State::Running {
                 self.states[rank] = State::Gone;
             }
@@ -127,15 +129,15 @@ impl Referee {
             return None;
         }
         if self.failures.is_empty() && self.skip.is_none() {
-            let place = self.states.iter().find_map(|state| match state {
-                State::Waiting { place, .. } => Some(place.clone()),
+            let call_site = self.states.iter().find_map(|state| match state {
+                State::Waiting { call_site, .. } => Some(call_site.clone()),
                 _ => None,
             })?;
             let Some(rank) = self.states.iter().position(|state| *state == State::Ended) else {
-                return self.release(place);
+                return self.release(call_site);
             };
             let text =
-                format!("[rank {rank}] ended the case without reaching the barrier at {place}");
+                format!("[rank {rank}] ended the case without reaching the barrier at {call_site}");
             self.failures.push((rank, text));
         }
         self.abandoned = true;
@@ -147,14 +149,14 @@ impl Referee {
         Some(Order::Abandon)
     }
 
-    fn release(&mut self, place: String) -> Option<Order> {
+    fn release(&mut self, call_site: String) -> Option<Order> {
         let texts = self.states.iter().map(|state| match state {
             State::Waiting { text, .. } => Some(text.clone()),
             _ => None,
         });
         let texts = texts.collect::<Option<_>>()?;
         self.states.fill(State::Running);
-        self.passed = Some(place);
+        self.passed = Some(call_site);
         Some(Order::Release(texts))
     }
 
@@ -166,7 +168,7 @@ impl Referee {
 
     fn whereabouts(&self) -> String {
         match &self.passed {
-            Some(place) => format!("after the barrier at {place}"),
+            Some(call_site) => format!("after the barrier at {call_site}"),
             None => "before the case's first barrier".into(),
         }
     }
@@ -184,17 +186,17 @@ mod tests {
             let mut dice = (0..).map(|index| Pattern::new(seed).word(index) as usize >> 8);
             let mut roll = |sides: usize| dice.next().unwrap() % sides;
             let (ranks, mut now) = (1 + roll(4), Instant::now());
-            let mut referee = Referee::new(ranks, Duration::from_secs(10), now);
+            let mut coordinator = Coordinator::new(ranks, Duration::from_secs(10), now);
             let (mut awake, mut waiting): (Vec<usize>, Vec<usize>) = ((0..ranks).collect(), vec![]);
             let (mut said, mut abandoned, mut broken) = (Vec::new(), false, false);
             for step in 0.. {
                 assert!(step < 1000, "seed {seed} never ends");
-                if referee.is_over() {
+                if coordinator.is_over() {
                     break;
                 }
                 let order = if awake.is_empty() {
                     now += Duration::from_secs(5);
-                    referee.tick(now)
+                    coordinator.tick(now)
                 } else {
                     let rank = awake.swap_remove(roll(awake.len()));
                     match roll(12) {
@@ -202,24 +204,24 @@ mod tests {
                             said.push(format!("failure {step}."));
                             awake.push(rank);
                             let text = said.last().unwrap().clone();
-                            referee.hear(rank, Event::Failed { text, fatal: false }, now)
+                            coordinator.hear(rank, Event::Failed { text, fatal: false }, now)
                         }
                         1 => {
                             broken = true;
-                            referee.lose(rank, "killed", now)
+                            coordinator.lose(rank, "killed", now)
                         }
                         2 => {
                             broken = true;
                             None
                         }
-                        3 => referee.hear(rank, Event::Ended { skip: Some("no".into()) }, now),
+                        3 => coordinator.hear(rank, Event::Ended { skip: Some("no".into()) }, now),
                         n if n == 4 || abandoned => {
-                            referee.hear(rank, Event::Ended { skip: None }, now)
+                            coordinator.hear(rank, Event::Ended { skip: None }, now)
                         }
                         _ => {
                             waiting.push(rank);
-                            let (place, text) = ("here".into(), rank.to_string());
-                            referee.hear(rank, Event::Arrived { place, text }, now)
+                            let (call_site, text) = ("here".into(), rank.to_string());
+                            coordinator.hear(rank, Event::Arrived { call_site, text }, now)
                         }
                     }
                 };
@@ -229,9 +231,9 @@ mod tests {
                     awake.append(&mut waiting);
                 }
             }
-            let result = referee.result("case", now);
+            let result = coordinator.result("case", now);
             assert!(said.iter().all(|text| result.message.contains(text)), "seed {seed}");
-            assert_eq!(referee.ends_the_job(), broken, "seed {seed}");
+            assert_eq!(coordinator.ends_the_job(), broken, "seed {seed}");
             assert!(!broken || result.status == Status::Failed, "seed {seed}");
         }
     }

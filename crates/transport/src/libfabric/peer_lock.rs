@@ -27,14 +27,14 @@ fn local() -> MutexGuard<'static, BTreeMap<Id, Weak<Handles>>> {
 }
 
 #[repr(C)]
-struct Words {
+struct LockWords {
     taken: AtomicU32,
     /// Set by a peer that is trying for `taken`, so that an owner who polls lets it in.
     wanted: AtomicU32,
     closed: AtomicU32,
 }
 
-struct Page(NonNull<Words>);
+struct Page(NonNull<LockWords>);
 
 // SAFETY: the page holds only atomics.
 unsafe impl Send for Page {}
@@ -47,7 +47,7 @@ impl Page {
     fn map(id: Id, flags: OFlags) -> rustix::io::Result<Self> {
         let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = fs::open(Self::file(id), flags, Mode::RUSR | Mode::WUSR)?;
-        let (len, rights) = (size_of::<Words>(), ProtFlags::READ | ProtFlags::WRITE);
+        let (len, rights) = (size_of::<LockWords>(), ProtFlags::READ | ProtFlags::WRITE);
         fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
         // SAFETY: a new mapping, of a file that has this length.
         let address =
@@ -55,43 +55,43 @@ impl Page {
         NonNull::new(address.cast()).map(Self).ok_or(rustix::io::Errno::NOMEM)
     }
 
-    fn words(&self) -> &Words {
+    fn words(&self) -> &LockWords {
         // SAFETY: it is mapped, and any bits are valid.
         unsafe { self.0.as_ref() }
     }
 
-    fn try_take(&self) -> Option<Turn<'_>> {
+    fn try_take(&self) -> Option<PeerLockGuard<'_>> {
         let taken = &self.words().taken;
         (taken.load(Ordering::Relaxed) == 0 && taken.swap(1, Ordering::Acquire) == 0)
-            .then(|| Turn(taken))
+            .then(|| PeerLockGuard(taken))
     }
 }
 
 impl Drop for Page {
     fn drop(&mut self) {
         // SAFETY: the mapping is this page's.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<Words>()) };
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<LockWords>()) };
     }
 }
 
-pub struct Turn<'a>(&'a AtomicU32);
+pub struct PeerLockGuard<'a>(&'a AtomicU32);
 
-impl Drop for Turn<'_> {
+impl Drop for PeerLockGuard<'_> {
     fn drop(&mut self) {
         self.0.store(0, Ordering::Release);
     }
 }
 
-pub struct Turnstile {
+pub struct PeerLock {
     pub id: Id,
     own: Page,
     peer: Option<Page>,
     /// Two ends in one process use one mapping of each file, so neither may close before the other
     /// has. An endpoint that nobody polls touches no memory.
-    neighbour: Option<Arc<Handles>>,
+    local_peer: Option<Arc<Handles>>,
 }
 
-impl Turnstile {
+impl PeerLock {
     const ATTEMPTS: usize = 64;
 
     pub fn new(handles: &Arc<Handles>) -> Result<Self> {
@@ -101,11 +101,11 @@ impl Turnstile {
             Error::os("libfabric shm: making a file in /dev/shm", cause)
         })?;
         local().insert(id, Arc::downgrade(handles));
-        Ok(Self { id, own, peer: None, neighbour: None })
+        Ok(Self { id, own, peer: None, local_peer: None })
     }
 
     pub fn connect(&mut self, id: Id) -> Result<()> {
-        self.neighbour = local().get(&id).and_then(Weak::upgrade);
+        self.local_peer = local().get(&id).and_then(Weak::upgrade);
         self.peer = Some(Page::map(id, OFlags::empty()).map_err(|cause| {
             let why = format!(
                 "libfabric shm: the peer has gone, or has another /dev/shm or user ({cause})"
@@ -116,12 +116,12 @@ impl Turnstile {
         Ok(())
     }
 
-    pub fn has_neighbour(&self) -> bool {
-        self.neighbour.is_some()
+    pub fn has_local_peer(&self) -> bool {
+        self.local_peer.is_some()
     }
 
     /// For receiving and polling.
-    pub fn enter_own(&self) -> Option<Turn<'_>> {
+    pub fn try_lock_own(&self) -> Option<PeerLockGuard<'_>> {
         let wanted = &self.own.words().wanted;
         if wanted.load(Ordering::Relaxed) != 0 {
             wanted.store(0, Ordering::Relaxed);
@@ -131,7 +131,7 @@ impl Turnstile {
     }
 
     /// For sending.
-    pub fn enter_peers(&self) -> Option<Turn<'_>> {
+    pub fn try_lock_peers(&self) -> Option<PeerLockGuard<'_>> {
         let page = self.peer.as_ref()?;
         (0..Self::ATTEMPTS).find_map(|_| {
             page.try_take().or_else(|| {
@@ -147,7 +147,7 @@ impl Turnstile {
     }
 }
 
-impl Drop for Turnstile {
+impl Drop for PeerLock {
     fn drop(&mut self) {
         self.own.words().closed.store(1, Ordering::SeqCst);
         let _ = fs::unlink(Page::file(self.id));

@@ -7,13 +7,13 @@ use ferrywire_host::{DeviceList, Host, Interface, Location, Subnet};
 
 use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result};
 
-pub struct Place {
+pub struct PortLocation {
     port: Port,
     rdma: Option<ferrywire_host::Port>,
     sysfs: PathBuf,
 }
 
-impl Place {
+impl PortLocation {
     /// Without a subnet, the port pairs with any other of its class.
     pub fn new(
         name: String,

@@ -99,13 +99,14 @@ fn publish(engine: &Engine, path: &Path) -> Result<Region> {
 
 fn pull(engine: &Engine, peer: &Peer) -> Result<String> {
     let manifest: Manifest = serde_json::from_slice(&fetch(engine, peer, "manifest")?)?;
-    let (mut blocks, mut end) = (Vec::new(), 0u64);
+    let mut blocks = Vec::new();
+    let mut end = 0u64;
     for &(offset, len, _) in manifest.values() {
         blocks.push(Block::new(end, offset, len));
         end = (end + len).next_multiple_of(ALIGNMENT);
     }
-    let (model, weights) =
-        (engine.allocate("model", end, Access::ReadOnly)?, peer.region("weights")?);
+    let model = engine.allocate("model", end, Access::ReadOnly)?;
+    let weights = peer.region("weights")?;
 
     let start = Instant::now();
     let bytes = peer.read(&model, &weights, &blocks)?.wait()?;
@@ -137,7 +138,8 @@ fn fetch(engine: &Engine, peer: &Peer, name: &str) -> Result<Vec<u8>> {
 }
 
 fn digest(region: &Region, offset: u64, len: u64) -> Result<[u8; 32]> {
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; len.min(STEP) as usize]);
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; len.min(STEP) as usize];
     for done in (0..len).step_by(STEP as usize) {
         let bytes = &mut buffer[..(len - done).min(STEP) as usize];
         region.read_at(offset + done, bytes)?;

@@ -82,7 +82,8 @@ fn blocks(transport: &str) -> Result<serde_json::Value> {
     let apart = |index| Block::new(2 * BLOCK * index, 2 * BLOCK * index, BLOCK);
     let all: Vec<Block> = (0..10 * FEW).map(apart).collect();
     let write = |count: u64| {
-        let (blocks, start) = (&all[..count as usize], Instant::now());
+        let blocks = &all[..count as usize];
+        let start = Instant::now();
         peer.write(&pair.source, &remote, blocks)?.wait()?;
         let time = start.elapsed();
         verify(&pair.target, blocks).map(|()| time)
@@ -98,7 +99,8 @@ fn blocks(transport: &str) -> Result<serde_json::Value> {
 /// Registers, looks up, writes and closes each.
 fn regions(transport: &str) -> Result<serde_json::Value> {
     let pair = Pair::new(transport, BLOCK)?;
-    let (peer, blocks) = (pair.greet()?, [Block::new(0, 0, BLOCK)]);
+    let peer = pair.greet()?;
+    let blocks = [Block::new(0, 0, BLOCK)];
     growth(1000, |count| {
         let (start, mut regions) = (Instant::now(), Vec::new());
         for name in (0..count).map(|index| index.to_string()) {
@@ -130,7 +132,8 @@ fn idle(transport: &str) -> Result<f64> {
     let peers = (0..64).map(|_| pair.greet()).collect::<Result<Vec<_>>>()?;
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     std::thread::sleep(Duration::from_millis(200));
-    let (before, start) = (used()?, Instant::now());
+    let before = used()?;
+    let start = Instant::now();
     std::thread::sleep(Duration::from_secs(3));
     let share = (used()? - before).as_secs_f64() / start.elapsed().as_secs_f64() / 2.0;
     if peers.iter().any(Peer::is_closed) { Err("an idle peer was lost".into()) } else { Ok(share) }

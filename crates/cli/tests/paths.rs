@@ -19,7 +19,8 @@ fn paths(command: impl AsRef<Path>, arguments: &[&str]) -> (i32, String, String)
 fn a_cargo_build_has_every_part() {
     let (status, json, errors) = paths(COMMAND, &["--json"]);
     assert_eq!(status, 0, "run `cargo build --workspace` first: {errors}");
-    let (document, table) = (serde_json::from_str::<Value>(&json).unwrap(), paths(COMMAND, &[]).1);
+    let document = serde_json::from_str::<Value>(&json).unwrap();
+    let table = paths(COMMAND, &[]).1;
     let names = "nccl_plugin rccl_plugin flagcx_plugin shmem_include shmem_library oshcc oshrun";
     for name in names.split(' ') {
         let path = document[name].as_str().unwrap();
@@ -34,8 +35,8 @@ fn a_cargo_build_has_every_part() {
 fn a_prefix_is_searched_and_a_missing_part_is_named() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let prefix = folder.path().canonicalize().unwrap();
-    let (command, plugin) =
-        (prefix.join("bin/ferrywire"), prefix.join("lib/libnccl-net-ferrywire.so"));
+    let command = prefix.join("bin/ferrywire");
+    let plugin = prefix.join("lib/libnccl-net-ferrywire.so");
     ["bin", "lib"].into_iter().for_each(|name| fs::create_dir(prefix.join(name)).unwrap());
     fs::hard_link(COMMAND, &command).unwrap();
     fs::write(&plugin, "").unwrap();

@@ -151,7 +151,8 @@ impl Dialect for Cuda {
         // The driver exports only whole host pages.
         let page = rustix::param::page_size();
         let offset = address % page;
-        let (start, len) = (address - offset, (offset + len).next_multiple_of(page));
+        let start = address - offset;
+        let len = (offset + len).next_multiple_of(page);
         let mut fd = -1;
         // SAFETY: the call writes one descriptor, which is then this process's to close.
         unsafe {

@@ -135,7 +135,8 @@ impl Dialect for Hip {
     }
 
     fn owner(&self, address: usize) -> Result<Option<usize>> {
-        let (mut found, mut version) = (PointerAttributes::default(), 0);
+        let mut found = PointerAttributes::default();
+        let mut version = 0;
         // SAFETY: the calls write a `hipPointerAttribute_t` and an integer.
         unsafe {
             // Some releases answer for plain host memory with an error.
@@ -190,7 +191,8 @@ impl Dialect for Hip {
     fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String> {
         let export = self.hsa().and_then(|hsa| hsa.export_dmabuf);
         let export = export.ok_or("the HSA runtime cannot export one")?;
-        let (mut fd, mut offset) = (-1, 0);
+        let mut fd = -1;
+        let mut offset = 0;
         // SAFETY: the call writes an offset and a descriptor, which is then this process's to close.
         unsafe {
             match export(address, len, &mut fd, &mut offset) {

@@ -60,7 +60,8 @@ pub fn import(handle: &[u8], len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)>
     let status = unsafe { (gpu.driver.calls.import)(&mut start, handle, LAZY_ENABLE_PEER_ACCESS) };
     gpu.check("opening the peer's IPC handle", status)?;
     let import = Import { gpu, start, epoch: fork::epoch() };
-    let (len, (_, mapped)) = (len as usize, gpu.allocation_of(start)?);
+    let len = len as usize;
+    let (_, mapped) = gpu.allocation_of(start)?;
     if ticket.offset.checked_add(len).is_none_or(|end| end > mapped) {
         return Err(Error::failed("the peer's GPU memory is shorter than it claims"));
     }

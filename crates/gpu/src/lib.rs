@@ -36,7 +36,8 @@ pub fn loaded() -> bool {
 /// Loads and initialises the installed drivers, and lists their GPUs. It fails only if a driver is
 /// broken and no other has a GPU.
 pub fn list() -> Result<Vec<Gpu>> {
-    let (mut gpus, mut broken) = (Vec::new(), None);
+    let mut gpus = Vec::new();
+    let mut broken = None;
     for driver in library::load() {
         match driver.and_then(|driver| if driver.start()? { driver.gpus() } else { Ok(Vec::new()) })
         {

@@ -56,7 +56,8 @@ impl Range {
                     gpu.describe()
                 )));
             }
-            let (len, reach) = (len as usize, Reach::Usual);
+            let len = len as usize;
+            let reach = Reach::Usual;
             return Ok(Some(Self { gpu, address, len, reach, _import: None }));
         }
         Ok(None)

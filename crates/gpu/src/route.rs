@@ -77,7 +77,8 @@ pub(super) fn keep_to_one(
             Err(cause) => causes += &format!("By {route}: {cause}. "),
         }
     }
-    let (name, remedy) = (gpu.describe(), gpu.vendor().remedy());
+    let name = gpu.describe();
+    let remedy = gpu.vendor().remedy();
     Err(Error::failed(format!(
         "the NIC cannot register the memory of {name}. {causes}To get a route, {remedy}"
     )))

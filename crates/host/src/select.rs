@@ -43,7 +43,8 @@ impl Choice {
     }
 
     fn skip(&mut self, verdict: Verdict, reason: String) {
-        (self.verdict, self.reason) = (verdict, reason);
+        self.verdict = verdict;
+        self.reason = reason;
     }
 }
 

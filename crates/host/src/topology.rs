@@ -86,7 +86,9 @@ pub fn numa_node_of(address: usize) -> Option<u32> {
     let mut node: libc::c_int = -1;
     // SAFETY: with no target nodes `move_pages` moves nothing. Both calls write only `node`.
     unsafe {
-        let (me, one, none) = (0usize, 1usize, 0usize);
+        let me = 0usize;
+        let one = 1usize;
+        let none = 0usize;
         let pages = &raw const address;
         // Some container profiles allow only the second call, which faults the page in.
         if libc::syscall(libc::SYS_move_pages, me, one, pages, none, &raw mut node, none) != 0 {

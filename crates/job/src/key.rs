@@ -95,7 +95,8 @@ mod tests {
     #[test]
     fn racing_ranks_get_one_private_key_and_leave_nothing_else() {
         let home = tempfile::tempdir().unwrap();
-        let (path, start) = (home.path().join(NAME), std::sync::Barrier::new(8));
+        let path = home.path().join(NAME);
+        let start = std::sync::Barrier::new(8);
         let keys = std::thread::scope(|scope| {
             let race = || {
                 start.wait();

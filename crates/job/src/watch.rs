@@ -37,7 +37,8 @@ impl Loss {
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rank, reason) = (self.rank, self.reason.escape_debug());
+        let rank = self.rank;
+        let reason = self.reason.escape_debug();
         match self.status {
             Some(status) => write!(f, "rank {rank} ended the job with status {status}: {reason}"),
             None => write!(f, "rank {rank} was lost: {reason}"),

@@ -52,7 +52,8 @@ impl SendRing {
     /// # Safety
     /// The layout is that of an unused queue, which outlives the result and has no other user.
     pub unsafe fn new(layout: SendLayout) -> Self {
-        let (tag, mask) = (u64::from(layout.queue_pair) << 8, layout.blocks * 64 - 1);
+        let tag = u64::from(layout.queue_pair) << 8;
+        let mask = layout.blocks * 64 - 1;
         Self { layout, tag, mask, newest: 0, next: 0, doorbell_half: 0 }
     }
 
@@ -74,8 +75,10 @@ impl SendRing {
     #[inline(always)]
     fn begin(&mut self, opcode: Opcode, remote: Remote, payload: u32) -> u32 {
         let remote = (opcode != Opcode::Send).then_some(remote);
-        let (start, head) = (self.next, 1 + u32::from(remote.is_some()));
-        let (first, units) = (self.unit(start, 0), head.wrapping_add(payload));
+        let start = self.next;
+        let head = 1 + u32::from(remote.is_some());
+        let first = self.unit(start, 0);
+        let units = head.wrapping_add(payload);
         let control = u64::from(start as u16) << 40
             | u64::from(opcode as u8) << 32
             | self.tag
@@ -87,7 +90,8 @@ impl SendRing {
                 first.wrapping_add(1).write(Unit(address.to_be(), (u64::from(key) << 32).to_be()));
             }
         }
-        (self.newest, self.next) = (start, start.wrapping_add(units.div_ceil(UNITS_PER_BLOCK)));
+        self.newest = start;
+        self.next = start.wrapping_add(units.div_ceil(UNITS_PER_BLOCK));
         head
     }
 
@@ -128,7 +132,8 @@ impl SendRing {
         let payload = if len == 0 { 0 } else { (len + 4).div_ceil(UNIT as u32) };
         let head = self.begin(opcode, remote, payload);
         if len > 0 {
-            let (ring, count) = (self.layout.ring, self.unit(self.newest, head).cast::<u32>());
+            let ring = self.layout.ring;
+            let count = self.unit(self.newest, head).cast::<u32>();
             // SAFETY: the count is in the first block; the bytes are cut at the ring's end.
             unsafe {
                 count.write((len | IS_INLINE).to_be());
@@ -146,8 +151,8 @@ impl SendRing {
     /// completion, which then stands for them all.
     #[inline]
     pub fn ring(&mut self) {
-        let (newest, SendLayout { doorbell_record, doorbell, doorbell_stride, .. }) =
-            (self.unit(self.newest, 0), self.layout);
+        let newest = self.unit(self.newest, 0);
+        let SendLayout { doorbell_record, doorbell, doorbell_stride, .. } = self.layout;
         // SAFETY: the contract of `new`. The doorbell takes its 8 bytes in one store.
         unsafe {
             *newest.cast::<u8>().add(FLAGS_AT) |= WANTS_COMPLETION;

@@ -68,7 +68,8 @@ impl Setup {
             self.devices.push(of_port(&choice.port, &host, hca.as_ref(), environment, address)?);
         }
         if self.devices.is_empty() && list.is_explicit() {
-            let (setting, skipped) = (options.sources.name("devices"), selection.skipped());
+            let setting = options.sources.name("devices");
+            let skipped = selection.skipped();
             return Err(format!("{setting} lists no usable port: {skipped}").into());
         }
         Ok(())
@@ -77,7 +78,8 @@ impl Setup {
 
 /// The interfaces that `NCCL_SOCKET_IFNAME` selects, each with its best address. Never empty.
 pub fn of_interfaces(environment: &Environment) -> Result<Vec<Device>> {
-    let (mut all, mut sources) = (interfaces(), Vec::new());
+    let mut all = interfaces();
+    let mut sources = Vec::new();
     let list = environment.typed("NCCL_SOCKET_IFNAME");
     sources.extend(list.as_ref().map(|list| list.source.clone()));
     if let Some(Reading { source, value }) = environment.get("NCCL_SOCKET_FAMILY")? {

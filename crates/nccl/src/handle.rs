@@ -37,7 +37,8 @@ impl Handle {
             | self.protocol.map_or(0, |protocol| protocol as u64) << 40
             | u64::from(self.address.port()) << 48;
         let halves = |wide: u128| [wide as u64, (wide >> 64) as u64];
-        let ([ip_low, ip_high], [secret_low, secret_high]) = (halves(ip), halves(self.secret));
+        let [ip_low, ip_high] = halves(ip);
+        let [secret_low, secret_high] = halves(self.secret);
         let words = [head, ip_low, ip_high, secret_low, secret_high, self.listener, self.attempt];
         let mut bytes = [0; SIZE];
         pack_words(&words, &mut bytes);

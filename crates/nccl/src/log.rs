@@ -86,7 +86,8 @@ impl Subscriber for Forwarder {
             _ => (INFO, INIT_AND_NET),
         };
         let c_text = |text: &str| CString::new(text).unwrap_or_default();
-        let (file, text) = (c_text(metadata.file().unwrap_or("")), c_text(&line));
+        let file = c_text(metadata.file().unwrap_or(""));
+        let text = c_text(&line);
         let number = metadata.line().unwrap_or(0) as c_int;
         // SAFETY: the host passed this logger to `init`, and the format takes one string.
         unsafe { logger(level, subsystems, file.as_ptr(), number, c"%s".as_ptr(), text.as_ptr()) };

@@ -95,8 +95,8 @@ impl Plugin {
 
     pub fn describe(&self, index: i32) -> Result<Description> {
         let state = lock(&self.state);
-        let (Setup { devices: physical, settings, .. }, members) =
-            (state.setup()?, state.members(index)?);
+        let Setup { devices: physical, settings, .. } = state.setup()?;
+        let members = state.members(index)?;
         let mut device = physical[members[0]].clone();
         for other in members[1..].iter().map(|&member| &physical[member]) {
             device.name = format!("{}+{}", device.name, other.name);
@@ -200,7 +200,8 @@ impl State {
     }
 
     fn domain(&mut self, index: i32, class: Option<u8>) -> Result<Arc<Domain>> {
-        let (setup, members) = (self.setup()?, self.members(index)?);
+        let setup = self.setup()?;
+        let members = self.members(index)?;
         let devices: Vec<_> = members.iter().map(|&member| &setup.devices[member]).collect();
         let class = class.filter(|_| devices[0].medium != Medium::Interface);
         let key = (members, class);

@@ -86,7 +86,8 @@ mod tests {
             limit in 1..40usize,
             steps in prop::collection::vec(prop::option::weighted(0.3, any::<usize>()), 0..200),
         ) {
-            let (mut pool, mut busy) = (Pool::<()>::new(limit), Vec::new());
+            let mut pool = Pool::<()>::new(limit);
+            let mut busy = Vec::new();
             for step in steps {
                 if let Some(pick) = step.filter(|_| !busy.is_empty()) {
                     let index: usize = busy.swap_remove(pick % busy.len());

@@ -144,7 +144,10 @@ fn parse(line: &[u8]) -> Option<Area> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut word = || str::from_utf8(fields.next()?).ok();
     let (start, end) = word()?.split_once('-')?;
-    let (rights, _offset, _device, inode) = (word()?, word()?, word()?, word()?);
+    let rights = word()?;
+    let _offset = word()?;
+    let _device = word()?;
+    let inode = word()?;
     Some(Area {
         start: u64::from_str_radix(start, 16).ok()?,
         end: u64::from_str_radix(end, 16).ok()?,

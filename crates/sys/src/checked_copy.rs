@@ -138,9 +138,10 @@ mod tests {
 
     #[test]
     fn both_ways_copy_every_byte_and_fail_on_a_page_that_is_gone() {
-        let (pages, file) = (Pages::new(LEN).unwrap(), tempfile::tempfile().unwrap());
-        let (rights, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let pages = Pages::new(LEN).unwrap();
+        let file = tempfile::tempfile().unwrap();
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: it replaces the test's own mapping.
         let mapped = unsafe { mm::mmap(pages.span().address.cast(), LEN, rights, flags, &file, 0) };
         let mapped = mapped.unwrap().expose_provenance();
@@ -156,8 +157,8 @@ mod tests {
             };
             file.set_len(LEN as u64).unwrap();
             let mut back = vec![0u8; LEN];
-            let (from, to) =
-                (bytes.as_ptr().expose_provenance(), back.as_mut_ptr().expose_provenance());
+            let from = bytes.as_ptr().expose_provenance();
+            let to = back.as_mut_ptr().expose_provenance();
             let write = [Move { from, to: mapped, len: LEN }];
             let small = |at| Move { from: mapped + at, to: to + at, len: 1024 };
             let read: Vec<_> = (0..LEN).step_by(1024).rev().map(small).collect();

@@ -47,7 +47,8 @@ pub fn of_tcp_peer(socket: impl AsFd) -> io::Result<Owner> {
 /// The user who made the other end of a Unix socket.
 pub fn of_unix_peer(socket: &Fd) -> io::Result<Owner> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let fd = socket.as_raw_fd();
+    let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes, and any bits are valid.
     let status = unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
@@ -118,7 +119,8 @@ fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> io::Result<Entry> {
         &[0xff; 8],
     ]
     .concat();
-    let (kind, protocol) = (SocketType::DGRAM, Some(netlink::SOCK_DIAG));
+    let kind = SocketType::DGRAM;
+    let protocol = Some(netlink::SOCK_DIAG);
     let socket = Fd::open(|| {
         Ok(net::socket_with(AddressFamily::NETLINK, kind, SocketFlags::CLOEXEC, protocol)?)
     })?;
@@ -207,7 +209,8 @@ mod tests {
     #[test]
     fn a_listener_does_not_vouch_for_a_connection_that_is_not_there() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (local, remote) = (listener.local_addr().unwrap(), "127.0.0.1:1".parse().unwrap());
+        let local = listener.local_addr().unwrap();
+        let remote = "127.0.0.1:1".parse().unwrap();
         assert!(ask_kernel(local, remote).ok().is_none_or(|entry| entry.owner() == Owner::Unknown));
         assert_eq!(search_tables(local, remote).unwrap(), None);
     }

@@ -143,7 +143,8 @@ impl TcpInfo {
             _between: [0; _],
             send_window: u32::MAX,
         };
-        let (fd, mut len) = (socket.as_raw_fd(), size_of::<Self>() as libc::socklen_t);
+        let fd = socket.as_raw_fd();
+        let mut len = size_of::<Self>() as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes, and any bits are valid.
         let status = unsafe {
             libc::getsockopt(

@@ -94,7 +94,8 @@ impl Report {
             let what = match alike {
                 [only] => only.title(),
                 _ => {
-                    let (count, transport) = (alike.len(), &alike[0].transport);
+                    let count = alike.len();
+                    let transport = &alike[0].transport;
                     format!("{count} cases of {} over {transport}", groups.join(", "))
                 }
             };

@@ -28,7 +28,8 @@ fn main() {
 }
 
 fn lay_out(classes: &Path, index: u8) {
-    let (device, number) = (format!("infiniband/mlx5_{index}"), index + 1);
+    let device = format!("infiniband/mlx5_{index}");
+    let number = index + 1;
     for (file, text) in [
         (format!("infiniband_verbs/uverbs{index}/ibdev"), format!("mlx5_{index}")),
         (format!("{device}/node_type"), "1: CA".into()),

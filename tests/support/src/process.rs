@@ -132,7 +132,8 @@ impl Child {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process =
             command.spawn().unwrap_or_else(|error| panic!("starting {command:?}: {error}"));
-        let (id, (sender, lines)) = (process.id(), mpsc::channel());
+        let id = process.id();
+        let (sender, lines) = mpsc::channel();
         for_each_line(process.stdout.take().expect("piped"), move |line| {
             if let Some((_, said)) = line.split_once(MARK) {
                 let _ = sender.send(said.to_owned());

@@ -82,7 +82,8 @@ impl End {
     /// Median microseconds for half a round trip of 8 bytes.
     fn latency<P: Path>(&self, path: &P) -> f64 {
         const IN: usize = 4096;
-        let (outgoing, incoming) = (self.buffer.cast::<usize>(), self.buffer.wrapping_add(IN));
+        let outgoing = self.buffer.cast::<usize>();
+        let incoming = self.buffer.wrapping_add(IN);
         self.swap([0]);
         let mut marks = Vec::new();
         let mut receive = Some(path.receive(IN, 8));
@@ -141,8 +142,8 @@ fn measure(is_first: bool, line: UnixStream) {
     if is_first {
         // Within each round, as the host may change between them.
         let better = usize::from(sent > written);
-        let (ratio, added) =
-            (of_rounds(&|row| row[2] / row[better]), of_rounds(&|row| row[5] - row[3]));
+        let ratio = of_rounds(&|row| row[2] / row[better]);
+        let added = of_rounds(&|row| row[5] - row[3]);
         println!(
             "1 MiB, GB/s: engine write {written:.2}, engine send {sent:.2}, \
              plugin {bandwidth:.2} ({ratio:.3} of the better)\n\

@@ -70,7 +70,8 @@ impl Path for Plugin {
     }
 
     fn receive(&self, offset: usize, len: usize) -> Ptr {
-        let (data, registration) = (self.buffer.wrapping_add(offset), self.registration);
+        let data = self.buffer.wrapping_add(offset);
+        let registration = self.registration;
         // SAFETY: as for `send`.
         obtain(|it| unsafe {
             (self.table.irecv)(self.receiver, 1, &data, &len, &0, &registration, it)

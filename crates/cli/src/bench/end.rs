@@ -39,9 +39,11 @@ impl<'a> End<'a> {
         role: Role,
     ) -> Result<Self, Failure> {
         case.check()?;
-        let (layout, pattern) = (Layout::new(&case, seed)?, Pattern::new(seed));
+        let layout = Layout::new(&case, seed)?;
+        let pattern = Pattern::new(seed);
         let is_origin = (role == Role::Driver) != (case.op == Op::Read);
-        let (sends, receives) = (is_origin || case.ping_pong, !is_origin || case.ping_pong);
+        let sends = is_origin || case.ping_pong;
+        let receives = !is_origin || case.ping_pong;
         let pool = |name, is_used| {
             Pool::new(engine, name, case.memory, if is_used { layout.len } else { HEADER })
         };

@@ -25,7 +25,8 @@ struct Series {
 
 pub fn svg(rows: &[Row]) -> String {
     let all = series(rows);
-    let (width, height) = (2.0 * PANEL_WIDTH, PANEL_HEIGHT + 18.0 * all.len() as f64 + 8.0);
+    let width = 2.0 * PANEL_WIDTH;
+    let height = PANEL_HEIGHT + 18.0 * all.len() as f64 + 8.0;
     let mut out = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' \
          font-family='sans-serif' font-size='12'>\n<rect width='100%' height='100%' fill='#fff'/>\n"
@@ -58,7 +59,8 @@ fn series(rows: &[Row]) -> Vec<Series> {
         for (name, figures, is_limit) in
             [(&row.transport, row.figures, false)].into_iter().chain(limits)
         {
-            let (name, point) = (format!("{name}: {detail}"), (row.case.size, figures));
+            let name = format!("{name}: {detail}");
+            let point = (row.case.size, figures);
             match all.iter_mut().find(|series| series.name == name) {
                 Some(series) => series.points.push(point),
                 None => all.push(Series { name, is_limit, points: vec![point] }),

@@ -104,7 +104,8 @@ struct Heap {
 
 impl Heap {
     fn new(len: usize) -> Result<Self, Failure> {
-        let (len, rights) = (len + HUGE_PAGE, ProtFlags::READ | ProtFlags::WRITE);
+        let len = len + HUGE_PAGE;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, and the advice changes no contents.
         unsafe {
             let address = mm::mmap_anonymous(null_mut(), len, rights, MapFlags::PRIVATE)
@@ -137,7 +138,8 @@ mod tests {
     fn a_block_passes_once_for_each_time_that_it_lands() {
         let engine = Engine::new(Settings::new().transports("tcp")).unwrap();
         let pool = Pool::new(&engine, "pool", MemoryKind::Registered, 4096).unwrap();
-        let (pattern, blocks) = (Pattern::new(1), [Block::new(100, 100, 50)]);
+        let pattern = Pattern::new(1);
+        let blocks = [Block::new(100, 100, 50)];
         pool.fill(pattern, &blocks);
         pool.verify(pattern, &blocks).unwrap();
         assert_eq!(pool.verify(pattern, &blocks).unwrap_err().damage, Damage::NeverLanded);

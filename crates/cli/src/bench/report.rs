@@ -78,7 +78,8 @@ impl Table {
                 "transport  memory      op           size    batch     GB/s     Mops   p50 us   p99 us  verified"
             ))?;
         }
-        let (transport, size) = (&row.transport, size_text(size));
+        let transport = &row.transport;
+        let size = size_text(size);
         let work = format!("{transport:<10} {memory:<11} {op:<9} {size:>7} {batch:>8}");
         output::line(format_args!("{work} {}", cells(row.figures, row.verified)))?;
         for limit in &row.limits {

@@ -100,8 +100,10 @@ impl Flight {
 }
 
 fn write(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
-    let (local, remote) = (end.source.region(), end.peer.region(TARGET)?);
-    let (mut flight, mut beside) = (Flight::default(), None::<Transfer>);
+    let local = end.source.region();
+    let remote = end.peer.region(TARGET)?;
+    let mut flight = Flight::default();
+    let mut beside = None::<Transfer>;
     for request in end.layout.requests() {
         if !watch.lap() {
             break;
@@ -119,7 +121,8 @@ fn write(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
 }
 
 fn read(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
-    let (local, remote) = (end.target.region(), end.peer.region(SOURCE)?);
+    let local = end.target.region();
+    let remote = end.peer.region(SOURCE)?;
     let turn_round = |block: &Block| Block::new(block.remote, block.local, block.len);
     let blocks: Vec<_> = end.layout.blocks().iter().map(turn_round).collect();
     let mut flight = Flight::default();
@@ -130,7 +133,8 @@ fn read(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
 }
 
 fn send(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
-    let (mut count, mut sends) = (0, Vec::new());
+    let mut count = 0;
+    let mut sends = Vec::new();
     for request in end.layout.requests().take_while(|_| watch.lap()) {
         post_sends(end, request, |transfer| sends.push(transfer))?;
         wait_all(&mut sends)?;
@@ -141,7 +145,8 @@ fn send(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
 }
 
 fn ping_messages(end: &End<'_>, watch: &mut Stopwatch) -> Result<u64, Failure> {
-    let (mut count, mut receives) = (0, Vec::new());
+    let mut count = 0;
+    let mut receives = Vec::new();
     for request in end.layout.requests() {
         post_sends(end, request, drop)?;
         post_receives(end, request, &mut receives)?;
@@ -272,7 +277,8 @@ fn pass_word(end: &End<'_>, remote: &RemoteRegion, turn: u64) -> ferrywire::Resu
 /// Waits for the word of `turn` or for [`STOP`], and returns it.
 #[inline]
 fn await_word(end: &End<'_>, turn: u64) -> Result<u64, Failure> {
-    let (expected, region) = (word(end, turn), end.target.region());
+    let expected = word(end, turn);
+    let region = end.target.region();
     // A peer that maps the word stores it itself, so the engine's turns would only delay the look.
     let looks = if end.is_mapped() { MAPPED_LOOKS } else { 0 };
     if (0..looks).any(|_| region.load(0).is_ok_and(|found| found == expected)) {

@@ -204,7 +204,8 @@ impl Page {
 
     /// Fills lines after `lead`, and indents the later ones as far.
     fn wrap(&mut self, lead: &str, text: &str) {
-        let (mut line, room) = (String::new(), WIDTH - lead.len());
+        let mut line = String::new();
+        let room = WIDTH - lead.len();
         let mut lines = Vec::new();
         let text = printable(text);
         for piece in pieces(&text, room) {

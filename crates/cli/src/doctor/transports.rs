@@ -68,7 +68,8 @@ pub fn survey(
             && !options.named
             && host.is_live()
         {
-            (tried, reason) = (false, cause.to_string());
+            tried = false;
+            reason = cause.to_string();
             outcome = attempt(name, true);
         }
         let failure = outcome.as_ref().err().map(transport::Error::kind);

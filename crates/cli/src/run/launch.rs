@@ -115,7 +115,8 @@ impl Launch {
         let mut child = command.spawn()?;
         out.forward(&mut child)?;
 
-        let (requests, events) = (BufReader::new(socket.try_clone()?), events.clone());
+        let requests = BufReader::new(socket.try_clone()?);
+        let events = events.clone();
         thread::Builder::new().spawn(move || {
             let mut lines = requests.lines().map_while(Result::ok);
             lines.try_for_each(|line| events.send(Event::Request(rank, Line(line))).ok())

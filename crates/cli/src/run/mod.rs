@@ -61,7 +61,8 @@ pub(crate) fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
 }
 
 pub fn run(args: Args) -> Result<Outcome, Failure> {
-    let (program, arguments) = (&args.command[0], &args.command[1..]);
+    let program = &args.command[0];
+    let arguments = &args.command[1..];
     let variables = match &args.compat {
         Some(list) => compat_variables(list.as_deref())?,
         None => Vec::new(),

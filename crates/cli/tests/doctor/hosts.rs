@@ -15,7 +15,8 @@ fn every_recorded_host_gets_its_expected_answer() {
     for (name, record) in recorded_hosts() {
         let tree = Tree::recorded(&name);
         let report = Report::of(&mut doctor_on(&tree));
-        let (ports, expected) = (report.list("ports"), expectations(&record));
+        let ports = report.list("ports");
+        let expected = expectations(&record);
         assert_eq!(ports.len(), expected.len(), "{name}");
         let page = page(doctor_on(&tree).output().unwrap());
         for (device, number, expect) in expected {

@@ -199,7 +199,8 @@ fn what_would_stop_the_plugin_is_an_error() {
 
 #[test]
 fn control_characters_do_not_reach_the_terminal() {
-    let (tree, list) = (Tree::recorded("bond"), "mlx5\x1b[2J\u{9b}");
+    let tree = Tree::recorded("bond");
+    let list = "mlx5\x1b[2J\u{9b}";
     for flags in [&[][..], &["--json"]] {
         let output = doctor_on(&tree).env("NCCL_IB_HCA", list).args(flags).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();

@@ -19,7 +19,8 @@ fn source(folder: &Path) -> String {
 #[test]
 fn every_error_on_the_page_is_in_the_source() {
     let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let (source, page) = (source(&crates), crates.join("../docs/troubleshooting.md"));
+    let source = source(&crates);
+    let page = crates.join("../docs/troubleshooting.md");
     let page = fs::read_to_string(page).unwrap();
     let errors = page.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
     let parts: Vec<_> = errors.flat_map(|error| error.split('…')).collect();

@@ -79,7 +79,8 @@ impl Environment {
         let mut names =
             flagcx.as_deref().into_iter().chain(variable.names().map(|name| name as &str));
         names.find_map(|name| {
-            let (typed, row) = (self.named(name)?, find(name).unwrap_or(variable));
+            let typed = self.named(name)?;
+            let row = find(name).unwrap_or(variable);
             (!row.grammar.means_unset(&typed.text)).then_some((typed, row))
         })
     }

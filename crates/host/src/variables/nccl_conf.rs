@@ -72,7 +72,8 @@ impl NcclConf {
     fn add_line(&mut self, line: &[u8], place: impl Fn() -> String) {
         let line = line.split(|&byte| byte == 0).next().unwrap_or_default();
         let Some(equals) = line.iter().position(|&byte| byte == b'=') else { return };
-        let (name, value) = (String::from_utf8_lossy(&line[..equals]), &line[equals + 1..]);
+        let name = String::from_utf8_lossy(&line[..equals]);
+        let value = &line[equals + 1..];
         let text = String::from_utf8_lossy(&value[..value.len().min(MAX_VALUE)]).into_owned();
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
         if !name.chars().all(is_plain) {

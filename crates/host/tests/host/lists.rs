@@ -208,7 +208,8 @@ fn an_interface_in_ucxs_list_means_tcp() {
 
 #[test]
 fn a_list_that_matches_nothing_is_an_error_that_lists_the_devices() {
-    let (host, list) = (host_with(&["bnxt_re0"]), "rdma0,rdma1");
+    let host = host_with(&["bnxt_re0"]);
+    let list = "rdma0,rdma1";
     for result in [
         lists::nccl(list, &host),
         lists::device_name(list, &host),

@@ -5,7 +5,8 @@ use ferrywire_host::variables::NcclConf;
 use crate::assert_says;
 
 fn read(files: &[&[u8]]) -> NcclConf {
-    let (folder, mut conf) = (tempfile::tempdir().unwrap(), NcclConf::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut conf = NcclConf::default();
     for (bytes, number) in files.iter().zip(1..) {
         let file = folder.path().join(format!("{number}.conf"));
         std::fs::write(&file, bytes).unwrap();

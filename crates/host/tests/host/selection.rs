@@ -63,7 +63,8 @@ fn only_down_ports_of_the_chosen_fabric_stand_by() {
 
 #[test]
 fn reading_only_the_listed_gid_tables_gives_the_same_choice() {
-    let (tree, list) = (Tree::recorded("pod-macvlan"), DeviceList::parse("mlx5_1").unwrap());
+    let tree = Tree::recorded("pod-macvlan");
+    let list = DeviceList::parse("mlx5_1").unwrap();
     let host = Host::read_listed(tree.path(), &list);
     assert_eq!(host.ports.iter().map(|port| port.gids.len()).collect::<Vec<_>>(), [0, 4, 0, 0]);
     assert_eq!(host.select(&list, None).skipped(), select(&tree, "mlx5_1", None).skipped());

@@ -115,7 +115,8 @@ impl Tree {
 
     /// Puts a link at `place`, over whatever was there.
     pub fn link(&self, place: &str, target: &str) {
-        let (place, target) = (self.with_parent(place), self.path().join(target));
+        let place = self.with_parent(place);
+        let target = self.path().join(target);
         let _ = fs::remove_dir_all(&place);
         fs::create_dir_all(&target).unwrap();
         symlink(target, place).unwrap();

@@ -142,7 +142,9 @@ impl Store for Pmi {
     }
 
     fn publish(&mut self, key: &str, value: &str, by: Deadline) -> Result<()> {
-        let (space, rank, value) = (&self.space, self.rank, encode(value));
+        let space = &self.space;
+        let rank = self.rank;
+        let value = encode(value);
         self.ask(&format!("cmd=put kvsname={space} key=ferrywire-{key}-{rank} value={value}"), by)?;
         self.ask("cmd=barrier_in", by).map(drop)
     }

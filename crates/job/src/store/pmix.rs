@@ -146,7 +146,8 @@ impl Pmix {
 
     /// On a thread of its own, since not every server honours a timeout.
     fn fence(&self, deadline: Deadline) -> Result<()> {
-        let (library, everyone) = (self.library, Process { rank: RANK_WILDCARD, ..self.me });
+        let library = self.library;
+        let everyone = Process { rank: RANK_WILDCARD, ..self.me };
         let (done, outcome) = mpsc::channel();
         let fence = move || {
             let value = Value { kind: TYPE_BOOL, data: Data { whole: [0; 3] } };
@@ -177,7 +178,8 @@ impl Store for Pmix {
     }
 
     fn publish(&mut self, key: &str, value: &str, deadline: Deadline) -> Result<()> {
-        let (key, text) = (c_string(&format!("ferrywire.{key}")), c_string(value));
+        let key = c_string(&format!("ferrywire.{key}"));
+        let text = c_string(value);
         let mut value = Value { kind: TYPE_STRING, data: Data { string: text.as_ptr() } };
         let library = self.library;
         // SAFETY: the library copies the key and the value.

@@ -52,7 +52,8 @@ impl Star {
                 ));
             }
         };
-        let (launcher, place) = (job.launcher, (job.rank, job.size));
+        let launcher = job.launcher;
+        let place = (job.rank, job.size);
         Ok(Self { launcher, place, interface, channel, links: Some(links), values: HashMap::new() })
     }
 }
@@ -169,7 +170,8 @@ impl Meeting<'_> {
             server => server.ok(),
         };
         let settings = self.settings.clone().token(&secret).listen(&route.listen.to_string());
-        let (start, mut no_key) = (Instant::now(), keyed.err());
+        let start = Instant::now();
+        let mut no_key = keyed.err();
         let gathered = self.gather(Engine::new(settings)?, || {
             if let Some(error) = no_key.take_if(|_| start.elapsed() > SILENCE) {
                 tracing::warn!("only ranks on rank 0's host can join: {error}");

@@ -98,7 +98,8 @@ unsafe extern "C" fn reg_mr_dma_buf(
 unsafe extern "C" fn get_device_from_name(name: *mut c_char, index: *mut c_int) -> Code {
     // SAFETY: the contract.
     guard("getDevFromName", || unsafe {
-        let (plugin, name) = (&PLUGINS[FLAGCX], CStr::from_ptr(required(name)?).to_string_lossy());
+        let plugin = &PLUGINS[FLAGCX];
+        let name = CStr::from_ptr(required(name)?).to_string_lossy();
         for device in 0..plugin.device_count()? as c_int {
             if plugin.describe(device)?.device.name == name {
                 return answer(index, device);

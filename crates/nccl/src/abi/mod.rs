@@ -58,11 +58,11 @@ const NAME: Name = Name(c"ferrywire".as_ptr());
 /// Stores a result where the host asked for it.
 ///
 /// # Safety
-/// `kind` is null or writable.
+/// `out` is null or writable.
 #[inline]
-unsafe fn answer<T>(kind: *mut T, value: T) -> Result<()> {
+unsafe fn answer<T>(out: *mut T, value: T) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { required(kind)?.write(value) };
+    unsafe { required(out)?.write(value) };
     Ok(())
 }
 

@@ -59,7 +59,8 @@ pub unsafe extern "C" fn init(
     // SAFETY: the contract.
     guard("init", || unsafe {
         crate::log::start(logger)?;
-        let (context, class) = (required(context)?, Config::class(config)?);
+        let context = required(context)?;
+        let class = Config::class(config)?;
         PLUGINS[NCCL].init(true)?;
         answer(context, opaque::give(Context { class }))
     })
@@ -236,7 +237,9 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize>>(
     guard("irecv", || unsafe {
         // It may hold NCCL's hint that completion is optional, which must not pass for a request.
         answer(request, null_mut())?;
-        let (data, sizes, tags) = (required(data)?, required(sizes)?, required(tags)?);
+        let data = required(data)?;
+        let sizes = required(sizes)?;
+        let tags = required(tags)?;
         let messages = (0..length(count)?).map(|at| {
             let handle = if handles.is_null() { null_mut() } else { *handles.add(at) };
             Ok(message(*tags.add(at), *data.add(at), length(sizes.add(at).read())?, handle))

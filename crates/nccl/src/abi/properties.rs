@@ -148,7 +148,8 @@ earlier!(V11 {
 /// A C string that is never freed, as hosts keep these pointers. Equal strings share one.
 fn lasting(bytes: &[u8]) -> *const c_char {
     static STRINGS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
-    let (mut strings, text) = (lock(&STRINGS), CString::new(bytes).unwrap_or_default());
+    let mut strings = lock(&STRINGS);
+    let text = CString::new(bytes).unwrap_or_default();
     strings.insert(text.clone());
     strings.get(&text).map(|kept| kept.as_ptr()).unwrap_or_default()
 }

@@ -48,7 +48,9 @@ impl Advert {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let [id, region, offset, mailbox, rest] = unpack_words(bytes)?;
-        let (len, word, is_on_gpu) = (rest as u32, (rest >> 32) as u16, rest >> 48 & 1 == 1);
+        let len = rest as u32;
+        let word = (rest >> 32) as u16;
+        let is_on_gpu = rest >> 48 & 1 == 1;
         Some(Self { id: MessageId(id), region, offset, len, is_on_gpu, mailbox, word })
     }
 }

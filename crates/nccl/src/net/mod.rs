@@ -101,8 +101,9 @@ impl<'a> Located<'a> {
         let registration =
             registration.ok_or_else(|| Failure::misuse("the buffer has no memory handle"))?;
         let (published, offset) = registration.locate(domain, address, len)?;
-        let (region, number, is_on_gpu) =
-            (&published.region, published.number, published.is_on_gpu);
+        let region = &published.region;
+        let number = published.number;
+        let is_on_gpu = published.is_on_gpu;
         Ok(Self { tag, region, number, offset, len, is_on_gpu })
     }
 }

@@ -24,7 +24,8 @@ pub(super) struct Mailbox {
 impl Mailbox {
     fn new(domain: &Domain) -> Result<Self> {
         let words: Vec<_> = (0..MAX_SENDS).map(|_| AtomicU64::new(0)).collect();
-        let (address, len) = (words.as_ptr() as usize, size_of_val(&words[..]) as u64);
+        let address = words.as_ptr() as usize;
+        let len = size_of_val(&words[..]) as u64;
         // SAFETY: the words outlive the region, and are only used as atomics.
         let buffer = unsafe { Buffer::new(address, len, BufferKind::Host) }?;
         Ok(Self { published: Published::new(domain, &buffer)?, words })
@@ -110,7 +111,8 @@ impl RecvComm {
         mailbox: &Mailbox,
         first_word: usize,
     ) {
-        let (mut batch, mut filled) = ([0; advert::MAX_BATCH], 0);
+        let mut batch = [0; advert::MAX_BATCH];
+        let mut filled = 0;
         for (word, buffer) in (first_word..).zip(buffers) {
             let Located { tag, region, number, offset, len, is_on_gpu } = *buffer;
             let id = streams.advance(tag);
@@ -118,7 +120,9 @@ impl RecvComm {
             let posted = self.connection.receive(id.0, region, offset, len);
             request.add(tag, len, is_advertised.then_some(word), posted);
             if is_advertised {
-                let (len, mailbox, word) = (len as u32, mailbox.published.number, word as u16);
+                let len = len as u32;
+                let mailbox = mailbox.published.number;
+                let word = word as u16;
                 Advert { id, region: number, offset, len, is_on_gpu, mailbox, word }
                     .encode(&mut batch[filled..]);
                 filled += advert::SIZE;

@@ -67,8 +67,8 @@ impl SendComm {
         }
         let message = Located::new(&self.domain, message)?;
         let Located { tag, region, offset, len, .. } = message;
-        let (peer, Posting { requests, writer, unconfirmed }) =
-            (&self.connection, &mut *lock(&self.posting));
+        let peer = &self.connection;
+        let Posting { requests, writer, unconfirmed } = &mut *lock(&self.posting);
         let Some(slot) = requests.vacant() else { return Ok(None) };
         let way = match writer {
             None => Ok(Way::Send(u64::from(tag as u32))),
@@ -173,8 +173,8 @@ impl Writer {
         message: Located<'_>,
         advert: Advert,
     ) -> ferrywire::Result<Way> {
-        let (buffer, mailbox) =
-            (self.regions.find(peer, advert.region)?, self.regions.find(peer, advert.mailbox)?);
+        let buffer = self.regions.find(peer, advert.region)?;
+        let mailbox = self.regions.find(peer, advert.mailbox)?;
         let (Some(buffer), Some(mailbox)) = (buffer, mailbox) else { return Ok(Way::Wait) };
         self.streams.advance(message.tag);
         self.written += 1;

@@ -75,7 +75,8 @@ impl Request {
 impl Lanes {
     fn has_finished(&self, lane_id: LaneId, ticket: u64) -> Result<bool> {
         let mut by_id = lock(&self.by_id);
-        let (lane, peer) = (by_id.entry(lane_id).or_default(), &self.peers[lane_id.1]);
+        let lane = by_id.entry(lane_id).or_default();
+        let peer = &self.peers[lane_id.1];
         if lane.has_finished(ticket) {
             return Ok(true);
         }
@@ -108,11 +109,13 @@ impl Context {
         extent: Option<Extent<'_>>,
         signal: Option<Signal<'_>>,
     ) -> Result<*mut c_void> {
-        let (peer, rank) = (self.peer(lane_id)?, lane_id.1);
+        let peer = self.peer(lane_id)?;
+        let rank = lane_id.1;
         let is_strong = signal.as_ref().is_some_and(|signal| signal.is_strong);
         let addition = signal.map(|signal| signal.addition(rank)).transpose()?;
         let write = |extent: &Extent<'_>, then| {
-            let (local, remote) = (&extent.local.local.region, extent.remote.on(rank)?);
+            let local = &extent.local.local.region;
+            let remote = extent.remote.on(rank)?;
             peer.write_then(local, remote, &[extent.block], then).map_err(from_rank(rank))
         };
 
@@ -137,7 +140,8 @@ impl Context {
     }
 
     pub fn get(&self, lane_id: LaneId, extent: Option<Extent<'_>>) -> Result<*mut c_void> {
-        let (peer, rank) = (self.peer(lane_id)?, lane_id.1);
+        let peer = self.peer(lane_id)?;
+        let rank = lane_id.1;
         let Some(Extent { local, remote, block }) = extent else {
             return Ok(self.request(Awaited::Nothing));
         };
@@ -167,7 +171,8 @@ impl Context {
     }
 
     fn peer(&self, (context, rank): LaneId) -> Result<&Peer> {
-        let (count, peers) = (self.count, &self.lanes.peers);
+        let count = self.count;
+        let peers = &self.lanes.peers;
         if context >= count {
             return Err(Failure::argument(format_args!("there are only {count} contexts")));
         }

@@ -39,8 +39,10 @@ impl Group {
         let domain = &listener.domain;
         let mut connections: Vec<_> = handles.iter().map(|_| None).collect();
         let mut own = None;
-        let (mut undialled, mut dials) = ((0..=rank).rev(), Vec::new());
-        let (mut missing, mut last_news) = (handles.len() + 1, Instant::now());
+        let mut undialled = (0..=rank).rev();
+        let mut dials = Vec::new();
+        let mut missing = handles.len() + 1;
+        let mut last_news = Instant::now();
         let mut absence = None;
         while missing > 0 {
             let before = missing;
@@ -66,7 +68,8 @@ impl Group {
                 missing -= 1;
             }
             if missing < before {
-                (last_news, absence) = (Instant::now(), None);
+                last_news = Instant::now();
+                absence = None;
             } else if let Some(failure) = absence {
                 return Err(failure);
             } else if dials.is_empty() && last_news.elapsed() > ASK_AFTER {

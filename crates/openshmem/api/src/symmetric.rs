@@ -55,8 +55,10 @@ impl<'w, T: Element> Symmetric<'w, T> {
     /// Writes `values` into `rank`'s copy from index `at`. Another rank has them after the next
     /// [`World::quiet`] or barrier; this rank has them at once.
     pub fn put(&self, rank: usize, at: usize, values: &[T]) -> Result<()> {
-        let (to, World { pe, context, .. }) = (self.span(at, values.len())?, self.world);
-        let (from, len) = (values.as_ptr().cast(), size_of_val(values));
+        let to = self.span(at, values.len())?;
+        let World { pe, context, .. } = self.world;
+        let from = values.as_ptr().cast();
+        let len = size_of_val(values);
         // SAFETY: `to` lies in this array, and the slice is not needed after the call.
         unsafe { pe.put(context, to, from, len, rank, Return::WhenReusable) }
     }
@@ -71,8 +73,10 @@ impl<'w, T: Element> Symmetric<'w, T> {
         (signal, index): (&Symmetric<'w, u64>, usize),
         op: AtomicOp,
     ) -> Result<()> {
-        let (to, World { pe, context, .. }) = (self.span(at, values.len())?, self.world);
-        let (from, len) = (values.as_ptr().cast(), size_of_val(values));
+        let to = self.span(at, values.len())?;
+        let World { pe, context, .. } = self.world;
+        let from = values.as_ptr().cast();
+        let len = size_of_val(values);
         let signal = Signal { word: signal.span(index, 1)?, op };
         // SAFETY: as in `put`; the word lies in its array.
         unsafe { pe.put_signal(context, to, from, len, signal, rank, Return::WhenReusable) }
@@ -80,8 +84,10 @@ impl<'w, T: Element> Symmetric<'w, T> {
 
     /// Fills `into` from `rank`'s copy, from index `at`.
     pub fn get(&self, rank: usize, at: usize, into: &mut [T]) -> Result<()> {
-        let (from, World { pe, context, .. }) = (self.span(at, into.len())?, self.world);
-        let (len, to) = (size_of_val(into), into.as_mut_ptr().cast());
+        let from = self.span(at, into.len())?;
+        let World { pe, context, .. } = self.world;
+        let len = size_of_val(into);
+        let to = into.as_mut_ptr().cast();
         // SAFETY: the transfer has ended when the call returns, and any bits are a `T`.
         unsafe { pe.get(context, to, from, len, rank, Return::WhenReusable) }
     }

@@ -77,7 +77,8 @@ impl<'w> Team<'w> {
     /// Copies member `root`'s `array` over the others'.
     pub fn broadcast<T: Element>(&self, array: &Symmetric<'w, T>, root: usize) -> Result<()> {
         let _call = self.in_use.claim()?;
-        let (data, len) = (array.span(0, 0)?, array.len() * size_of::<T>());
+        let data = array.span(0, 0)?;
+        let len = array.len() * size_of::<T>();
         // SAFETY: the array holds `len` bytes.
         unsafe { self.world.pe.broadcast(&self.group, data, data, len, root) }
     }
@@ -86,8 +87,10 @@ impl<'w> Team<'w> {
     /// The members' lengths may differ.
     pub fn all_gather<T: Element>(&self, dest: &Symmetric<'w, T>, values: &[T]) -> Result<usize> {
         let _call = self.in_use.claim()?;
-        let (to, room) = (dest.span(0, 0)?, dest.len() * size_of::<T>());
-        let (from, len) = (values.as_ptr().cast(), size_of_val(values));
+        let to = dest.span(0, 0)?;
+        let room = dest.len() * size_of::<T>();
+        let from = values.as_ptr().cast();
+        let len = size_of_val(values);
         // SAFETY: the slice holds `len` bytes, and nothing beyond `room` is written.
         let total = unsafe { self.world.pe.collect(&self.group, to, room, from, len)? };
         Ok(total / size_of::<T>())

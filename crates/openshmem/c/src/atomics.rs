@@ -20,7 +20,8 @@ pub unsafe fn fetch<T: Word>(
     op: AtomicOp,
     member: i32,
 ) -> T {
-    let (word, op) = (word.cast_mut().cast(), sized::<T>(op));
+    let word = word.cast_mut().cast();
+    let op = sized::<T>(op);
     // SAFETY: as the caller vouches.
     T::with_bits(unsafe {
         let (pe, _, rank) = context.aim(call, member);
@@ -39,7 +40,8 @@ pub unsafe fn apply<T>(
     op: AtomicOp,
     member: i32,
 ) {
-    let (word, op) = (word.cast(), sized::<T>(op));
+    let word = word.cast();
+    let op = sized::<T>(op);
     // SAFETY: as the caller vouches.
     unsafe {
         let (pe, context, rank) = context.aim(call, member);
@@ -58,7 +60,8 @@ pub unsafe fn start_fetch<T>(
     op: AtomicOp,
     member: i32,
 ) {
-    let (word, op) = (word.cast_mut().cast(), sized::<T>(op));
+    let word = word.cast_mut().cast();
+    let op = sized::<T>(op);
     // SAFETY: as the caller vouches.
     unsafe {
         let (pe, context, rank) = context.aim(call, member);

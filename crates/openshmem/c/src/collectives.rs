@@ -45,7 +45,8 @@ impl Ranks for ActiveSet {
     const IS_TEAM: bool = false;
 
     unsafe fn resolve<'a>(self, call: Call) -> Result<Cow<'a, Group>> {
-        let (pe, Self(start, log_stride, size, words)) = (life::pe(call), self);
+        let pe = life::pe(call);
+        let Self(start, log_stride, size, words) = self;
         if !(0..32).contains(&log_stride) {
             return Err(invalid(format!("logPE_stride cannot be {log_stride}")));
         }
@@ -181,7 +182,9 @@ pub unsafe fn reduce<T: Operand>(
     reduction: Reduction,
 ) -> i32 {
     let combine = T::combiner(reduction).ok_or_else(|| invalid("no such reduction")).or_end(call);
-    let (dest, source, size) = (dest.cast(), source.cast(), size_of::<T>());
+    let dest = dest.cast();
+    let source = source.cast();
+    let size = size_of::<T>();
     // SAFETY: as the caller vouches.
     unsafe { ranks.run(call, |pe, group| pe.reduce(group, dest, source, count, size, combine)) }
 }

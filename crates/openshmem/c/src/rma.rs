@@ -142,7 +142,8 @@ pub unsafe fn put_signal<T, const BLOCKS: bool>(
     member: i32,
 ) {
     let signal = Signal { word: word.cast(), op: signal_op(call, op, value) };
-    let (len, when) = (bytes::<T>(count), returning(BLOCKS));
+    let len = bytes::<T>(count);
+    let when = returning(BLOCKS);
     // SAFETY: as the caller vouches.
     unsafe {
         let (pe, context, rank) = context.aim(call, member);

@@ -101,7 +101,8 @@ pub unsafe fn split_2d(call: Call, parent: TeamHandle, width: i32, x: Request, y
         let teams = parent.group(call).filter(|_| width > 0).and_then(|parent| {
             let (me, size) = (parent.me(), parent.size());
             let width = size.min(width as usize);
-            let (column, first) = (me % width, me - me % width);
+            let column = me % width;
+            let first = me - me % width;
             let row = split(call, parent, (first, 1, width.min(size - first)), x)?;
             let height = (size - column).div_ceil(width);
             let column = split(call, parent, (column, width as isize, height), y);

@@ -79,7 +79,9 @@ fn associations(types: Types) -> String {
 }
 
 fn generic(row: &Row) -> Option<String> {
-    let (selector, prefix, stem) = (row.selector?, row.prefix, row.parse().1.replace('#', ""));
+    let selector = row.selector?;
+    let prefix = row.prefix;
+    let stem = row.parse().1.replace('#', "");
     let list = |context| format!("SHMEM_{}_TYPES_({prefix}_{context}, _{stem})", row.types[0].0);
     let with_context = if row.context {
         format!(

@@ -19,7 +19,9 @@ pub struct Row {
 }
 
 fn row(types: &[Types], signature: &str, body: &str) -> Row {
-    let (signature, body, types) = (signature.into(), body.into(), types.into());
+    let signature = signature.into();
+    let body = body.into();
+    let types = types.into();
     Row { signature, body, types, prefix: "shmem", context: false, selector: None }
 }
 
@@ -135,7 +137,8 @@ const DEPRECATED: &[(&str, &str)] = &[
 
 /// In a name, `#` marks where a width goes.
 fn rma() -> Vec<Row> {
-    let (all, data) = ([RMA, SIZES, MEM], "T *dest, const T *source");
+    let all = [RMA, SIZES, MEM];
+    let data = "T *dest, const T *source";
     let mut rows = vec![
         row(&[RMA], "void p(T *dest, T value, int pe)", "rma::put_one(CALL, CTX, dest, value, pe)"),
         row(&[RMA], "T g(const T *source, int pe)", "rma::get_one(CALL, CTX, source, pe)"),
@@ -280,7 +283,8 @@ fn collectives() -> Vec<Row> {
 }
 
 fn deprecated() -> Vec<Row> {
-    let (data, set) = ("T *dest, const T *source", "int PE_start, int logPE_stride, int PE_size");
+    let data = "T *dest, const T *source";
+    let set = "int PE_start, int logPE_stride, int PE_size";
     let mut rows: Vec<_> = amo_rows(true).into_iter().map(|row| row.generic(0)).collect();
     let wait = "waits::wait_until(CALL, ivar, waits::NE, cmp_value);";
     rows.push(row(&[WAITED], "void wait(T *ivar, T cmp_value)", wait));

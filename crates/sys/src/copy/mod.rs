@@ -134,7 +134,9 @@ pub fn prefetch(address: *const u8) {
 unsafe fn run(moves: impl Iterator<Item = Move>, kernel: Kernel) {
     // A long move waits for the next, whose source it prefetches. Scalars, as reloading a `Move`
     // from the stack would stall until every earlier store had left the processor.
-    let (mut from, mut to, mut len) = (0, 0, 0);
+    let mut from = 0;
+    let mut to = 0;
+    let mut len = 0;
     // SAFETY: each move is made once, and the caller vouches for all.
     unsafe {
         for next in moves {
@@ -144,7 +146,9 @@ unsafe fn run(moves: impl Iterator<Item = Move>, kernel: Kernel) {
             if next.len < SHORT {
                 copy(next.from as *const u8, next.to as *mut u8, next.len);
             } else {
-                (from, to, len) = (next.from, next.to, next.len);
+                from = next.from;
+                to = next.to;
+                len = next.len;
             }
         }
         if len > 0 {

@@ -88,7 +88,8 @@ impl Domain {
                     .map_err(|code| failed("opening the domain", code))?;
             Ok::<_, Error>((fabric, domain))
         })?;
-        let (core, next_key) = (info.core(), AtomicU64::new(1));
+        let core = info.core();
+        let next_key = AtomicU64::new(1);
         let this = Arc::new(Self {
             domain,
             fabric,
@@ -222,7 +223,8 @@ impl Domain {
 
 /// The `fi_hmem_iface` of a GPU, and its number among its vendor's.
 fn interface_of(device: &dyn DeviceMemory) -> Option<(c_int, u64)> {
-    let (gpus, name) = (gpu::list().ok()?, device.describe());
+    let gpus = gpu::list().ok()?;
+    let name = device.describe();
     let vendor = gpus.iter().find(|gpu| gpu.describe() == name)?.vendor();
     let ordinal =
         gpus.iter().filter(|gpu| gpu.vendor() == vendor).position(|gpu| gpu.describe() == name)?;

@@ -129,7 +129,8 @@ impl FabricEndpoint {
 
     fn read_error(&self) -> Error {
         let queue = &self.handles.queue;
-        let (mut entry, mut buffer) = (fi_cq_err_entry::default(), [0; 256]);
+        let mut entry = fi_cq_err_entry::default();
+        let mut buffer = [0; 256];
         // SAFETY: the queue is open, and the entry's data is valid until it is next read.
         let detail = unsafe {
             let calls = &*queue.get().ops;
@@ -137,7 +138,8 @@ impl FabricEndpoint {
             if count < 1 {
                 return self.error("reading the error queue", count as c_int, "");
             }
-            let (code, room) = (entry.prov_errno, buffer.len() - 1);
+            let code = entry.prov_errno;
+            let room = buffer.len() - 1;
             let words = || {
                 text((calls.strerror)(queue.fid(), code, entry.err_data, buffer.as_mut_ptr(), room))
             };
@@ -225,7 +227,8 @@ impl Endpoint for FabricEndpoint {
         if !fits {
             return Err(malformed());
         }
-        let (peers, mut padded) = (&self.handles.peers, name.to_vec());
+        let peers = &self.handles.peers;
+        let mut padded = name.to_vec();
         // libfabric 2.6 takes a short cut to an endpoint of its own process, and crashes on the
         // first long message. Another spelling of the same file avoids the short cut.
         if self.peer_lock.as_ref().is_some_and(PeerLock::has_local_peer)
@@ -287,7 +290,8 @@ impl Endpoint for FabricEndpoint {
         if matches!(guard, Some(None)) {
             return Ok(Started::Busy);
         }
-        let (endpoint, mut descriptor) = (&self.handles.endpoint, self.descriptor(into));
+        let endpoint = &self.handles.endpoint;
+        let mut descriptor = self.descriptor(into);
         let message = self.message(&into, &mut descriptor, FI_ADDR_UNSPEC, tag, token);
         // SAFETY: the endpoint is open, and the caller vouches for the memory.
         let code =
@@ -352,7 +356,8 @@ impl Endpoint for FabricEndpoint {
             sleep.at_most((self.idle_since.elapsed() / 8).clamp(NAPS[0], NAPS[1]));
             return Ok(());
         };
-        let (fabric, mut queue) = (&self.handles.domain.fabric, self.handles.queue.fid());
+        let fabric = &self.handles.domain.fabric;
+        let mut queue = self.handles.queue.fid();
         // SAFETY: both are open.
         match unsafe { ((*fabric.get().ops).trywait)(fabric.fid(), &mut queue, 1) } {
             0 => sleep.readable.push(wait),

@@ -58,7 +58,8 @@ impl Handles {
     }
 
     fn create(domain: &Arc<Domain>) -> Result<Self> {
-        let (parent, none) = (domain.domain.fid(), ptr::null_mut());
+        let parent = domain.domain.fid();
+        let none = ptr::null_mut();
         // SAFETY: the domain is open, and each call stores its object.
         unsafe {
             let calls = &*domain.domain.get().ops;

@@ -65,7 +65,8 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
         on_nics(offers, options)?
     };
     if chosen.is_empty() {
-        let (interface, devices) = (options.interface, options.devices.as_deref().unwrap_or("any"));
+        let interface = options.interface;
+        let devices = options.devices.as_deref().unwrap_or("any");
         return Err(Error::failed(format!(
             "libfabric's {provider} provider has no domain for interface {interface} and devices \
              {devices}; `fi_info -p {core}` lists those it has"
@@ -128,7 +129,8 @@ fn on_interface(
 }
 
 fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, PortLocation)>> {
-    let (host, list) = (Host::read(&options.sysfs), location::device_list(options)?);
+    let host = Host::read(&options.sysfs);
+    let list = location::device_list(options)?;
     let mut chosen = Vec::new();
     for info in one_per_nic(offers) {
         let name = nic_name(&info);

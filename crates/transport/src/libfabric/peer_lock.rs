@@ -47,7 +47,8 @@ impl Page {
     fn map(id: Id, flags: OFlags) -> rustix::io::Result<Self> {
         let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = fs::open(Self::file(id), flags, Mode::RUSR | Mode::WUSR)?;
-        let (len, rights) = (size_of::<LockWords>(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = size_of::<LockWords>();
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
         fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
         // SAFETY: a new mapping, of a file that has this length.
         let address =

@@ -121,7 +121,8 @@ impl Inbound {
 
     pub fn post_slots(&mut self, endpoint: &mut impl Endpoint) -> Result<()> {
         while let Some(&slot) = self.unposted.last() {
-            let (into, token) = (endpoint.pool().receive_slot(slot), TokenKind::ReceiveSlot(slot));
+            let into = endpoint.pool().receive_slot(slot);
+            let token = TokenKind::ReceiveSlot(slot);
             // SAFETY: the slot is not read again until its completion.
             if unsafe { endpoint.receive(self.tags.slot(), into, Token::of(token)) }?
                 == Started::Busy

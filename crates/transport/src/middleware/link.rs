@@ -33,7 +33,8 @@ impl<E: Endpoint> TaggedLink<E> {
         route: &Route,
     ) -> Result<Self> {
         // Numbers start just below their wrap, so that every link soon crosses it.
-        let (tags, first) = (Tags(name), u32::MAX - 7);
+        let tags = Tags(name);
+        let first = u32::MAX - 7;
         let mut inbound = Inbound::new(tags, limits.direct, first);
         inbound.post_slots(&mut endpoint)?;
         Ok(Self {

@@ -113,7 +113,8 @@ impl Outbound {
         while self.is_ready() {
             if self.borrows() {
                 let len = self.pieces.drain(..).map(|piece| piece.len).sum();
-                (self.started, self.finished) = (0, 0);
+                self.started = 0;
+                self.finished = 0;
                 body.advance(len);
                 total += len;
             } else if head.is_empty() && body.peek().is_none() {

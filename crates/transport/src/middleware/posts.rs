@@ -122,7 +122,8 @@ impl<E: Endpoint> Posts<E> {
         let remote = self.imported.get(**handle).and_then(Option::as_ref);
         let remote =
             remote.filter(|known| Arc::ptr_eq(&known.handle, handle)).ok_or_else(foreign)?;
-        let (budget, mut outstanding) = (slices.budget(), 0);
+        let budget = slices.budget();
+        let mut outstanding = 0;
         self.stalled = false;
         while let (Some(slice), Some(&operation)) = (slices.peek(), self.free.last()) {
             if slice.remote.checked_add(slice.len).is_none_or(|end| end > remote.len) {
@@ -215,8 +216,9 @@ impl<E: Endpoint> Posts<E> {
                 self.posted.iter().find(|post| post.needs != Confirmation::Nothing)
             && oldest.outstanding == 0
         {
-            let (needs, index, token) =
-                (oldest.needs, *oldest.key, Token::of(TokenKind::Confirmation));
+            let needs = oldest.needs;
+            let index = *oldest.key;
+            let token = Token::of(TokenKind::Confirmation);
             let started = if needs == Confirmation::Flush {
                 endpoint.flush(token)?
             } else {

@@ -102,7 +102,9 @@ fn link_with(limits: Limits, script: Vec<Vec<u8>>) -> TaggedLink<Scripted> {
 }
 
 fn read_all(script: Vec<Vec<u8>>) -> Result<Vec<u8>> {
-    let (turns, mut link, mut read) = (script.len() + 1, link(script), Vec::new());
+    let turns = script.len() + 1;
+    let mut link = link(script);
+    let mut read = Vec::new();
     for _ in 0..turns {
         link.poll()?;
         let mut spill = [0; 4096];

@@ -60,8 +60,9 @@ impl Header {
             message.split_first_chunk::<HEADER>().ok_or_else(|| malformed("no header"))?;
         let [link, sequence, read, asked, lengths] =
             std::array::from_fn(|n| u32::from_le_bytes(bytes.as_chunks().0[n]));
-        let (credit, head, pieces) =
-            (Credit { read, asked }, lengths as u16, (lengths >> 16) as u16);
+        let credit = Credit { read, asked };
+        let head = lengths as u16;
+        let pieces = (lengths >> 16) as u16;
         let header = Self { link, sequence, credit, head, pieces };
         if header.link != tags.0 {
             return Err(malformed("another link's name"));

@@ -89,7 +89,9 @@ impl Api {
                 .all(|name| std::env::var_os(name).is_none());
         // SAFETY: UCX's initialisers have no preconditions.
         let library = keeping_signals(|| unsafe { Library::load(FILE, REMEDY) })?;
-        let (mut major, mut minor, mut release) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut release = 0;
         type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
         // SAFETY: that is its type.
         unsafe {
@@ -125,7 +127,8 @@ impl Api {
 
     /// What `print` writes: UCX 1.13 has no other way to tell which transports it chose.
     pub fn printed(&self, print: impl FnOnce(Stream)) -> String {
-        let (mut buffer, mut len) = (ptr::null_mut(), 0);
+        let mut buffer = ptr::null_mut();
+        let mut len = 0;
         // SAFETY: closing the stream leaves a string in `buffer`, which is then ours to free.
         unsafe {
             let stream = (self.open_memstream)(&mut buffer, &mut len);

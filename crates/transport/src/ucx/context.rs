@@ -137,7 +137,8 @@ impl Drop for Registered {
 impl UcxPort {
     /// Also says whether UCX registered exactly `span`, as it does unless a cache is in the way.
     pub fn map(self: &Arc<Self>, span: Span) -> Result<(Registered, bool)> {
-        let (api, mut raw) = (self.context.api, ptr::null_mut());
+        let api = self.context.api;
+        let mut raw = ptr::null_mut();
         let params = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
             address: span.address,
@@ -167,7 +168,9 @@ impl UcxPort {
     }
 
     fn pack(&self, registered: &Registered) -> Result<Vec<u8>> {
-        let (api, mut packed, mut len) = (self.context.api, ptr::null_mut(), 0);
+        let api = self.context.api;
+        let mut packed = ptr::null_mut();
+        let mut len = 0;
         // SAFETY: the registration is this context's; the buffer is copied, then released.
         unsafe {
             let pack =

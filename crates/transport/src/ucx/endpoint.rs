@@ -70,7 +70,8 @@ fn lanes(printed: &str) -> Vec<(String, bool)> {
 
 impl UcxEndpoint {
     pub fn open(port: &Arc<UcxPort>) -> Result<Self> {
-        let (api, name) = (port.context.api, port.location.name());
+        let api = port.context.api;
+        let name = port.location.name();
         let user = EventThreadUser::new()?;
         let pool = Pool::new(port.limits.slot)?;
         let pool_registration =
@@ -98,7 +99,8 @@ impl UcxEndpoint {
             port: Arc::clone(port),
             _user: user,
         };
-        let (mut address, mut len) = (ptr::null_mut(), 0);
+        let mut address = ptr::null_mut();
+        let mut len = 0;
         // SAFETY: the worker is open; its address is copied, then released.
         unsafe {
             api.check(name, "asking for a wake-up descriptor", || {
@@ -135,7 +137,8 @@ impl UcxEndpoint {
             registered.or(self.pool_registration.as_ref().filter(|_| self.pool.contains(span)))
         {
             params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-            (params.memh, params.memory_type) = (registered.raw, registered.memory_type);
+            params.memh = registered.raw;
+            params.memory_type = registered.memory_type;
         }
         params
     }
@@ -172,7 +175,8 @@ impl Endpoint for UcxEndpoint {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<()> {
-        let (api, name) = (self.api, self.port.location.name());
+        let api = self.api;
+        let name = self.port.location.name();
         // The low bits give the address's version, and UCX aborts on one that it does not know.
         if address.len() < 8 || address[0] & 0xf > 1 {
             return Err(Error::failed(format!("UCX {name}: the peer's address is malformed")));
@@ -226,7 +230,9 @@ impl Endpoint for UcxEndpoint {
         let (base, packed) = key
             .split_first_chunk()
             .ok_or_else(|| Error::failed("the peer sent a malformed key"))?;
-        let (api, packed, mut raw) = (self.api, padded(packed), ptr::null_mut());
+        let api = self.api;
+        let packed = padded(packed);
+        let mut raw = ptr::null_mut();
         // SAFETY: the endpoint is connected.
         let unpack =
             || unsafe { (api.ucp_ep_rkey_unpack)(self.endpoint, packed.as_ptr(), &mut raw) };
@@ -281,7 +287,8 @@ impl Endpoint for UcxEndpoint {
     }
 
     fn abort(&mut self) {
-        let (api, endpoint) = (self.api, std::mem::take(&mut self.endpoint));
+        let api = self.api;
+        let endpoint = std::mem::take(&mut self.endpoint);
         if endpoint.is_null() {
             return;
         }

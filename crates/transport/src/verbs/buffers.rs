@@ -21,10 +21,12 @@ impl Buffers {
         let len = slots * slot_len;
         let pages = Pages::not_inherited(len)
             .map_err(|cause| Error::os("mapping message buffers", cause))?;
-        let (library, start) = (&device.library, pages.span().address);
+        let library = &device.library;
+        let start = pages.span().address;
         // SAFETY: the pages and the domain outlive the registration.
         let registration = unsafe {
-            let (domain, access) = (device.domain.as_ptr(), sys::ACCESS_LOCAL_WRITE);
+            let domain = device.domain.as_ptr();
+            let access = sys::ACCESS_LOCAL_WRITE;
             let made = (library.reg_mr_iova2)(domain, start.cast(), len, start as u64, access);
             Owned::new(made, library.dereg_mr)
         }

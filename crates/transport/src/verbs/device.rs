@@ -111,7 +111,8 @@ impl Device {
             .filter(|&partition| partition != 0)
             .and_then(|partition| slot_of(partition | FULL_MEMBER).or_else(|| slot_of(partition)))
             .ok_or_else(|| {
-                let (name, setting) = (&self.name, options.sources.name("partition_key"));
+                let name = &self.name;
+                let setting = options.sources.name("partition_key");
                 let message = format!("{setting}: {name}:{port} is not in partition {key:#06x}");
                 Error::new(ErrorKind::Setting, message)
             })

@@ -133,7 +133,8 @@ impl<Q: Queues> Endpoint<Q> {
     /// There is room, and the slot lives, unchanged, until the request completes.
     #[inline]
     pub unsafe fn push_send(&mut self, buffers: &Buffers, slot: usize, len: usize) -> u64 {
-        let (number, nowhere) = (self.next_number(), Target::default());
+        let number = self.next_number();
+        let nowhere = Target::default();
         // SAFETY: the caller's promise.
         unsafe {
             if len <= self.pair.capacity().max_inline_data as usize {
@@ -230,8 +231,8 @@ impl<Q: Queues> Endpoint<Q> {
     }
 
     fn port_change(&self) -> Option<&'static str> {
-        let (device, Origin { port, gid_index, lid, route, .. }) =
-            (self.pair.device(), &self.origin);
+        let device = self.pair.device();
+        let Origin { port, gid_index, lid, route, .. } = &self.origin;
         match device.port(*port) {
             Ok(state) if state.state != sys::PORT_ACTIVE => Some("the local port went down"),
             Ok(state) if state.lid != *lid => Some("the local port's LID changed"),

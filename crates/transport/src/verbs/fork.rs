@@ -85,7 +85,9 @@ fn blank_device_mappings() {
     let Ok(maps) = open(c"/proc/self/maps", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) else {
         return;
     };
-    let (mut text, mut line, mut used) = ([0; 4096], [0; 160], 0);
+    let mut text = [0; 4096];
+    let mut line = [0; 160];
+    let mut used = 0;
     while let Ok(count @ 1..) = rustix::io::read(&maps, &mut text) {
         for &byte in &text[..count] {
             if byte != b'\n' {
@@ -96,8 +98,8 @@ fn blank_device_mappings() {
                 continue;
             }
             if let Some((start, end)) = device_mapping(&line[..std::mem::take(&mut used)]) {
-                let (rights, how) =
-                    (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+                let rights = ProtFlags::READ | ProtFlags::WRITE;
+                let how = MapFlags::PRIVATE | MapFlags::FIXED;
                 // SAFETY: the range belongs to a device context, which a child may not use.
                 let _ = unsafe { mmap_anonymous(start as _, end - start, rights, how) };
             }

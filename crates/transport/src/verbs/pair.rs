@@ -72,7 +72,8 @@ impl QueuePair {
         let vector = channel.fields().fd % device.context_fields().num_comp_vectors.max(1);
         // SAFETY: the device and the channel outlive the queue.
         let cq = unsafe {
-            let (context, size) = (device.context(), completions as c_int);
+            let context = device.context();
+            let size = completions as c_int;
             let made =
                 (library.create_cq)(context, size, ptr::null_mut(), channel.as_ptr(), vector);
             Owned::new(made, library.destroy_cq)
@@ -112,7 +113,8 @@ impl QueuePair {
             }
             _ => failed("queue pair", 256, cause),
         })?;
-        let (service, device) = (shape.service, device.clone());
+        let service = shape.service;
+        let device = device.clone();
         Ok(Self { qp, cq, channel, last_event, capacity, service, device })
     }
 

@@ -97,7 +97,8 @@ impl<'a> Spans<'a> {
 
     fn is_empty(&mut self) -> bool {
         while self.rest.first().is_some_and(|span| span.len == self.used) {
-            (self.rest, self.used) = (&self.rest[1..], 0);
+            self.rest = &self.rest[1..];
+            self.used = 0;
         }
         self.rest.is_empty()
     }

@@ -192,11 +192,13 @@ impl Ports {
     pub fn locate(&self, route: &Route) -> Result<SourcePort> {
         let (adapter, known) = (self.ports.get(route.local_port))
             .ok_or_else(|| Error::failed(format!("there is no RDMA port {}", route.local_port)))?;
-        let (class, address) = (&route.local.class, Ipv6Addr::from(route.local.bytes));
+        let class = &route.local.class;
+        let address = Ipv6Addr::from(route.local.bytes);
         if *class != route.remote.class {
             return Err(Error::failed(format!("{class:?} cannot reach {:?}", route.remote.class)));
         }
-        let (mut known, device) = (lock(known), &self.adapters[*adapter].device);
+        let mut known = lock(known);
+        let device = &self.adapters[*adapter].device;
         let find = |port: &host::Port| {
             let is_wanted =
                 |gid: &&host::Gid| gid.address == address && gid.class(port.fabric) == *class;
@@ -246,6 +248,7 @@ fn open_adapter(
     let device = Arc::new(inspect::open(library, host, facts, ports)?);
     let pair = QueuePair::create(&device, trial.shape)?;
     (trial.inspect)(&pair)?;
-    let (inline, sink) = (pair.capacity().max_inline_data, Buffers::new(&device, 1, 64)?);
+    let inline = pair.capacity().max_inline_data;
+    let sink = Buffers::new(&device, 1, 64)?;
     Ok(Adapter { device, facts: facts.clone(), inline, sink })
 }

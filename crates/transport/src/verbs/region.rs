@@ -117,8 +117,8 @@ impl Region {
             Some(gpu) => {
                 // One registration settles the GPU's route. Trying another after a partial success
                 // would leave AMD memory registered both ways, and it then receives nothing.
-                let (adapter, memory) =
-                    (&ports.adapters[0], &Memory { len: memory.len.min(1), ..memory.clone() });
+                let adapter = &ports.adapters[0];
+                let memory = &Memory { len: memory.len.min(1), ..memory.clone() };
                 gpu.register(&mut |route| {
                     Pinning { adapter, memory, route, relaxed: false }.pin(None).map(drop)
                 })?;
@@ -198,8 +198,11 @@ impl Pinning<'_> {
     }
 
     fn register(&self, base: u64, offset: u64, len: u64) -> io::Result<Owned<sys::Mr>> {
-        let (library, domain) = (&self.adapter.device.library, self.adapter.device.domain.as_ptr());
-        let (len, iova, access) = (len as usize, base + offset, self.access());
+        let library = &self.adapter.device.library;
+        let domain = self.adapter.device.domain.as_ptr();
+        let len = len as usize;
+        let iova = base + offset;
+        let access = self.access();
         // SAFETY: the engine keeps the memory valid while it is registered, and `Pinned` drops its
         // chunks before its device.
         unsafe {
@@ -220,7 +223,8 @@ impl Pinning<'_> {
     }
 
     fn explain(&self, cause: io::Error) -> Error {
-        let (len, name) = (self.memory.len, &self.adapter.device.name);
+        let len = self.memory.len;
+        let name = &self.adapter.device.name;
         let doing = format!("registering {len} bytes with {name}");
         if self.memory.device.is_some() {
             Error::os(&doing, cause)

@@ -80,7 +80,8 @@ impl Unconnected {
         let options = &ports.options;
         let source_port = ports.locate(route)?;
         let adapter = &ports.adapters[source_port.adapter];
-        let (device, port) = (&adapter.device, source_port.port);
+        let device = &adapter.device;
+        let port = source_port.port;
         let port_name = format!("{}:{port}", device.name);
         let changes = device.changes();
         let state = device.port(port)?;
@@ -107,7 +108,9 @@ impl Unconnected {
             reads: read_depth(device.limits.max_qp_rd_atom),
             receives: shape.receives.min(pair.capacity().max_recv_wr),
         };
-        let (ports, route, gid_index) = (ports.clone(), route.clone(), source_port.gid_index);
+        let ports = ports.clone();
+        let route = route.clone();
+        let gid_index = source_port.gid_index;
         let origin = Origin { ports, route, port, gid_index, lid: state.lid, changes };
         Ok(Self { pair, origin, hello })
     }

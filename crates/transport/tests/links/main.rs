@@ -65,7 +65,8 @@ fn sleep(link: &mut dyn Link, sending: bool) -> ferrywire_transport::Result<()> 
 
 /// Everything that arrives before the peer hangs up.
 fn read_to_end(link: &mut dyn Link) -> Vec<u8> {
-    let (mut all, mut spill) = (Vec::new(), [0; 100]);
+    let mut all = Vec::new();
+    let mut spill = [0; 100];
     loop {
         // SAFETY: there is no body.
         let step = sleep(link, false).and_then(|()| unsafe { link.receive(&[], &mut spill) });

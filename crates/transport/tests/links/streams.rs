@@ -12,11 +12,13 @@ fn spans(bytes: &mut [u8], step: usize) -> Vec<Span> {
 fn scattered_bytes_arrive_in_order_between_ends_that_sleep() {
     for (mut sender, mut receiver) in [shm_pair(), tcp_pair()] {
         let payload: Vec<u8> = (0..24 << 20).map(|i: u32| (i % 251) as u8).collect();
-        let (mut source, mut target) = (payload.clone(), vec![0; payload.len()]);
+        let mut source = payload.clone();
+        let mut target = vec![0; payload.len()];
         let steps = || [1, 7, 300, 4096, 100_001].into_iter().cycle();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                let (mut rest, mut steps) = (&mut source[..], steps());
+                let mut rest = &mut source[..];
+                let mut steps = steps();
                 while !rest.is_empty() {
                     let (head, body) = rest.split_at_mut(rest.len().min(21));
                     let body = spans(body, steps.next().unwrap());
@@ -27,10 +29,12 @@ fn scattered_bytes_arrive_in_order_between_ends_that_sleep() {
                     }
                 }
             });
-            let (mut rest, mut steps) = (&mut target[..], steps().skip(2));
+            let mut rest = &mut target[..];
+            let mut steps = steps().skip(2);
             while !rest.is_empty() {
                 let body = spans(rest, steps.next().unwrap());
-                let (len, mut spill) = (body.iter().map(|span| span.len).sum::<usize>(), [0; 64]);
+                let len = body.iter().map(|span| span.len).sum::<usize>();
+                let mut spill = [0; 64];
                 // SAFETY: the spans lie in `target`.
                 let count = unsafe { receiver.receive(&body, &mut spill) }.unwrap();
                 if count == 0 {

@@ -42,7 +42,8 @@ fn a_window_has_its_regions_range_and_rights() {
     assert!(!put(&window, 0, &[1]) && get(&window, 0, 8).is_some());
     assert!(owner.share(&Memory { writable: true, ..allocated(8, false) }).unwrap().is_none());
 
-    let (whole, offset) = (allocated(5 << 20, true), (3 << 20) + 5);
+    let whole = allocated(5 << 20, true);
+    let offset = (3 << 20) + 5;
     let part = Memory { address: whole.address + offset as usize, len: 9, ..whole.clone() };
     let (_grant, window) = share(&mut *owner, &mut *peer, &part);
     assert!(put(&window, 0, &[7; 9]) && !put(&window, 9, &[7]));

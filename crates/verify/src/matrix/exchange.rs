@@ -104,7 +104,8 @@ impl Exchange<'_> {
         let Self { rank, ring, .. } = self;
         for lane in lanes {
             // Beyond the payload too, so that an overrun brings something other than the fill.
-            let (start, len) = (lane.from - GUARD, self.size + 2 * GUARD);
+            let start = lane.from - GUARD;
+            let len = self.size + 2 * GUARD;
             ring.source.write_at(start, &ring.pattern(rank.rank(), round).bytes(start, len))?;
         }
         rank.barrier()?;
@@ -175,9 +176,13 @@ impl Exchange<'_> {
 
     fn start_pieces(&self, lane: Lane) -> Result<Vec<Transfer>, Stop> {
         let pieces = (0..PIECES).map(|piece| {
-            let (start, end) = (self.size * piece / PIECES, self.size * (piece + 1) / PIECES);
-            let (from, to, len) = (lane.from + start, lane.to + start, end - start);
-            let (ring, context) = (&self.ring, self.ring.context(piece as usize));
+            let start = self.size * piece / PIECES;
+            let end = self.size * (piece + 1) / PIECES;
+            let from = lane.from + start;
+            let to = lane.to + start;
+            let len = end - start;
+            let ring = &self.ring;
+            let context = self.ring.context(piece as usize);
             if lane.operation.pulls() {
                 context.peer.read(ring.destination, &context.source, &[Block::new(to, from, len)])
             } else {

@@ -140,7 +140,8 @@ impl Fixture {
         // The distance changes every other case, so that the run as a whole tries every pair.
         let (me, size) = (rank.rank(), rank.size());
         let distance = 1 + (number / 2) as usize % (size - 1).max(1);
-        let (next, previous) = ((me + distance) % size, (me + size - distance) % size);
+        let next = (me + distance) % size;
+        let previous = (me + size - distance) % size;
         let contexts = self.dialled.entry(next).or_default();
         if contexts.len() < count {
             for index in contexts.len()..count {
@@ -232,7 +233,8 @@ impl Ring<'_> {
     #[track_caller]
     pub fn check(&self, landing: Landing, memory: &dyn Readable, how: &str) -> Result<(), Stop> {
         let Err(mismatch) = landing.check(memory) else { return Ok(()) };
-        let (count, transport) = (self.contexts.len(), self.contexts[0].peer.transport());
+        let count = self.contexts.len();
+        let transport = self.contexts[0].peer.transport();
         let mut message = format!(
             "{mismatch}\n{how} on rank {}, over {transport} with {count} context{}\nmemory: {}",
             self.rank,

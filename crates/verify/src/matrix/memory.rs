@@ -87,8 +87,8 @@ pub(super) fn make(
             Kind::Allocated => engine.allocate(name, len, Access::ReadWrite),
             _ => engine.register(name, vec![0; len as usize], Access::ReadWrite),
         });
-        let (regions, description) =
-            (regions.collect::<ferrywire::Result<_>>()?, format!("{} host memory", kind.name()));
+        let regions = regions.collect::<ferrywire::Result<_>>()?;
+        let description = format!("{} host memory", kind.name());
         return Ok(Memory { regions, description, remedy: None });
     }
     let gpus = gpu::list()?;

@@ -30,7 +30,9 @@ fn word_at(region: &Region, offset: u64) -> Result<u64, Stop> {
 /// Each operation in both widths, then adds from all contexts at once.
 pub(super) fn atomics(rank: &Rank, ring: &Ring<'_>) -> Result<(), Stop> {
     const TOP: u64 = 1 << 40;
-    let (wide, narrow, counter) = (0, 8, 16);
+    let wide = 0;
+    let narrow = 8;
+    let counter = 16;
     ring.destination.write_at(0, &[0; 24])?;
     rank.barrier()?;
     let start = |turn: u64, offset, op| {
@@ -83,8 +85,8 @@ pub(super) fn signal_stress(rank: &Rank, ring: &Ring<'_>) -> Result<(), Stop> {
         if let Some(oldest) = window.pop_front_if(|_| turn >= STRESS_WINDOW) {
             rank.finish(&what, &oldest)?;
         }
-        let (context, at) =
-            (ring.context(turn as usize), MARGIN + turn % STRESS_WINDOW * STRESS_LEN);
+        let context = ring.context(turn as usize);
+        let at = MARGIN + turn % STRESS_WINDOW * STRESS_LEN;
         let then = Then::signal(&context.signals, 0, Atomic::u64(AtomicOp::Add(1)));
         let block = [Block::new(at, at, STRESS_LEN)];
         window.push_back(context.peer.write_then(

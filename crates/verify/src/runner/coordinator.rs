@@ -185,10 +185,13 @@ mod tests {
         for seed in 0..3000 {
             let mut dice = (0..).map(|index| Pattern::new(seed).word(index) as usize >> 8);
             let mut roll = |sides: usize| dice.next().unwrap() % sides;
-            let (ranks, mut now) = (1 + roll(4), Instant::now());
+            let ranks = 1 + roll(4);
+            let mut now = Instant::now();
             let mut coordinator = Coordinator::new(ranks, Duration::from_secs(10), now);
             let (mut awake, mut waiting): (Vec<usize>, Vec<usize>) = ((0..ranks).collect(), vec![]);
-            let (mut said, mut abandoned, mut broken) = (Vec::new(), false, false);
+            let mut said = Vec::new();
+            let mut abandoned = false;
+            let mut broken = false;
             for step in 0.. {
                 assert!(step < 1000, "seed {seed} never ends");
                 if coordinator.is_over() {
@@ -220,7 +223,8 @@ mod tests {
                         }
                         _ => {
                             waiting.push(rank);
-                            let (call_site, text) = ("here".into(), rank.to_string());
+                            let call_site = "here".into();
+                            let text = rank.to_string();
                             coordinator.hear(rank, Event::Arrived { call_site, text }, now)
                         }
                     }

@@ -32,7 +32,9 @@ pub(super) fn supervise<State: Default + 'static>(
     timeout: Duration,
     observer: &mut dyn Observer,
 ) -> Result<bool> {
-    let (leader, shared, (orders, inbox)) = (job.peer(0)?, Arc::default(), mpsc::channel());
+    let leader = job.peer(0)?;
+    let shared = Arc::default();
+    let (orders, inbox) = mpsc::channel();
     let names = cases.iter().map(|case| (case.name.clone(), case.transport.clone())).collect();
     let rank = Rank {
         job: job.clone(),
@@ -73,7 +75,8 @@ impl Supervisor {
         let inbound = |rank| self.job.inbound(rank, Some(self.timeout));
         let ranks = (0..size).map(inbound).collect::<Result<Vec<_>>>()?;
 
-        let (mut results, mut whole) = (Vec::<CaseResult>::new(), true);
+        let mut results = Vec::<CaseResult>::new();
+        let mut whole = true;
         for (case, (name, transport)) in self.names.iter().enumerate() {
             self.tell_all(&ranks, Order::Start { case, previous: results.last().cloned() });
             let coordinator = self.coordinate_case(&ranks)?;

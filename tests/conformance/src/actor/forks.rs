@@ -30,7 +30,8 @@ pub(super) fn assert_succeeds(child: i32) {
 
 /// Forks a child that finds its inherited handles dead, lingers, and closes them.
 pub(super) fn fork_heir(side: &Side, peer: &Peer, linger: Duration) -> i32 {
-    let (engine, region) = (&side.engine, side.blank(64));
+    let engine = &side.engine;
+    let region = side.blank(64);
     let inherited = peer.receive(9, &region, 0, 64).unwrap();
     let child = fork(|| {
         let errors = [

@@ -153,8 +153,10 @@ impl State<'_> {
 
 fn round_trip(side: &Side, peer: &Peer, region: &str) -> Result<()> {
     let target = peer.region(region)?;
-    let (pattern, len) = (Pattern::new(1), target.len());
-    let (source, back) = (side.painted(pattern, len), side.blank(len));
+    let pattern = Pattern::new(1);
+    let len = target.len();
+    let source = side.painted(pattern, len);
+    let back = side.blank(len);
     peer.write(&source, &target, &whole(len))?.wait_timeout(PATIENCE)?;
     peer.read(&back, &target, &whole(len))?.wait_timeout(PATIENCE)?;
     Landing::new(pattern, 0, 0, len).check(&back).unwrap();

@@ -30,7 +30,8 @@ pub(super) struct Stream {
 impl Stream {
     pub fn start(side: Arc<Side>, peer: Peer, region: &str) -> Result<Self> {
         let target = peer.region(region)?;
-        let (source, len) = (side.blank(target.len()), target.len() / SLOTS);
+        let source = side.blank(target.len());
+        let len = target.len() / SLOTS;
         let (checked, ending) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let (count, is_ending) = (checked.clone(), ending.clone());
         let write = move |round: u64| {

@@ -22,12 +22,15 @@ pub(super) fn await_first_bytes(region: &Region) {
 
 /// An endless write or read that is under way, and its destination.
 fn under_way(bed: &Bed, pair: &Pair, peer: &Peer, reading: bool) -> (Transfer, Region) {
-    let (pattern, len) = (Pattern::new(1), bed.budget.bytes / 2);
+    let pattern = Pattern::new(1);
+    let len = bed.budget.bytes / 2;
     let (transfer, destination) = if reading {
-        let (back, source) = (pair.a.blank(len), pair.b.painted(pattern, len));
+        let back = pair.a.blank(len);
+        let source = pair.b.painted(pattern, len);
         (peer.read(&back, &remote(peer, &source), &endless(len)), back)
     } else {
-        let (source, target) = (pair.a.painted(pattern, len), pair.b.blank(len));
+        let source = pair.a.painted(pattern, len);
+        let target = pair.b.blank(len);
         (peer.write(&source, &remote(peer, &target), &endless(len)), target)
     };
     let transfer = transfer.unwrap();
@@ -37,8 +40,10 @@ fn under_way(bed: &Bed, pair: &Pair, peer: &Peer, reading: bool) -> (Transfer, R
 
 /// Checks that `peer` still moves data while `interrupt` runs, and afterwards.
 fn spares_others(bed: &Bed, pair: &Pair, peer: &Peer, interrupt: impl FnOnce()) {
-    let (pattern, len) = (Pattern::new(2), bed.budget.bytes / 2);
-    let (source, target) = (pair.a.painted(pattern, len), pair.b.blank(len));
+    let pattern = Pattern::new(2);
+    let len = bed.budget.bytes / 2;
+    let source = pair.a.painted(pattern, len);
+    let target = pair.b.blank(len);
     let theirs = remote(peer, &target);
     let during = peer.write(&source, &theirs, &[whole(len)[0]; 4]);
     interrupt();
@@ -62,8 +67,10 @@ pub fn a_cancelled_transfer_goes_quiet_and_spares_the_others(bed: &Bed) {
 
 pub fn a_cancel_that_races_completion_notifies_only_on_success(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, room) = (Pattern::new(3), bed.budget.bytes / 4);
-    let (source, target) = (a.painted(pattern, room), b.blank(room));
+    let pattern = Pattern::new(3);
+    let room = bed.budget.bytes / 4;
+    let source = a.painted(pattern, room);
+    let target = b.blank(room);
     let theirs = remote(ab, &target);
     for round in 0..bed.budget.rounds {
         let len = room >> (round % 12);
@@ -87,7 +94,8 @@ pub fn a_cancel_that_races_completion_notifies_only_on_success(bed: &Bed) {
 
 pub fn memory_lives_until_its_transfer_ends_whatever_is_dropped(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, len) = (Pattern::new(4), bed.budget.bytes);
+    let pattern = Pattern::new(4);
+    let len = bed.budget.bytes;
     let bytes = Arc::new(pattern.bytes(0, len));
     let alive = Arc::downgrade(&bytes);
     let memory = RawMemory::new(bytes.as_ptr().cast_mut(), len).read_only().owner(Box::new(bytes));

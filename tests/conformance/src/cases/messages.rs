@@ -10,7 +10,8 @@ const EAGER_LIMIT: u64 = 16 << 10;
 
 pub fn messages_of_every_size_arrive_whoever_comes_first(bed: &Bed) {
     let Pair { a, b, ab, ba } = &bed.pair();
-    let (pattern, room) = (Pattern::new(1), bed.budget.bytes / 2 + 4 * GUARD);
+    let pattern = Pattern::new(1);
+    let room = bed.budget.bytes / 2 + 4 * GUARD;
     let source = a.painted(pattern, room);
     for receive_first in [true, false] {
         let inbox = b.blank(room);
@@ -47,7 +48,8 @@ pub fn messages_match_by_peer_and_tag_in_order(bed: &Bed) {
     let Pair { a, b, ab, ba } = &bed.pair();
     let other = bed.connect(a, b.engine.address());
     finish(other.send_bytes(0, b"from another peer"));
-    let (tags, each) = ([0, 1, u64::MAX], bed.budget.rounds / 2);
+    let tags = [0, 1, u64::MAX];
+    let each = bed.budget.rounds / 2;
     let pattern = |tag, index| Pattern::new(tag).in_round(index);
     let len = |index: u64| if index % 4 == 1 { EAGER_LIMIT + index } else { index };
     let sends: Vec<_> = (0..each)

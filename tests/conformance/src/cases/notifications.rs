@@ -97,7 +97,9 @@ pub fn a_notification_may_reach_its_limit_but_not_pass_it(bed: &Bed) {
 pub fn nothing_follows_a_transfer_that_did_not_succeed(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     let len = bed.budget.bytes;
-    let (source, target, flag) = (a.blank(len), b.blank(len), b.words(1));
+    let source = a.blank(len);
+    let target = b.blank(len);
+    let flag = b.words(1);
     let (theirs, to_flag) = (remote(ab, &target), remote(ab, &flag));
     let both = || [Then::notify(b"no"), Then::signal(&to_flag, 0, Atomic::u64(AtomicOp::Add(1)))];
     for then in both() {
@@ -122,8 +124,10 @@ pub fn with_notifications_off_data_still_moves(bed: &Bed) {
 
 pub fn a_signal_follows_its_data(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, len) = (Pattern::new(5), bed.budget.bytes / SLOTS / 2);
-    let (source, target) = (a.painted(pattern, SLOTS * len), b.blank(SLOTS * len));
+    let pattern = Pattern::new(5);
+    let len = bed.budget.bytes / SLOTS / 2;
+    let source = a.painted(pattern, SLOTS * len);
+    let target = b.blank(SLOTS * len);
     let flags = b.words(SLOTS);
     let (theirs, to_flags) = (remote(ab, &target), remote(ab, &flags));
     for round in 1..=bed.budget.rounds / SLOTS {
@@ -153,7 +157,9 @@ pub fn a_signal_follows_its_data(bed: &Bed) {
 
 pub fn an_empty_transfer_still_signals_and_notifies(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (source, target, flag) = (a.painted(Pattern::new(6), 64), b.blank(64), b.words(1));
+    let source = a.painted(Pattern::new(6), 64);
+    let target = b.blank(64);
+    let flag = b.words(1);
     let (theirs, to_flag) = (remote(ab, &target), remote(ab, &flag));
     let signal = |op| Then::signal(&to_flag, 0, Atomic::u64(op));
     finish(ab.write_then(&source, &theirs, &whole(0), signal(AtomicOp::Swap(40))));

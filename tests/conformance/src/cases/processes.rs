@@ -16,7 +16,8 @@ const PROMPTLY: Duration = Duration::from_secs(5);
 
 /// An actor with a region "kv", a connection to it, and a source for that region.
 fn dial_actor(bed: &Bed, side: &Side) -> (Actor, Peer, Region) {
-    let (mut actor, len) = (bed.actor(&[]), bed.budget.bytes / 2);
+    let mut actor = bed.actor(&[]);
+    let len = bed.budget.bytes / 2;
     actor.blank("kv", len);
     let peer = bed.connect(side, &actor.address);
     (actor, peer, side.painted(Pattern::new(1), len))
@@ -28,7 +29,8 @@ fn write_to(peer: &Peer, source: &Region) -> Result<Transfer> {
 
 /// An actor that keeps writing a region of `side`; that region; and the actor as `side` sees it.
 fn flooded(bed: &Bed, side: &Side) -> (Actor, Region, Peer) {
-    let (mut actor, target) = (bed.actor(&[]), side.blank(bed.budget.bytes / 2));
+    let mut actor = bed.actor(&[]);
+    let target = side.blank(bed.budget.bytes / 2);
     assert_eq!(actor.connect(side.engine.address()), bed.transport());
     actor.flood(target.name());
     (actor, target, side.engine.peers().pop().unwrap())
@@ -44,7 +46,8 @@ fn assert_lost(transfer: &Transfer, address: &str) {
 pub fn a_killed_peer_fails_its_transfers_promptly_and_may_restart(bed: &Bed) {
     let side = bed.first(&[]);
     let (mut actor, peer, source) = dial_actor(bed, &side);
-    let (old, back) = (peer.region("kv").unwrap(), side.blank(source.len()));
+    let old = peer.region("kv").unwrap();
+    let back = side.blank(source.len());
     finish(write_to(&peer, &source));
     let transfers = [
         peer.write(&source, &old, &endless(source.len())),
@@ -74,7 +77,8 @@ pub fn a_killed_peer_fails_its_transfers_promptly_and_may_restart(bed: &Bed) {
 
 pub fn a_frozen_peer_is_lost_after_the_timeout_and_a_busy_one_is_not(bed: &Bed) {
     let timeout = bed.short_timeout();
-    let (side, healthy) = (bed.first(&[("timeout", &timeout)]), bed.second(&[]));
+    let side = bed.first(&[("timeout", &timeout)]);
+    let healthy = bed.second(&[]);
     let (mut actor, frozen, source) = dial_actor(bed, &side);
     let (busy, idle) = [(); 2].map(|()| bed.connect(&side, healthy.engine.address())).into();
     let target = crate::remote(&busy, &healthy.blank(source.len()));

@@ -33,10 +33,14 @@ pub fn regions_are_found_by_name_once_they_exist(bed: &Bed) {
 
 pub fn a_read_only_region_is_read_but_never_changed(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, len) = (Pattern::new(1), 50_000);
-    let (local, weights, other) = (a.blank(len), b.named("w", len, Access::ReadOnly), b.blank(8));
+    let pattern = Pattern::new(1);
+    let len = 50_000;
+    let local = a.blank(len);
+    let weights = b.named("w", len, Access::ReadOnly);
+    let other = b.blank(8);
     pattern.paint(&weights).unwrap();
-    let (theirs, add) = (remote(ab, &weights), Atomic::u64(AtomicOp::Add(1)));
+    let theirs = remote(ab, &weights);
+    let add = Atomic::u64(AtomicOp::Add(1));
     let attempts = [
         ab.write(&local, &theirs, &whole(len)),
         ab.put(b"x", &theirs, 0),
@@ -51,7 +55,8 @@ pub fn a_read_only_region_is_read_but_never_changed(bed: &Bed) {
 
 pub fn a_batch_with_one_bad_block_moves_nothing(bed: &Bed) {
     let Pair { a, b, ab, ba } = &bed.pair();
-    let (source, target) = (a.painted(Pattern::new(2), 1000), b.blank(2000));
+    let source = a.painted(Pattern::new(2), 1000);
+    let target = b.blank(2000);
     let theirs = remote(ab, &target);
     let max = u64::MAX;
     let bad = [(1, 0, 1000), (0, 1001, 1000), (0, 2001, 0), (max, 0, 2), (0, max, 2), (1, 1, max)];
@@ -101,7 +106,8 @@ pub fn overlapping_registrations_close_independently(bed: &Bed) {
 
 pub fn an_old_key_opens_no_new_region_at_the_same_address(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (source, backing) = (a.painted(Pattern::new(3), 8192), b.blank(8192));
+    let source = a.painted(Pattern::new(3), 8192);
+    let backing = b.blank(8192);
     let mut region = view(b, "kv", &backing, 0, 8192);
     let mut stale = Vec::new();
     for _ in 0..bed.budget.rounds / 4 {

@@ -16,7 +16,9 @@ pub(super) fn sizes(largest: u64) -> impl Iterator<Item = u64> {
 #[track_caller]
 pub fn there_and_back(near: &Side, peer: &Peer, far: &Side, blocks: &[Block], len: u64) {
     let pattern = Pattern::new(len);
-    let (source, target, back) = (near.painted(pattern, len), far.blank(len), near.blank(len));
+    let source = near.painted(pattern, len);
+    let target = far.blank(len);
+    let back = near.blank(len);
     let theirs = remote(peer, &target);
     let total: u64 = blocks.iter().map(|block| block.len).sum();
     let check = |region: &Region, at: fn(&Block) -> u64| {
@@ -35,7 +37,9 @@ pub fn every_size_is_written_and_read_at_odd_offsets(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     let room = bed.budget.bytes + 4 * GUARD;
     let pattern = Pattern::new(1);
-    let (source, target, back) = (a.painted(pattern, room), b.blank(room), a.blank(room));
+    let source = a.painted(pattern, room);
+    let target = b.blank(room);
+    let back = a.blank(room);
     let theirs = remote(ab, &target);
     // Lengths only grow, so each payload covers the last, and its source offset makes it differ.
     for (len, from) in sizes(bed.budget.bytes).zip(1..) {
@@ -83,7 +87,8 @@ pub fn an_engine_connects_to_itself(bed: &Bed) {
 pub fn blocks_merge_only_when_adjacent_on_both_sides(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     let pattern = Pattern::new(5);
-    let (source, target) = (a.painted(pattern, 8192), b.blank(8192));
+    let source = a.painted(pattern, 8192);
+    let target = b.blank(8192);
     let run = (0..16).map(|index| Block::new(100 * index, 100 + 100 * index, 100));
     let blocks: Vec<Block> = run
         .chain([Block::new(1600, 2000, 100), Block::new(1700, 2100, 0)])
@@ -99,7 +104,8 @@ pub fn blocks_merge_only_when_adjacent_on_both_sides(bed: &Bed) {
 pub fn empty_batches_blocks_and_regions_move_nothing(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     for len in [0, 4096] {
-        let (local, target) = (a.painted(Pattern::new(6), len), b.blank(len));
+        let local = a.painted(Pattern::new(6), len);
+        let target = b.blank(len);
         let theirs = remote(ab, &target);
         assert_eq!(theirs.len(), len);
         for blocks in [&[][..], &[Block::new(0, 0, 0), Block::new(len, len, 0)]] {
@@ -116,7 +122,8 @@ pub fn a_put_takes_unregistered_bytes_before_it_returns(bed: &Bed) {
     let Pair { b, ab, .. } = &bed.pair();
     let target = b.blank(bed.budget.bytes + 4 * GUARD);
     let theirs = remote(ab, &target);
-    let (mut stack, mut heap) = ([0; 1025], vec![0; bed.budget.bytes as usize + 1]);
+    let mut stack = [0; 1025];
+    let mut heap = vec![0; bed.budget.bytes as usize + 1];
     for len in sizes(bed.budget.bytes) {
         let pattern = Pattern::new(len);
         let bytes = stack.get_mut(..len as usize).unwrap_or(&mut heap[..len as usize]);
@@ -146,7 +153,8 @@ pub fn a_write_has_landed_when_it_succeeds(bed: &Bed) {
 /// A late or repeated packet must not land in memory that its transfer has given back.
 pub fn a_destination_refilled_on_completion_stays_as_refilled(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, len) = (Pattern::new(8), 20_000);
+    let pattern = Pattern::new(8);
+    let len = 20_000;
     let (near, far) = (a.painted(pattern, len), b.painted(pattern, len));
     let far_source = remote(ab, &far);
     let mut refilled = Vec::new();

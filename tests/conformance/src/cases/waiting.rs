@@ -42,7 +42,8 @@ fn block_on_while<F: Future>(future: F, mut pending: impl FnMut()) -> F::Output 
 
 pub fn a_transfer_ends_whether_polled_awaited_or_left_alone(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, len) = (Pattern::new(1), bed.budget.bytes / 2);
+    let pattern = Pattern::new(1);
+    let len = bed.budget.bytes / 2;
     let source = a.painted(pattern, len);
     for way in ["poll", "await", "leave"] {
         let target = b.blank(len);
@@ -99,7 +100,9 @@ pub fn many_threads_share_one_peer(bed: &Bed) {
 
 pub fn full_queues_hold_transfers_back_and_fail_none(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
-    let (pattern, count, step) = (Pattern::new(2), bed.budget.blocks / 5, 200);
+    let pattern = Pattern::new(2);
+    let count = bed.budget.blocks / 5;
+    let step = 200;
     let len = count * step;
     let (source, far) = (a.painted(pattern, len), b.painted(pattern, len));
     let (target, back) = (b.blank(len), a.blank(len));
@@ -117,7 +120,9 @@ pub fn full_queues_hold_transfers_back_and_fail_none(bed: &Bed) {
 pub fn small_work_does_not_wait_behind_a_huge_transfer(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     let len = bed.budget.bytes;
-    let (local, bulk, small) = (a.blank(len), b.blank(len), b.words(1));
+    let local = a.blank(len);
+    let bulk = b.blank(len);
+    let small = b.words(1);
     let (to_bulk, to_small) = (remote(ab, &bulk), remote(ab, &small));
     for reading in [false, true] {
         let start = if reading { ferrywire::Peer::read } else { ferrywire::Peer::write };
@@ -136,8 +141,11 @@ pub fn small_work_does_not_wait_behind_a_huge_transfer(bed: &Bed) {
 pub fn a_flush_ends_after_everything_before_it(bed: &Bed) {
     let Pair { a, b, ab, .. } = &bed.pair();
     finish(ab.flush());
-    let (pattern, len) = (Pattern::new(3), bed.budget.bytes / 2);
-    let (source, far, counter) = (a.painted(pattern, len), b.painted(pattern, len), b.words(1));
+    let pattern = Pattern::new(3);
+    let len = bed.budget.bytes / 2;
+    let source = a.painted(pattern, len);
+    let far = b.painted(pattern, len);
+    let counter = b.words(1);
     let (target, back) = (b.blank(len), a.blank(len));
     let [to, from, count] = [&target, &far, &counter].map(|region| remote(ab, region));
     let unmatched = ab.receive(1, &a.blank(8), 0, 8).unwrap();

@@ -18,7 +18,8 @@ fn side() -> Side {
 role!(GPU_OWNER, |parent| {
     let gpu = &ferrywire_gpu::list().unwrap()[1];
     let buffer = gpu.allocate(LEN + 4096).unwrap();
-    let (writer, owner) = (side(), Engine::new(Settings::new()).unwrap());
+    let writer = side();
+    let owner = Engine::new(Settings::new()).unwrap();
     let raw = RawMemory::new(buffer.address().wrapping_add(4096), LEN);
     // SAFETY: the buffer outlives the engine.
     let target = unsafe { owner.register_raw("gpu", raw, Access::ReadWrite) }.unwrap();

@@ -25,7 +25,10 @@ static STOP: AtomicU64 = AtomicU64::new(0);
 /// Streams both ways until told to stop; a link that fails just counts turns.
 fn stream(mut link: Box<dyn Link>) {
     const LEN: usize = 1 << 20;
-    let (mut source, mut target, mut sent, mut received) = (vec![1; LEN], vec![0; LEN], 0, 0);
+    let mut source = vec![1; LEN];
+    let mut target = vec![0; LEN];
+    let mut sent = 0;
+    let mut received = 0;
     // Short spans keep many messages going, so that the library's locks are busy.
     let (from, into): (Vec<_>, _) =
         (source.chunks_mut(30_000).map(span).collect(), [span(&mut target)]);
@@ -72,8 +75,8 @@ role!(END, |parent| {
 });
 
 fn check(library: Library) {
-    let (mut survivor, mut victim) =
-        (Child::spawn(library.command(END)), Child::spawn(library.command(END)));
+    let mut survivor = Child::spawn(library.command(END));
+    let mut victim = Child::spawn(library.command(END));
     victim.say("answer");
     survivor.say("offer");
     let answer = victim.ask(survivor.hear());

@@ -49,8 +49,9 @@ fn frames_of_every_shape_arrive_whole(pair: &mut Pair) {
     let many = (0..100).map(|n| (1 + n, 3 * n, 64, 64));
     for (round, (head, body, from_step, into_step)) in shapes.chain(many).enumerate() {
         let pattern = Pattern::new(round as u64);
-        let (head, mut source, mut target) =
-            (pattern.bytes(1 << 30, head as u64), pattern.bytes(0, body as u64), vec![0; body]);
+        let head = pattern.bytes(1 << 30, head as u64);
+        let mut source = pattern.bytes(0, body as u64);
+        let mut target = vec![0; body];
         let (from, into) = (cut(&mut source, from_step), cut(&mut target, into_step));
         assert!(pair.carry(&head, &from, &into) == head, "head {round}");
         assert!(gather(&from) == gather(&into), "body {round}");
@@ -61,7 +62,9 @@ fn frames_of_every_shape_arrive_whole(pair: &mut Pair) {
 }
 
 fn a_full_stream_pushes_back_and_keeps_its_order(pair: &mut Pair) {
-    let (bytes, mut heard, mut sent) = (Pattern::new(3).bytes(0, 3000), Vec::<u8>::new(), 0);
+    let bytes = Pattern::new(3).bytes(0, 3000);
+    let mut heard = Vec::<u8>::new();
+    let mut sent = 0;
     spin_until(|| {
         pair.near.poll().unwrap();
         pair.far.poll().unwrap();
@@ -112,15 +115,18 @@ fn a_dropped_end_moves_no_more_bytes(near: &dyn Transport, far: &dyn Transport) 
     let (len, stages) = if is_emulated() { (1 << 20, 3) } else { (4 << 20, 9) };
     let original = Pattern::new(4).bytes(0, len as u64);
     for (turns, drop_receiver) in (0..stages).flat_map(|turns| [(turns, true), (turns, false)]) {
-        let (mut source, mut target) = (original.clone(), vec![0; len]);
+        let mut source = original.clone();
+        let mut target = vec![0; len];
         let (from, into) = ([span(&mut source)], [span(&mut target)]);
         let mut pair = Pair::new(near, far);
         // The first few are dropped while the library is still connecting.
         if turns > stages / 4 {
             pair.carry(b"hello", &[], &[]);
         }
-        let (mut sender, mut receiver, mut sent, mut received) =
-            (Some(pair.near), Some(pair.far), 0, 0);
+        let mut sender = Some(pair.near);
+        let mut receiver = Some(pair.far);
+        let mut sent = 0;
+        let mut received = 0;
         for turn in 0..turns + 200 {
             if turn == turns && drop_receiver {
                 receiver = None;
@@ -184,12 +190,14 @@ fn links_leave_nothing_behind(near: &dyn Transport, far: &dyn Transport) {
 
 fn native_transfers_cross_every_seam(pair: &mut Pair, near: &dyn Transport, far: &dyn Transport) {
     const LEN: usize = 400_000;
-    let (mut source, mut target, mut back) =
-        (Pattern::new(5).bytes(0, LEN as u64), vec![0; LEN + 9], vec![0; LEN]);
+    let mut source = Pattern::new(5).bytes(0, LEN as u64);
+    let mut target = vec![0; LEN + 9];
+    let mut back = vec![0; LEN];
     let register =
         |on: &dyn Transport, bytes: &mut [u8]| on.register(&memory(bytes, true)).unwrap().unwrap();
-    let (from, to, into) =
-        (register(near, &mut source), register(far, &mut target), register(near, &mut back));
+    let from = register(near, &mut source);
+    let to = register(far, &mut target);
+    let into = register(near, &mut back);
     let key = pair.near.import_key(&to.key()).unwrap();
     let mut blocks: Vec<_> =
         (0..300).rev().map(|n| Block::new(n * 100, n * 100 + 9, 100)).collect();

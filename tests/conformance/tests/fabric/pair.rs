@@ -18,7 +18,8 @@ pub fn span(bytes: &mut [u8]) -> Span {
 }
 
 pub fn memory(bytes: &mut [u8], writable: bool) -> Memory {
-    let (address, len) = (bytes.as_mut_ptr().addr(), bytes.len() as u64);
+    let address = bytes.as_mut_ptr().addr();
+    let len = bytes.len() as u64;
     Memory { address, len, writable, locally_writable: true, segment: None, device: None }
 }
 
@@ -61,7 +62,9 @@ impl Pair {
     /// Sends one frame from `near` as the engine does, and gives its head as `far` read it.
     pub fn carry(&mut self, head: &[u8], from: &[Span], into: &[Span]) -> Vec<u8> {
         let whole = head.len() + from.iter().map(|span| span.len).sum::<usize>();
-        let (mut sent, mut received, mut heard) = (0usize, 0usize, vec![0; head.len()]);
+        let mut sent = 0usize;
+        let mut received = 0usize;
+        let mut heard = vec![0; head.len()];
         spin_until(|| {
             self.near.poll().unwrap();
             self.far.poll().unwrap();
@@ -90,8 +93,9 @@ impl Pair {
         remote: &RemoteKey,
         blocks: &[Block],
     ) -> Result<()> {
-        let (mut slices, mut open, start) =
-            (Slices::new(blocks, Position::default(), u64::MAX), 0, Instant::now());
+        let mut slices = Slices::new(blocks, Position::default(), u64::MAX);
+        let mut open = 0;
+        let start = Instant::now();
         while open > 0 || slices.peek().is_some() {
             assert!(start.elapsed() < PATIENCE, "the link makes no progress");
             let before = slices.position();

@@ -58,7 +58,8 @@ struct Liar {
 impl Liar {
     fn connect(side: &Side, owner: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, (lies, queue)) = (listener.local_addr().unwrap(), mpsc::channel());
+        let address = listener.local_addr().unwrap();
+        let (lies, queue) = mpsc::channel();
         let to = TcpStream::connect(owner).unwrap();
         thread::spawn(move || {
             let from = listener.accept().unwrap().0;
@@ -116,10 +117,14 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream, lies: &Receiver<Lie>) -> io::
 #[test]
 fn the_owner_checks_the_key_range_and_rights_of_every_request() {
     const LEN: u64 = 100_000;
-    let (near, owner) = (side(&[("transports", "tcp")]), side(&[]));
-    let (open, sealed) = (owner.blank(LEN), owner.named("sealed", LEN, Access::ReadOnly));
+    let near = side(&[("transports", "tcp")]);
+    let owner = side(&[]);
+    let open = owner.blank(LEN);
+    let sealed = owner.named("sealed", LEN, Access::ReadOnly);
     let liar = Liar::connect(&near, owner.engine.address());
-    let (peer, source, back) = (&liar.peer, near.painted(Pattern::new(1), LEN), near.blank(LEN));
+    let peer = &liar.peer;
+    let source = near.painted(Pattern::new(1), LEN);
+    let back = near.blank(LEN);
     let target = remote(peer, &open);
     let [open_id, sealed_id] =
         [&open, &sealed].map(|region| liar.id_of(&remote(peer, region), &back));

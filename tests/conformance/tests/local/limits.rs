@@ -68,7 +68,8 @@ role!(CAPPED, |_| {
     let large = vec![7; MAX_NOTIFICATION];
     let peer = sender.engine.connect(reader.engine.address()).unwrap();
     (0..15).for_each(|_| assert_eq!(finish(peer.notify(&large)), 0));
-    let (source, target) = (sender.blank(64 << 20), remote(&peer, &reader.blank(64 << 20)));
+    let source = sender.blank(64 << 20);
+    let target = remote(&peer, &reader.blank(64 << 20));
     let blocks: Vec<_> = (0..8 << 20).map(|at| ferrywire::Block::new(0, at, 1)).collect();
 
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
@@ -181,7 +182,8 @@ fn draining_delivers_what_runs_and_gives_up_on_a_program_that_never_reads() {
     let stage = stage!(draining_delivers_what_runs_and_gives_up_on_a_program_that_never_reads);
     for path in PATHS {
         let Pair { a, b, ab, .. } = &bed(stage, path).pair();
-        let (source, target) = (a.blank(32 << 20), b.named("kv", 32 << 20, Access::ReadWrite));
+        let source = a.blank(32 << 20);
+        let target = b.named("kv", 32 << 20, Access::ReadWrite);
         let drains: [&dyn Fn() -> Result<()>; 3] =
             [&|| a.engine.drain(None), &|| ab.drain(None), &|| source.drain(None)];
         for drain in drains {

@@ -35,7 +35,8 @@ fn await_warning(words: &[&str]) {
 role!(REFUSER, |_| {
     tracing_subscriber::fmt().with_ansi(false).with_writer(|| Recorder).init();
     let owner = side(&[("transports", "tcp"), ("token", "sesame")]);
-    let (address, near) = (owner.engine.address(), side(&[("transports", "shm")]));
+    let address = owner.engine.address();
+    let near = side(&[("transports", "shm")]);
     let _later_release = knock(address, &opening(7, 9));
     await_warning(&["refused", "7 to 9", "1 to "]);
     for (token, words) in [("barley", &["tokens differ"][..]), ("sesame", &["shm", "tcp"])] {

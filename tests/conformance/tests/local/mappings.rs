@@ -25,7 +25,8 @@ impl Drop for Mapped {
 }
 
 fn register_file(side: &Side, file: &File, rights: i32, access: Access) -> Result<Region> {
-    let (anywhere, file) = (std::ptr::null_mut(), file.as_raw_fd());
+    let anywhere = std::ptr::null_mut();
+    let file = file.as_raw_fd();
     // SAFETY: the mapping is new, and the region owns it.
     unsafe {
         let start = libc::mmap(anywhere, LEN as usize, rights, libc::MAP_SHARED, file, 0);
@@ -44,7 +45,8 @@ fn a_file_that_is_cut_short_fails_only_the_transfers_that_reach_past_its_end() {
         file.set_len(LEN).unwrap();
         let rights = libc::PROT_READ | libc::PROT_WRITE;
         let mapped = register_file(b, &file, rights, Access::ReadWrite).unwrap();
-        let (source, back) = (a.painted(Pattern::new(1), LEN), a.blank(LEN));
+        let source = a.painted(Pattern::new(1), LEN);
+        let back = a.blank(LEN);
         let (target, far_back) = (remote(ab, &mapped), remote(ba, &back));
         finish(ab.write(&source, &target, &whole(LEN)));
         finish(ba.write(&mapped, &far_back, &whole(LEN)));
@@ -73,7 +75,8 @@ fn a_file_that_is_cut_short_fails_only_the_transfers_that_reach_past_its_end() {
 
 #[test]
 fn pages_are_registered_with_no_more_rights_than_they_have() {
-    let (side, file) = (side(&[]), tempfile::tempfile().unwrap());
+    let side = side(&[]);
+    let file = tempfile::tempfile().unwrap();
     file.set_len(LEN).unwrap();
     for (rights, access, words) in [
         (libc::PROT_READ, Access::ReadWrite, "read-only"),
@@ -97,7 +100,8 @@ fn maps_a_file(address: *const u8) -> bool {
 fn a_handle_keeps_no_memory_of_a_closed_region_or_a_dead_peer() {
     let stage = stage!(a_handle_keeps_no_memory_of_a_closed_region_or_a_dead_peer);
     let bed = bed(stage, PATHS[1]);
-    let (mut owner, Pair { a, b, ab, .. }) = (bed.actor(&[]), &bed.pair());
+    let mut owner = bed.actor(&[]);
+    let Pair { a, b, ab, .. } = &bed.pair();
     owner.blank("kv", LEN);
     let region = b.blank(LEN);
     let peer = bed.connect(a, &owner.address);
@@ -123,7 +127,8 @@ fn part_of_an_allocation_is_mapped_only_if_the_peer_may_reach_all_of_it() {
     let stage = stage!(part_of_an_allocation_is_mapped_only_if_the_peer_may_reach_all_of_it);
     let Pair { b, ab, .. } = &bed(stage, PATHS[1]).pair();
     let is_mapped = |region: &Region| remote(ab, region).window().is_some();
-    let (writable, half) = (Access::ReadWrite, LEN / 2 + 1);
+    let writable = Access::ReadWrite;
+    let half = LEN / 2 + 1;
     let secret = b.engine.allocate(&secret_name().unwrap(), LEN, writable).unwrap();
     assert!(is_mapped(&view(b, "all", &secret, 0, LEN, writable)));
     assert!(!is_mapped(&view(b, "all, to read", &secret, 0, LEN, Access::ReadOnly)));

@@ -19,8 +19,11 @@ fn a_batch_of_a_million_blocks_is_written_and_read() {
         (0..count).map(|n| Block::new(n * len, n * 7919 % count * len, len)).collect();
     for path in PATHS {
         let Pair { a, b, ab, .. } = &bed(stage, path).pair();
-        let (pattern, total) = (Pattern::new(1), count * len);
-        let (source, target, back) = (a.painted(pattern, total), b.blank(total), a.blank(total));
+        let pattern = Pattern::new(1);
+        let total = count * len;
+        let source = a.painted(pattern, total);
+        let target = b.blank(total);
+        let back = a.blank(total);
         assert_eq!(finish(ab.write(&source, &remote(ab, &target), &blocks)), total);
         for block in blocks.iter().step_by(997) {
             Landing::new(pattern, block.local, block.remote, len).check(&target).unwrap();

@@ -38,7 +38,8 @@ fn last_words(mut socket: TcpStream) -> Vec<u8> {
 fn strangers_are_dropped_in_bounded_memory_while_a_real_peer_connects() {
     let stage = stage!(strangers_are_dropped_in_bounded_memory_while_a_real_peer_connects);
     let bed = bed(stage, PATHS[2]);
-    let (mut owner, near) = (bed.actor(&[("timeout", "3")]), bed.first(&[]));
+    let mut owner = bed.actor(&[("timeout", "3")]);
+    let near = bed.first(&[]);
     owner.blank("kv", 4096);
     let before = owner.census();
     let openings = [
@@ -79,7 +80,8 @@ fn a_listener_shows_its_versions_and_goes_on_only_if_one_is_common() {
 
 #[test]
 fn a_dialler_names_both_versions_when_none_is_common() {
-    let (near, listener) = (side(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let near = side(&[]);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let connecting = near.engine.start_connect(&address, ConnectOptions::new()).unwrap();
     let mut socket = listener.accept().unwrap().0;
@@ -92,7 +94,9 @@ fn a_dialler_names_both_versions_when_none_is_common() {
 
 #[test]
 fn dialling_a_silent_port_ends_at_the_timeout_and_holds_up_no_other() {
-    let (near, far, silent) = (side(&[]), side(&[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let near = side(&[]);
+    let far = side(&[]);
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string();
     let stuck = near.engine.start_connect(&address, ConnectOptions::new()).unwrap();
     finish(near.engine.connect(far.engine.address()).unwrap().notify(b"meanwhile"));

@@ -99,7 +99,8 @@ fn a_gid_that_moves_to_another_slot_is_found_again(bed: &Bed) {
     };
     let slot = || slot_of("ffff:c000:0207");
     eventually("the GID appears", || slot().is_some());
-    let (pair, first) = (bed.pair(), slot().unwrap());
+    let pair = bed.pair();
+    let first = slot().unwrap();
     Traffic::during(&pair, |traffic| {
         traffic.goes_on();
         assert!(is_up(&pair.ab, &[&format!("(GID {first}, 192.0.2.7)")]));

@@ -29,7 +29,8 @@ impl Drop for Undo {
 
 /// Restores a neighbour entry of `tools/rdma-vm`, without which a new link waits a second for ARP.
 fn neighbour(rail: usize, end: char) -> String {
-    let (subnet, other) = (["192.0.2", "198.51.100"][rail], if end == 'a' { 2 } else { 1 });
+    let subnet = ["192.0.2", "198.51.100"][rail];
+    let other = if end == 'a' { 2 } else { 1 };
     format!(
         "neighbour replace {subnet}.{other} lladdr 02:00:00:00:0{rail}:0{other} dev rail{rail}{end}"
     )

@@ -22,10 +22,13 @@ fn sends_received(device: &str) -> u64 {
 fn with_notifications_off_at_one_end_no_receive_is_used(bed: &Bed) {
     let count = || ["rxe0", "rxe1"].map(sends_received);
     for (notifications, uses_receives) in [("off", false), ("on", true)] {
-        let (before, sent) = (count(), sent_on(0));
-        let (a, b) = (bed.first(&[]), bed.second(&[("notifications", notifications)]));
+        let before = count();
+        let sent = sent_on(0);
+        let a = bed.first(&[]);
+        let b = bed.second(&[("notifications", notifications)]);
         let peer = bed.connect(&a, b.engine.address());
-        let (source, target) = (a.painted(Pattern::new(1), 100_000), b.blank(100_000));
+        let source = a.painted(Pattern::new(1), 100_000);
+        let target = b.blank(100_000);
         finish(peer.write(&source, &remote(&peer, &target), &whole(100_000)));
         assert_holds(&target, 1);
         assert!(sent_on(0) >= sent + 100_000);
@@ -38,8 +41,10 @@ fn ports_with_different_mtus_move_large_transfers(bed: &Bed) {
     let _small = Undo::after("ip", "link set rail0b mtu 1500", "link set rail0b mtu 9000");
     let pair = bed.pair();
     for (side, other, peer) in [(&pair.a, &pair.b, &pair.ab), (&pair.b, &pair.a, &pair.ba)] {
-        let (source, target) = (side.painted(Pattern::new(2), 1 << 20), other.blank(1 << 20));
-        let (copy, there) = (side.blank(1 << 20), remote(peer, &target));
+        let source = side.painted(Pattern::new(2), 1 << 20);
+        let target = other.blank(1 << 20);
+        let copy = side.blank(1 << 20);
+        let there = remote(peer, &target);
         finish(peer.write(&source, &there, &whole(1 << 20)));
         finish(peer.read(&copy, &there, &whole(1 << 20)));
         assert_holds(&copy, 2);
@@ -105,7 +110,8 @@ fn a_low_memlock_limit_is_named_and_stops_only_rdma(bed: &Bed) {
     for part in ["2097152 bytes", "is 1048576 bytes", "ulimit -l"] {
         assert!(error.to_string().contains(part), "{part} is not in: {error}");
     }
-    let (source, target) = (a.painted(Pattern::new(5), 2 << 20), b.blank(2 << 20));
+    let source = a.painted(Pattern::new(5), 2 << 20);
+    let target = b.blank(2 << 20);
     let peer = a.engine.connect(b.engine.address()).unwrap();
     finish(peer.write(&source, &remote(&peer, &target), &whole(2 << 20)));
     assert_holds(&target, 5);

@@ -68,7 +68,9 @@ impl Traffic {
 
     fn flow(&self, Pair { a, b, ab, .. }: &Pair) {
         let _stopped = Raise(&self.stopped);
-        let (source, copy, target) = (a.blank(PLACES * LEN), a.blank(LEN), b.blank(PLACES * LEN));
+        let source = a.blank(PLACES * LEN);
+        let copy = a.blank(LEN);
+        let target = b.blank(PLACES * LEN);
         let counter = b.words(1);
         let (there, count) = (remote(ab, &target), remote(ab, &counter));
         let bytes = |round| Pattern::new(4).in_round(round).bytes(0, LEN);
@@ -78,7 +80,9 @@ impl Traffic {
             region.read_at(at, &mut found).unwrap();
             assert!(found == bytes(round), "wrong bytes in round {round}");
         };
-        let (mut running, mut notified, mut next) = (VecDeque::new(), Vec::new(), 0);
+        let mut running = VecDeque::new();
+        let mut notified = Vec::new();
+        let mut next = 0;
         loop {
             while running.len() < PLACES as usize && !self.stopping.load(Relaxed) {
                 source.write_at(place(next), &bytes(next)).unwrap();

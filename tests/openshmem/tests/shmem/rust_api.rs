@@ -63,7 +63,8 @@ fn data_moves_between_ranks() {
 #[test]
 fn wrong_requests_are_refused_and_the_job_goes_on() {
     on_ranks("wrong_requests_are_refused_and_the_job_goes_on", |world| {
-        let (array, all) = (world.allocate::<f32>(4)?, world.team());
+        let array = world.allocate::<f32>(4)?;
+        let all = world.team();
         for refused in [
             array.put(0, 3, &[1.0, 2.0]),
             array.put(3, 0, &[1.0]),

@@ -28,7 +28,8 @@ fn serve(mut task: &UnixStream) -> bool {
 /// What each task of a step on one node did.
 fn srun(command: &str) -> [Run; 3] {
     static STEPS: AtomicU32 = AtomicU32::new(0);
-    let (job, step) = (std::process::id(), STEPS.fetch_add(1, Ordering::Relaxed));
+    let job = std::process::id();
+    let step = STEPS.fetch_add(1, Ordering::Relaxed);
     let task = |rank| {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let server = std::thread::spawn(move || serve(&ours));

@@ -54,7 +54,9 @@ impl Limits {
     }
 
     pub fn run_round(&mut self, end: &End<'_>) -> Result<(), Failure> {
-        let (source, target, layout) = (&self.source, &self.target, &end.layout);
+        let source = &self.source;
+        let target = &self.target;
+        let layout = &end.layout;
         for Limit { kind, watch, verified } in &mut self.list {
             let requests = match kind {
                 Kind::Memcpy => memcpy(end, source, target, watch),

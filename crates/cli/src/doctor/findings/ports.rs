@@ -18,7 +18,8 @@ pub fn check(survey: &Survey, found: &mut Findings) {
 fn unusable(survey: &Survey, found: &mut Findings) {
     let is_needed = survey.devices.is_explicit() || survey.selection.selected().next().is_none();
     let faults = survey.listed().filter_map(|choice| {
-        let (port, state) = (&choice.port, choice.port.physical_state.as_str());
+        let port = &choice.port;
+        let state = choice.port.physical_state.as_str();
         let severity = match () {
             _ if !survey.transports.wants_rdma() => Note,
             _ if is_needed => Error,

@@ -145,7 +145,9 @@ fn gid_index(
             format!("{setting} is an empty slot, and is ignored: no port in use is RoCE.");
         found.add(Note, message, &fix);
     }
-    let (mut empty, mut kinds, mut worse) = (Vec::new(), Vec::new(), Vec::new());
+    let mut empty = Vec::new();
+    let mut kinds = Vec::new();
+    let mut worse = Vec::new();
     let kind = |gid: &Gid| {
         let owner = if gid.netdev.is_some() { "" } else { " of another namespace" };
         format!("{}, {}{owner}", gid.kind, gid.scope())

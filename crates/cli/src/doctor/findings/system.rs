@@ -51,7 +51,8 @@ fn devices(survey: &Survey, found: &mut Findings) -> bool {
 }
 
 fn transports(survey: &Survey, devices_open: bool, found: &mut Findings) {
-    let (all, named) = (&survey.transports, survey.options.named);
+    let all = &survey.transports;
+    let named = survey.options.named;
     if !named && survey.selection.selected().any(|choice| choice.port.fabric == Fabric::Iwarp) {
         let message = "The ports are iWARP, which the automatic choice passes over for TCP.";
         found.add(Warning, message, "`FERRYWIRE_TRANSPORTS=shm,libfabric`");
@@ -102,7 +103,8 @@ fn memlock(survey: &Survey, found: &mut Findings) {
 
 fn gpu_routes(survey: &Survey, found: &mut Findings) {
     for gpu in survey.gpus.all.iter().filter(|gpu| gpu.peer_memory_module.is_none()) {
-        let (vendor, mut fix) = (gpu.vendor, gpu.vendor.remedy().to_owned());
+        let vendor = gpu.vendor;
+        let mut fix = gpu.vendor.remedy().to_owned();
         let (severity, dmabuf) = match (gpu.exports_dmabuf, survey.has_dmabuf_route(gpu)) {
             (_, Some(true)) => continue,
             (None, _) => (Note, "a copied tree does not show dma-buf support"),

@@ -56,8 +56,8 @@ pub fn each_at_once<T: Send, R: Send>(
 
 fn exchange(engine: &Engine, peer: &Peer, name: &str, slot: u64) -> Verdict {
     let pattern = Pattern::new(peer.id() as u64);
-    let (memory, target) =
-        (engine.allocate(name, 2 * LEN, Access::ReadOnly)?, peer.region(TARGET)?);
+    let memory = engine.allocate(name, 2 * LEN, Access::ReadOnly)?;
+    let target = peer.region(TARGET)?;
     memory.write_at(0, &pattern.bytes(0, LEN))?;
     memory.write_at(LEN, &[ferrywire_verify::FILL; LEN as usize])?;
     peer.write(&memory, &target, &[Block::new(0, slot * LEN, LEN)])?.wait()?;

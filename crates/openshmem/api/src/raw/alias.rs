@@ -28,7 +28,8 @@ impl Alias {
         // SAFETY: the kernel picks the range, and the fixed mapping lies within it. Dropping the
         // page tables of a shared mapping loses none of its bytes.
         unsafe {
-            let (room, flags) = (len + alignment, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
+            let room = len + alignment;
+            let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
             let range = libc::mmap(null_mut(), room, PROT_NONE, flags, -1, 0);
             if range == MAP_FAILED {
                 return None;

@@ -42,7 +42,8 @@ impl<'a> Lock<'a> {
     }
 
     fn mark(&self, rank_plus_one: u64, bits: u64) -> Result<()> {
-        let (entry, op) = (self.entry.as_ptr().cast(), Atomic::u32(AtomicOp::Or(bits)));
+        let entry = self.entry.as_ptr().cast();
+        let op = Atomic::u32(AtomicOp::Or(bits));
         // SAFETY: the word is symmetric.
         unsafe { self.pe.fetch_atomic(entry, op, rank_plus_one as usize - 1).map(drop) }
     }

@@ -225,8 +225,8 @@ impl Pe {
         if count == 0 {
             return self.check_rank(rank);
         }
-        let (to, from) =
-            (Run::new(to, strides.dest, strides)?, Run::new(from, strides.source, strides)?);
+        let to = Run::new(to, strides.dest, strides)?;
+        let from = Run::new(from, strides.source, strides)?;
         let (here, there) = if is_put { (from, to) } else { (to, from) };
         let remote = match self.target(there.lowest, there.len, rank)? {
             Target::Remote(remote) => remote,

@@ -72,7 +72,8 @@ impl Pe {
 
     /// Which of the votes every member of the team has cast.
     fn unanimous<const N: usize>(&self, team: &Group, votes: [bool; N]) -> Result<[bool; N]> {
-        let (tally, votes) = ((team.words + VOTES) as *mut u8, votes.map(u8::from));
+        let tally = (team.words + VOTES) as *mut u8;
+        let votes = votes.map(u8::from);
         // SAFETY: the team's tally has a byte for each slot, and no more votes are cast.
         unsafe {
             self.reduce(team, tally, votes.as_ptr(), N, 1, crate::combine!(u8, |a, b| a & b))?;

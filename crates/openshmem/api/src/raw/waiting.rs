@@ -177,7 +177,8 @@ impl Stall<'_> {
     /// Polls once more, and publishes a failure to the other ranks.
     fn look(&self, ready: &mut dyn FnMut() -> bool) -> Result<bool> {
         let pe = self.0;
-        let (mut waiters, me) = (lock(&pe.waiters), threads::current());
+        let mut waiters = lock(&pe.waiters);
+        let me = threads::current();
         let sleepers = threads::sleepers(|&id| {
             id != me && !waiters.contains(id) && !pe.library_threads.contains(&id)
         });

@@ -43,7 +43,8 @@ impl<'a> Cursor<'a> {
     /// Where each span starts, of those that start within `len` bytes after the next `skip`.
     #[inline]
     pub fn starts(&self, skip: usize, len: usize) -> impl Iterator<Item = *mut u8> {
-        let (from, mut end) = (self.offset + skip, 0);
+        let from = self.offset + skip;
+        let mut end = 0;
         let placed = self.spans.iter().map(move |span| {
             end += span.len;
             (end - span.len, span.address)

@@ -33,8 +33,13 @@ impl Ends {
     /// Starts just before both counters wrap.
     fn new() -> Self {
         let start = RingIndex { slots: u32::MAX - 20, bulk: 0u32.wrapping_sub(3 * STEP as u32) };
-        let (ring, mut writer, mut reader) = (empty_ring(), Writer::default(), Reader::default());
-        (writer.index, writer.freed, reader.index, reader.published) = (start, start, start, start);
+        let ring = empty_ring();
+        let mut writer = Writer::default();
+        let mut reader = Reader::default();
+        writer.index = start;
+        writer.freed = start;
+        reader.index = start;
+        reader.published = start;
         ring.freed.0.store(start.pack(), Relaxed);
         for behind in 1..=SLOTS {
             let index = RingIndex { slots: start.slots - behind, bulk: 0 };
@@ -82,7 +87,9 @@ proptest! {
 
     #[test]
     fn the_ring_is_a_queue_of_bytes(calls in prop::collection::vec(call(), 1..80)) {
-        let (mut ends, mut model, mut sent) = (Ends::new(), VecDeque::<u8>::new(), 0);
+        let mut ends = Ends::new();
+        let mut model = VecDeque::<u8>::new();
+        let mut sent = 0;
         let mut payload: Vec<u8> = (0..700_000u32).map(|i| (i % 233) as u8).collect();
         for (is_write, edge, body, repeats) in calls {
             let len = edge + body.iter().sum::<usize>();

@@ -44,7 +44,8 @@ impl Writer {
             return Ok(head.len());
         }
         let head_span = [Span { address: head.as_ptr().cast_mut(), len: head.len() }];
-        let (mut front, mut back) = (Cursor::new(&head_span), Cursor::new(body));
+        let mut front = Cursor::new(&head_span);
+        let mut back = Cursor::new(body);
         let body_len = back.left(INLINE_UP_TO + 1);
         // SAFETY: `head` is a slice, and the caller vouches for `body`.
         unsafe {
@@ -82,7 +83,8 @@ impl Writer {
         let mut sent = 0;
         while sent < len && self.has_slot(ring)? {
             // Staged, so that the polling reader cannot take the line away between two pieces.
-            let (mut staged, mut filled) = ([0u8; INLINE], 0);
+            let mut staged = [0u8; INLINE];
+            let mut filled = 0;
             while let Some(run) = front.take(INLINE - filled).or_else(|| back.take(INLINE - filled))
             {
                 // SAFETY: the run is readable, and no longer than the rest of `staged`.
@@ -118,7 +120,8 @@ impl Writer {
             if (1..=STEP).contains(&sent) && ring.reader.0.claim() {
                 wake();
             }
-            let (to, mut len) = (ring.bulk(self.index) as usize, 0);
+            let to = ring.bulk(self.index) as usize;
+            let mut len = 0;
             // Page walks for the next step's blocks go on while this step is copied.
             source.starts(room, STEP).for_each(|start| copy::prefetch(start));
             // An empty move at the end has the next step's source prefetched.

@@ -44,7 +44,8 @@ impl DirectQueues {
 
 /// Asks the driver where a queue pair's rings are, which also makes them the caller's.
 fn locate(pair: &QueuePair) -> Result<(sys::Qp, sys::Cq)> {
-    let (library, device) = (sys::Library::shared()?, pair.device());
+    let library = sys::Library::shared()?;
+    let device = pair.device();
     // SAFETY: the device is open.
     if !unsafe { (library.is_supported)(device.context_fields().device.cast()) } {
         let message =

@@ -124,7 +124,8 @@ impl Posts {
             return Ok(());
         }
         loop {
-            let (before, most) = (endpoint.issued, room.min(self.chain));
+            let before = endpoint.issued;
+            let most = room.min(self.chain);
             // SAFETY: the caller keeps the memory registered; inline bytes outlive this call.
             unsafe {
                 match source {
@@ -192,10 +193,13 @@ impl Posts {
             true => (Operation::Write, self.write_segments),
             false => (Operation::Read, self.read_segments),
         };
-        let (mut cursor, mut number) = (slices.clone(), endpoint.issued);
+        let mut cursor = slices.clone();
+        let mut number = endpoint.issued;
         let final_number = number + u64::from(most);
         // Where the last request ends, and how many more bytes and segments it can take.
-        let (mut end, mut spare_bytes, mut spare_segments) = (0, 0, 0u32);
+        let mut end = 0;
+        let mut spare_bytes = 0;
+        let mut spare_segments = 0u32;
         // The arithmetic cannot wrap: each length is cut to fit first.
         while let Some(block) = cursor.peek() {
             let (addr, lkey, local_room) = local.locate(block.local);
@@ -208,7 +212,8 @@ impl Posts {
                 spare_bytes =
                     if remote_room < self.max_message { remote_room } else { self.max_message };
                 len = if len < spare_bytes { len } else { spare_bytes };
-                (number, spare_segments) = (number.wrapping_add(1), segments);
+                number = number.wrapping_add(1);
+                spare_segments = segments;
                 let segment = Sge { addr, length: len as u32, lkey };
                 // SAFETY: the caller's promise.
                 unsafe {
@@ -222,7 +227,8 @@ impl Posts {
             spare_segments = spare_segments.wrapping_sub(1);
             cursor.advance(len);
         }
-        (*slices, endpoint.issued) = (cursor, number);
+        *slices = cursor;
+        endpoint.issued = number;
     }
 
     /// # Safety
@@ -239,7 +245,8 @@ impl Posts {
             let Some(block) = slices.peek() else { return };
             let (address, key, room) = remote.locate(block.remote);
             let len = block.len.min(room).min(self.max_message);
-            let (number, target) = (endpoint.next_number(), Target { address, key });
+            let number = endpoint.next_number();
+            let target = Target { address, key };
             // SAFETY: the caller's promise.
             unsafe {
                 let bytes = start.add(block.local as usize);

@@ -64,7 +64,8 @@ impl VerbsLink for UnreliableLink {
     }
 
     fn connect(half: Unconnected, peer: &Hello) -> Result<Self> {
-        let (terms, receives) = (half.terms(peer), half.hello.receives);
+        let terms = half.terms(peer);
+        let receives = half.hello.receives;
         let message_len = (terms.mtu * PACKETS).min(MOST_MESSAGE).min(terms.max_message);
         let slots = SEND_SLOTS + receives as usize;
         let buffers = Buffers::new(half.pair.device(), slots, message_len as usize)?;
@@ -187,7 +188,8 @@ impl UnreliableLink {
 unsafe impl Link for UnreliableLink {
     fn capabilities(&self) -> Capabilities {
         let window = u64::from(WINDOW) * self.buffers.slot_len() as u64;
-        let (chunk, window) = ((window / 4).max(4096), (window * 2).max(16384));
+        let chunk = (window / 4).max(4096);
+        let window = (window * 2).max(16384);
         Capabilities { stream: true, rma: false, inline: 0, chunk, window, copy_below: 512 }
     }
 
@@ -196,7 +198,8 @@ unsafe impl Link for UnreliableLink {
     }
 
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {
-        let (mut bytes, now) = (Outgoing::new(head, body), self.started.elapsed());
+        let mut bytes = Outgoing::new(head, body);
+        let now = self.started.elapsed();
         let packets = (self.protocol.congestion_window() * PACKETS / WINDOW).max(1);
         let room = self.buffers.slot_len().min((packets * self.mtu) as usize) - PREFIX_LEN;
         while !bytes.is_empty()

@@ -128,7 +128,9 @@ impl<T> Protocol<T> {
         if let Some(sequence) = sequence {
             self.sender.transmitted(now, sequence, self.serial);
         }
-        (self.acknowledge_by, self.arrivals, self.told_limit) = (None, 0, self.receiver.limit());
+        self.acknowledge_by = None;
+        self.arrivals = 0;
+        self.told_limit = self.receiver.limit();
         Some(Header {
             link: self.config.remote_nonce,
             serial: self.serial,

@@ -107,7 +107,8 @@ impl Sender {
         if advance < 0 {
             return true;
         }
-        let (advance, sent) = (advance as u32, self.unsent.wrapping_sub(self.oldest));
+        let advance = advance as u32;
+        let sent = self.unsent.wrapping_sub(self.oldest);
         if advance > sent
             || header.selected.unbounded_shr(sent - advance) != 0
             || header.selected & 1 != 0
@@ -130,7 +131,8 @@ impl Sender {
         self.grow(arrived.count_ones());
         self.find_losses(now, header.echo, serial);
         if arrived != 0 {
-            (self.timeouts, self.probing) = (0, false);
+            self.timeouts = 0;
+            self.probing = false;
             self.deadline = (self.unacknowledged() > 0).then(|| now + self.round_trip.timeout(0));
         }
         true
@@ -151,7 +153,8 @@ impl Sender {
         }
         self.growth += arrived;
         if self.growth >= self.window {
-            (self.growth, self.window) = (0, (self.window + 1).min(WINDOW));
+            self.growth = 0;
+            self.window = (self.window + 1).min(WINDOW);
         }
     }
 
@@ -178,7 +181,9 @@ impl Sender {
 
     fn shrink(&mut self, serial: u32) {
         self.window = (self.window / 2).max(LEAST_WINDOW);
-        (self.threshold, self.growth, self.recovery) = (self.window, 0, Some(serial));
+        self.threshold = self.window;
+        self.growth = 0;
+        self.recovery = Some(serial);
     }
 
     /// Lets the oldest message go again. The answer to it shows which others are lost or, if the

@@ -131,7 +131,8 @@ fn each_gpu_has_a_route_of_its_own(driver: Driver) {
 }
 
 fn racing_threads_settle_on_one_route(driver: Driver) {
-    let (buffer, line) = (buffer(), std::sync::Barrier::new(8));
+    let buffer = buffer();
+    let line = std::sync::Barrier::new(8);
     let race = |index: usize| {
         let memory = located(&buffer);
         line.wait();

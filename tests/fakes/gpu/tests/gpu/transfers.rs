@@ -118,7 +118,8 @@ impl Session {
     fn start(transport: &str, here_on_gpu: bool, there_on_gpu: bool) -> Self {
         // Larger than any staging buffer, except under emulation.
         let len = if transport == "rc" { 256 << 10 } else { 12 << 20 };
-        let (engine, mut owner) = (engine(transport), OWNER.spawn());
+        let engine = engine(transport);
+        let mut owner = OWNER.spawn();
         let [source, sink] =
             ["source", "sink"].map(|name| Pool::new(&engine, name, here_on_gpu, len));
         let peer = engine.connect(&owner.ask(format!("{transport} {there_on_gpu} {len}"))).unwrap();
@@ -250,7 +251,8 @@ fn rc_reaches_amd_memory_by_dmabuf_in_vm() {
 #[test]
 #[ignore = "needs the RDMA virtual machine"]
 fn rc_falls_back_to_peer_memory_in_vm() {
-    let (driver, variables) = (Driver::Cuda, [ONE_NIC, ("TEST_GPU_DMABUF", "0")]);
+    let driver = Driver::Cuda;
+    let variables = [ONE_NIC, ("TEST_GPU_DMABUF", "0")];
     alone(Some(driver), &variables, || assert_eq!(routes_taken_by_rc(driver), [false, true]));
 }
 
@@ -259,7 +261,8 @@ fn rc_falls_back_to_peer_memory_in_vm() {
 fn rc_with_no_route_gives_both_causes_in_vm() {
     let variables = [ONE_NIC, ("TEST_GPU_DMABUF", "0"), ("TEST_GPU_PEER_MEMORY", "0")];
     alone(Some(Driver::Cuda), &variables, || {
-        let (engine, buffer) = (engine("rc"), first_gpu().allocate(4096).unwrap());
+        let engine = engine("rc");
+        let buffer = first_gpu().allocate(4096).unwrap();
         let memory = RawMemory::new(buffer.address(), buffer.len());
         // SAFETY: the registration fails, and the buffer outlives the call.
         let error = unsafe { engine.register_raw("pool", memory, Access::ReadWrite) }.err();

@@ -44,8 +44,8 @@ fn ring(queue_pair: u32) -> (SendRing, *mut Memory) {
     let memory = Box::into_raw(Box::new(Memory { ring: [0xaa; _], doorbell: [0; 2], record: 0 }));
     // SAFETY: the memory is new, aligned and never freed.
     unsafe {
-        let (ring, doorbell) =
-            ((&raw mut (*memory).ring).cast(), (&raw mut (*memory).doorbell).cast());
+        let ring = (&raw mut (*memory).ring).cast();
+        let doorbell = (&raw mut (*memory).doorbell).cast();
         let doorbell_record = &raw mut (*memory).record;
         (
             SendRing::new(SendLayout {
@@ -76,7 +76,8 @@ proptest! {
         segments in prop::collection::vec((any::<u64>(), 1..u32::MAX >> 1, any::<u32>()), 0..=4),
         mut bytes in prop::collection::vec(any::<u8>(), 0..=220),
     ) {
-        let ((mut ring, memory), remote) = (ring(queue_pair), Remote { address, key });
+        let (mut ring, memory) = ring(queue_pair);
+        let remote = Remote { address, key };
         for _ in 0..earlier {
             ring.push(Opcode::Write, LOCAL, REMOTE);
         }

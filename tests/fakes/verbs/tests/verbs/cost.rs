@@ -37,8 +37,9 @@ static ALLOCATOR: Counting = Counting;
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn measured_posting(link: &mut dyn Link, post: Post<'_>, blocks: &[Block]) {
-    let (chunk, mut position, mut outstanding) =
-        (link.capabilities().chunk, Position::default(), 0);
+    let chunk = link.capabilities().chunk;
+    let mut position = Position::default();
+    let mut outstanding = 0;
     while position.block < blocks.len() || outstanding > 0 {
         let mut slices = Slices::new(blocks, position, chunk);
         // SAFETY: the memory outlives this function.

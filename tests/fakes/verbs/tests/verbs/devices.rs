@@ -73,7 +73,8 @@ fn a_region_above_the_devices_limit_is_registered_in_chunks_or_not_at_all() {
     let mut ends = lab.ends("rc", &usual());
     round_trip(&mut ends, (3 << 20) + 1, 2 << 20, 2);
 
-    let (bytes, locked) = (vec![0; 13 << 20], lab.fabric().nics[0].locked);
+    let bytes = vec![0; 13 << 20];
+    let locked = lab.fabric().nics[0].locked;
     let error = ends.near_side.register(&memory(bytes.as_ptr(), bytes.len())).err().unwrap();
     assert_mentions(&error, &["13631488 bytes", &lab.name(0), "memlock limit"]);
     assert_eq!(lab.fabric().nics[0].locked, locked);
@@ -118,8 +119,8 @@ fn posts_are_chained_gathered_and_seldom_signalled_and_leave_room_for_messages()
     let [source, target] =
         [&ends.near_side, &ends.far_side].map(|side| Buffer::new(side, vec![0; 1 << 20]));
     let blocks: Vec<_> = (0..4000).map(|at| Block::new((3999 - at) * 256, at * 256, 256)).collect();
-    let (key, mut slices) =
-        (ends.key(&target), Slices::new(&blocks, Position::default(), u64::MAX));
+    let key = ends.key(&target);
+    let mut slices = Slices::new(&blocks, Position::default(), u64::MAX);
     lab.fabric().paused = true;
     assert!(ends.start(source.post(Write, &key), &mut slices));
     assert!(!ends.start(source.post(Write, &key), &mut slices), "a full queue pushes back");
@@ -217,7 +218,8 @@ fn a_port_that_is_down_at_the_start_joins_later_with_its_regions() {
 
     lab.set_active(1, true);
     let mut route = route(&*side, &*side, 0);
-    (route.remote_port, route.remote) = (1, side.ports()[1].addresses[0].clone());
+    route.remote_port = 1;
+    route.remote = side.ports()[1].addresses[0].clone();
     let mut ends = Ends::along(side.clone(), side, &route);
     ends.transfer(Write, &source, &target, &whole(5000)).unwrap();
     assert!(source.bytes == target.bytes);

@@ -92,7 +92,8 @@ impl Ends {
     /// Posts all the blocks, and waits until they are reported.
     pub fn run(&mut self, post: Post<'_>, blocks: &[Block]) -> Result<()> {
         let mut slices = Slices::new(blocks, Position::default(), u64::MAX);
-        let (started, mut outstanding) = (Instant::now(), 0);
+        let started = Instant::now();
+        let mut outstanding = 0;
         while slices.peek().is_some() || outstanding > 0 {
             assert!(started.elapsed() < PATIENCE, "the posts did not complete");
             let posted = self.start(post, &mut slices);
@@ -119,15 +120,18 @@ impl Ends {
     /// Sends each end's bytes to the other at once, in pieces of many sizes, and checks them.
     pub fn exchange(&mut self, lens: [usize; 2], seed: u64) {
         let data = [pattern(lens[0], seed), pattern(lens[1], seed + 1)];
-        let (mut sent, mut got) = ([0; 2], [Vec::<u8>::new(), Vec::new()]);
-        let (mut random, started) = (Random(seed), Instant::now());
+        let mut sent = [0; 2];
+        let mut got = [Vec::<u8>::new(), Vec::new()];
+        let mut random = Random(seed);
+        let started = Instant::now();
         let (mut body, mut spill) = (vec![0; 20_000], vec![0; 9000]);
         while got[0].len() < lens[1] || got[1].len() < lens[0] {
             assert!(started.elapsed() < PATIENCE, "the stream stalled");
             let mut moved = 0;
             for (side, link) in [&mut self.near, &mut self.far].into_iter().enumerate() {
                 link.poll().unwrap();
-                let (body_len, spill_len) = (random.size(body.len()) - 1, random.size(spill.len()));
+                let body_len = random.size(body.len()) - 1;
+                let spill_len = random.size(spill.len());
                 let spans = halves(body.as_mut_ptr(), body_len);
                 // SAFETY: the spans lie in `body`.
                 let count = unsafe { link.receive(&spans, &mut spill[..spill_len]) }.unwrap();
@@ -237,7 +241,8 @@ pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
 
 /// Blocks that cover `len` remote bytes in order, from shuffled local places, and the reverse.
 pub fn scattered(random: &mut Random, len: usize, longest: usize) -> Vec<Block> {
-    let (mut blocks, mut at) = (Vec::new(), 0);
+    let mut blocks = Vec::new();
+    let mut at = 0;
     while at < len {
         let size = random.size(longest).min(len - at);
         blocks.push(Block::new((len - at - size) as u64, at as u64, size as u64));

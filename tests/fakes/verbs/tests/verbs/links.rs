@@ -78,7 +78,8 @@ fn a_small_write_needs_no_registration(site: &dyn Site) {
     let bytes = pattern(ends.near.capabilities().inline, 4);
     assert!(bytes.len() >= 64);
     let target = Buffer::new(&ends.far_side, vec![0; 1000]);
-    let (key, rest) = (ends.key(&target), bytes.len() - 8);
+    let key = ends.key(&target);
+    let rest = bytes.len() - 8;
     let post = Post { direction: Write, local: Local::Inline(&bytes), remote: &key };
     ends.run(post, &[Block::new(0, 900, 8), Block::new(8, 1, rest as u64)]).unwrap();
     assert_eq!((&target.bytes[900..908], &target.bytes[1..][..rest]), bytes.split_at(8));
@@ -120,7 +121,8 @@ fn an_arrival_wakes_a_sleeping_link(site: &dyn Site) {
     // The sleeper asks once. Other threads use the link meanwhile, and must leave it wakeable.
     for _ in 0..3 {
         assert!(!wait(&sleep, Duration::from_millis(5)));
-        let (mut body, mut spill) = (*b"body", [0; 64]);
+        let mut body = *b"body";
+        let mut spill = [0; 64];
         let spans = [Span { address: body.as_mut_ptr(), len: 4 }];
         // SAFETY: the span is `body`.
         unsafe {

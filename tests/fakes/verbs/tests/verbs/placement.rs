@@ -155,7 +155,8 @@ fn a_region_closed_before_the_read_behind_a_write_refuses_that_write() {
     let mut ends = lab.ends("rc", &Options::default());
     let [source, target] =
         [&ends.near_side, &ends.far_side].map(|side| Buffer::new(side, vec![0; 999]));
-    let (key, blocks) = (ends.key(&target), whole(999));
+    let key = ends.key(&target);
+    let blocks = whole(999);
     for _ in 0..3 {
         ends.start(source.post(Write, &key), &mut Slices::new(&blocks, Position::default(), 999));
     }

@@ -41,7 +41,8 @@ struct Network {
 
 fn protocols(nonces: [u32; 2], windows: [u32; 2]) -> [Protocol<u64>; 2] {
     [0, 1].map(|side| {
-        let (local_nonce, remote_nonce) = (nonces[side], nonces[1 - side]);
+        let local_nonce = nonces[side];
+        let remote_nonce = nonces[1 - side];
         Protocol::new(Config {
             local_nonce,
             remote_nonce,
@@ -82,7 +83,9 @@ impl Network {
     }
 
     fn turn(&mut self, side: usize) -> Result<(), Fault> {
-        let (end, random, impairment) = (&mut self.ends[side], &mut self.random, self.impairment);
+        let end = &mut self.ends[side];
+        let random = &mut self.random;
+        let impairment = self.impairment;
         end.protocol.handle_timeout(self.now)?;
         while end.reading
             && let Some(index) = end.protocol.pop()
@@ -194,7 +197,8 @@ fn the_timer_follows_the_measured_round_trip() {
     for delay in [Duration::from_micros(10), 40 * MILLISECOND] {
         let mut network = Network::new(usual(), [500, 0], Impairment { delay, ..calm() }, 3);
         network.finish();
-        let (now, sender) = (network.now, &mut network.ends[0].protocol);
+        let now = network.now;
+        let sender = &mut network.ends[0].protocol;
         sender.push(now);
         let timeout = sender.deadline().unwrap() - now;
         assert!(delay * 2 <= timeout && timeout <= (delay * 3).max(MILLISECOND), "{timeout:?}");
@@ -203,7 +207,8 @@ fn the_timer_follows_the_measured_round_trip() {
 
 #[test]
 fn only_the_lost_message_is_sent_again_with_its_payload_and_the_window_shrinks() {
-    let ([mut sender, mut receiver], now) = (usual(), Duration::ZERO);
+    let [mut sender, mut receiver] = usual();
+    let now = Duration::ZERO;
     (0..10).for_each(|_| _ = sender.push(now));
     let sent: Vec<_> = std::iter::from_fn(|| sender.poll_transmit(now)).collect();
     for (index, header) in (0..).zip(&sent).filter(|&(index, _)| index != 2) {
@@ -239,7 +244,8 @@ fn a_receiver_that_does_not_read_is_waited_for_and_a_lost_window_update_is_made_
     network.ends[1].reading = false;
     network.run_for(Duration::from_secs(60)).unwrap();
     assert_eq!(network.ends[0].pushed, 2 * u64::from(WINDOW));
-    (network.ends[1].reading, network.impairment.loss) = (true, 100);
+    network.ends[1].reading = true;
+    network.impairment.loss = 100;
     network.run_for(MILLISECOND).unwrap();
     network.impairment = calm();
     network.finish();
@@ -257,7 +263,8 @@ fn a_silent_peer_fails_the_link_loudly() {
 
 #[test]
 fn a_message_of_an_earlier_link_is_ignored() {
-    let ([mut old, _], [_, mut new]) = (usual(), protocols([100, 901], [WINDOW; 2]));
+    let [mut old, _] = usual();
+    let [_, mut new] = protocols([100, 901], [WINDOW; 2]);
     old.push(Duration::ZERO);
     let stray = old.poll_transmit(Duration::ZERO).unwrap();
     assert_eq!(new.handle_message(Duration::ZERO, &stray, 0), Ok(Some(0)));
@@ -276,8 +283,11 @@ fn hostile_headers_never_panic_nor_overfill() {
             end.poll_transmit(now);
             let mut near =
                 |base: u32| base.wrapping_add(random.size(1 << 20) as u32 % 90).wrapping_sub(60);
-            let (serial, echo, acknowledged, limit, sequence) =
-                (near(0), near(0), near(0), near(0), Some(near(50)));
+            let serial = near(0);
+            let echo = near(0);
+            let acknowledged = near(0);
+            let limit = near(0);
+            let sequence = Some(near(50));
             let selected = random.number().unbounded_shr(random.below(200) as u32);
             let header = Header {
                 link: u32::MAX - 20,

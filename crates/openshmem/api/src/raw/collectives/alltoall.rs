@@ -101,7 +101,8 @@ impl Pe {
             .try_for_each(|share| self.check_symmetric(share.dest, share.dest_len))?;
         for member in members() {
             let note = self.note(share_of(member));
-            let (from, len) = ((&raw const note).cast(), size_of::<Note>());
+            let from = (&raw const note).cast();
+            let len = size_of::<Note>();
             let signal = Signal { word: arrivals, op: AtomicOp::Add(1) };
             // SAFETY: the note is copied before the call returns.
             unsafe { self.put_and_forget(team, member, mailbox(team.me()), from, len, signal)? };
@@ -114,9 +115,11 @@ impl Pe {
         })?;
         arrivals.store(0, Ordering::Relaxed);
 
-        let (context, mut verdict) = (Context::new(), Ok(()));
+        let context = Context::new();
+        let mut verdict = Ok(());
         for member in members() {
-            let (share, rank) = (share_of(member), team.members().rank(member));
+            let share = share_of(member);
+            let rank = team.members().rank(member);
             // SAFETY: the mailbox lies in the team's slot, and is aligned.
             let theirs = unsafe { mailbox(member).cast::<Note>().read() };
             let address = |location| self.segments.address(SymmetricOffset::unpack(location));

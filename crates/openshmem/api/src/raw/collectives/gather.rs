@@ -25,8 +25,10 @@ impl Pe {
         for distance in group.distances() {
             let count = distance.min(size - distance);
             let wrapped = count.saturating_sub(me + 1);
-            let (tail, head) = (part(size - wrapped), part(me + 1 + wrapped - count));
-            let (context, rank) = (Context::new(), group.members().rank(group.ahead(distance)));
+            let tail = part(size - wrapped);
+            let head = part(me + 1 + wrapped - count);
+            let context = Context::new();
+            let rank = group.members().rank(group.ahead(distance));
             self.await_ready(group, distance)?;
             // SAFETY: both runs lie in `dest`.
             unsafe {
@@ -54,7 +56,8 @@ impl Pe {
         }
         self.check_symmetric(dest, total)?;
         // Knowing the total, this member knows that every other has arrived.
-        let (context, to) = (Context::new(), dest.wrapping_add(offset));
+        let context = Context::new();
+        let to = dest.wrapping_add(offset);
         for distance in 1..=group.size() {
             let rank = group.members().rank(group.ahead(distance));
             // SAFETY: as the caller vouches; the puts end before this function does.

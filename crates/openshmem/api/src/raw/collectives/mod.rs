@@ -132,7 +132,8 @@ impl Pe {
         len: usize,
         signal: Signal,
     ) -> Result<()> {
-        let (context, rank) = (Context::new(), group.members().rank(member));
+        let context = Context::new();
+        let rank = group.members().rank(member);
         // SAFETY: as the caller vouches.
         unsafe { self.put_signal(&context, to, from, len, signal, rank, Return::WhenReusable)? };
         context.let_run();
@@ -141,7 +142,8 @@ impl Pe {
 
     #[inline]
     fn signal(&self, group: &Group, member: usize, word: *mut u8, amount: u64) -> Result<()> {
-        let (rank, op) = (group.members().rank(member), Atomic::u64(AtomicOp::Add(amount)));
+        let rank = group.members().rank(member);
+        let op = Atomic::u64(AtomicOp::Add(amount));
         match self.target(word, 8, rank)? {
             // SAFETY: the word is mapped, and a group's words are aligned.
             Target::Mapped(word) => _ = unsafe { op.apply(word) },

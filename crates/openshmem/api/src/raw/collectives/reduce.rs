@@ -90,7 +90,8 @@ impl Pe {
         let Operands { dest, count, size, combine } = operands;
         let members = group.size();
         let edge = |member: usize| (count as u128 * member as u128 / members as u128) as usize;
-        let (first, end) = (edge(group.me()), edge(group.me() + 1));
+        let first = edge(group.me());
+        let end = edge(group.me() + 1);
         let step = ((WORKSPACE / members).max(SCATTER_FROM) / size).min(end - first).max(1);
         let others = || (1..members).map(|distance| group.members().rank(group.ahead(distance)));
         let mut buffer: Vec<u128> = Vec::new();
@@ -100,8 +101,10 @@ impl Pe {
 
         self.sync(group)?;
         for start in (first..end).step_by(step) {
-            let (piece, count) = (dest.wrapping_add(start * size), step.min(end - start));
-            let (len, room) = (count * size, (step * size).div_ceil(16));
+            let piece = dest.wrapping_add(start * size);
+            let count = step.min(end - start);
+            let len = count * size;
+            let room = (step * size).div_ceil(16);
             for (index, rank) in others().enumerate() {
                 if let Some(part) = self.mapped(piece, len, rank) {
                     parts.push(part);

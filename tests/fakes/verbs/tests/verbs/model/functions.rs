@@ -111,7 +111,8 @@ unsafe extern "C" fn free_device_list(list: *mut *mut Device) {
 
 unsafe extern "C" fn open_device(device: *mut Device) -> *mut Context {
     let mut context = Context { device, num_comp_vectors: 4, ..Context::default() };
-    (context.cmd_fd, context.async_fd) = (libc::eventfd(0, 0), libc::eventfd(0, 0));
+    context.cmd_fd = libc::eventfd(0, 0);
+    context.async_fd = libc::eventfd(0, 0);
     context.ops.poll_cq = Some(poll_cq);
     context.ops.req_notify_cq = Some(req_notify_cq);
     context.ops.post_send = Some(post_send);
@@ -128,20 +129,26 @@ unsafe extern "C" fn close_device(context: *mut Context) -> c_int {
 }
 
 unsafe extern "C" fn query_device(context: *mut Context, out: *mut DeviceAttr) -> c_int {
-    let (traits, out) = (with(context, |fabric, nic| fabric.nics[nic].traits.clone()), &mut *out);
-    (out.max_mr_size, out.max_qp_wr, out.max_cqe) =
-        (traits.max_mr_size, traits.max_qp_wr, traits.max_cqe);
-    (out.max_sge, out.max_sge_rd) = (traits.max_sge, traits.max_sge_rd);
-    (out.max_qp_rd_atom, out.max_qp_init_rd_atom) = (traits.reads, traits.reads);
+    let traits = with(context, |fabric, nic| fabric.nics[nic].traits.clone());
+    let out = &mut *out;
+    out.max_mr_size = traits.max_mr_size;
+    out.max_qp_wr = traits.max_qp_wr;
+    out.max_cqe = traits.max_cqe;
+    out.max_sge = traits.max_sge;
+    out.max_sge_rd = traits.max_sge_rd;
+    out.max_qp_rd_atom = traits.reads;
+    out.max_qp_init_rd_atom = traits.reads;
     0
 }
 
 unsafe extern "C" fn query_port(context: *mut Context, _: u8, out: *mut PortAttr) -> c_int {
     with(context, |fabric, index| {
-        let (nic, out) = (&fabric.nics[index], &mut *out);
+        let nic = &fabric.nics[index];
+        let out = &mut *out;
         out.state = if nic.active { PORT_ACTIVE } else { 1 };
-        (out.max_mtu, out.active_mtu, out.max_msg_sz) =
-            (MTU_4096, nic.traits.mtu, nic.traits.max_message);
+        out.max_mtu = MTU_4096;
+        out.active_mtu = nic.traits.mtu;
+        out.max_msg_sz = nic.traits.max_message;
         (out.link_layer, out.lid) =
             if nic.traits.infiniband { (1, index as u16 + 1) } else { (2, 0) };
         out.pkey_tbl_len = PARTITIONS.len() as u16;
@@ -195,7 +202,9 @@ unsafe fn register(
 ) -> *mut Mr {
     let context = (*pd).context;
     let key = with(context, |fabric, nic| {
-        let (nic, len, on_gpu) = (&mut fabric.nics[nic], len as u64, fabric.gpu.contains(&address));
+        let nic = &mut fabric.nics[nic];
+        let len = len as u64;
+        let on_gpu = fabric.gpu.contains(&address);
         let writes_remotely_only =
             access & (ACCESS_LOCAL_WRITE | ACCESS_REMOTE_WRITE) == ACCESS_REMOTE_WRITE;
         let misaligned = address as u64 % 4096 != iova % 4096;
@@ -210,7 +219,8 @@ unsafe fn register(
         nic.locked += len;
         let slot = nic.regions.iter().position(Option::is_none).unwrap_or(nic.regions.len());
         nic.regions.resize_with(nic.regions.len().max(slot + 1), || None);
-        let (domain, posted) = (pd as usize, Vec::new());
+        let domain = pd as usize;
+        let posted = Vec::new();
         nic.regions[slot] = Some(Region { domain, address, iova, len, access, on_gpu, posted });
         Ok(slot as u32 + 1)
     });
@@ -310,9 +320,10 @@ unsafe extern "C" fn get_cq_event(
 unsafe extern "C" fn ack_cq_events(_: *mut Cq, _: c_uint) {}
 
 unsafe extern "C" fn create_qp(pd: *mut Pd, wanted: *mut QpInitAttr) -> *mut Qp {
-    let (context, wanted) = ((*pd).context, &*wanted);
-    let (traits, capacity) =
-        (with(context, |fabric, nic| fabric.nics[nic].traits.clone()), wanted.cap);
+    let context = (*pd).context;
+    let wanted = &*wanted;
+    let traits = with(context, |fabric, nic| fabric.nics[nic].traits.clone());
+    let capacity = wanted.cap;
     let depths = 1..=traits.max_qp_wr as u32;
     if !traits.connects || !wanted.srq.is_null() {
         return failing(libc::EOPNOTSUPP, null_mut());
@@ -326,7 +337,9 @@ unsafe extern "C" fn create_qp(pd: *mut Pd, wanted: *mut QpInitAttr) -> *mut Qp 
     let qp = make(context, Qp { context, qp_context: wanted.qp_context, ..Qp::default() });
     with(context, |fabric, nic| {
         (*qp).qp_num = (17..).find(|number| !fabric.pairs.contains_key(number)).unwrap();
-        let (object, domain, completions) = (qp as usize, pd as usize, wanted.send_cq as usize);
+        let object = qp as usize;
+        let domain = pd as usize;
+        let completions = wanted.send_cq as usize;
         let reliable = wanted.qp_type == QPT_RC;
         let pair = Pair { nic, object, domain, completions, reliable, capacity, ..Pair::default() };
         fabric.pairs.insert((*qp).qp_num, pair);
@@ -336,7 +349,8 @@ unsafe extern "C" fn create_qp(pd: *mut Pd, wanted: *mut QpInitAttr) -> *mut Qp 
 
 unsafe extern "C" fn modify_qp(qp: *mut Qp, given: *mut QpAttr, _mask: c_int) -> c_int {
     with((*qp).context, |fabric, nic| {
-        let (traits, given) = (fabric.nics[nic].traits.clone(), *given);
+        let traits = fabric.nics[nic].traits.clone();
+        let given = *given;
         let known = &mut fabric.pair((*qp).qp_num).attributes;
         let reads = given.max_rd_atomic.max(given.max_dest_rd_atomic);
         if given.qp_state != known.qp_state + 1

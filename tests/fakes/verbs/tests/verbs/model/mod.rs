@@ -47,7 +47,8 @@ impl Lab {
     }
 
     fn lay_out(&self, nic: usize, traits: &Traits) {
-        let (root, device) = (self.sysfs.path(), self.directory(nic));
+        let root = self.sysfs.path();
+        let device = self.directory(nic);
         let pci = root.join(format!("devices/pci0000:{nic:02x}/0000:{nic:02x}:01.0"));
         write(&pci.join("0000:01:00.0/numa_node"), &traits.numa_node.to_string());
         write(&device.join("node_type"), "1: CA");
@@ -67,7 +68,8 @@ impl Lab {
 
     /// Puts a PCI device behind the same switch as a NIC, and gives its address.
     pub fn add_neighbour(&self, nic: usize) -> String {
-        let (root, address) = (self.sysfs.path(), "0000:7f:00.0");
+        let root = self.sysfs.path();
+        let address = "0000:7f:00.0";
         let place = root.join(format!("devices/pci0000:{nic:02x}/0000:{nic:02x}:01.0/{address}"));
         write(&place.join("numa_node"), "0");
         fs::create_dir_all(root.join("bus/pci/devices")).unwrap();

@@ -66,7 +66,9 @@ pub struct Nic {
 
 impl Nic {
     pub fn new(name: String, traits: &Traits) -> Self {
-        let (traits, gid, events) = (traits.clone(), Default::default(), VecDeque::new());
+        let traits = traits.clone();
+        let gid = Default::default();
+        let events = VecDeque::new();
         Self { name, traits, active: true, gid, events, locked: 0, regions: Vec::new() }
     }
 }
@@ -231,7 +233,8 @@ impl Fabric {
         let len = if self.dry { 0 } else { at.length as usize };
         let (region, address) = self.translate(number, at, rights)?;
         // A read pushes home the writes on its way to the same PCI device.
-        let (on_gpu, nic) = (region.on_gpu, self.pairs[&number].nic);
+        let on_gpu = region.on_gpu;
+        let nic = self.pairs[&number].nic;
         for region in self.nics[nic].regions.iter_mut().flatten().filter(|it| it.on_gpu == on_gpu) {
             region.posted.drain(..).for_each(|(address, bytes)| place(address, &bytes));
         }
@@ -273,7 +276,8 @@ impl Fabric {
 
     fn execute(&mut self, number: u32, request: &Request) -> Result<(), u32> {
         let Request { header, segments, inline } = request;
-        let (own, reading) = (&self.pairs[&number], header.opcode == WR_RDMA_READ);
+        let own = &self.pairs[&number];
+        let reading = header.opcode == WR_RDMA_READ;
         let (reliable, attributes) = (own.reliable, own.attributes);
         let len: usize = segments.iter().map(|segment| segment.length as usize).sum();
         self.counts.longest = self.counts.longest.max(len);

@@ -200,7 +200,7 @@ mod tests {
     fn files_that_cannot_shrink_count_as_plain_memory() {
         static CONSTANT: [u8; 64] = [1; 64];
         assert_eq!(both(CONSTANT.as_ptr(), 64), Some((false, false)));
-        let (segment, _file) = Mapping::create(c"test", 64, true).unwrap();
+        let (segment, _file) = Mapping::create(c"ferrywire-test", 64, true).unwrap();
         assert_eq!(both(segment.address(), 64), Some((true, false)));
     }
 }

@@ -4,7 +4,6 @@
 mod x86;
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crate::Move;
 
@@ -16,10 +15,6 @@ const PIECE: usize = 4096;
 /// A shorter move has too few whole lines to gain from the vector loop.
 const SHORT: usize = 512;
 
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
-struct Unaligned<T>(T);
-
 /// Read as volatile, so that the compiler cannot tell which function it calls.
 static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
     libc::memmove;
@@ -28,36 +23,56 @@ static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut 
 /// is a single access at each end that is aligned. Any other may mix old and new bytes.
 ///
 /// Rust has no atomic `memcpy`, so its memory model does not define such a race. Instead, every
-/// access here is atomic, volatile or inside a call that the compiler cannot see into. The compiler
-/// therefore cannot repeat a read or assume that the bytes stay the same, and the outcome is the
+/// access here is atomic, volatile, in assembly or in a call that the compiler cannot see into. So
+/// the compiler cannot repeat a read or assume that the bytes stay the same, and the outcome is the
 /// hardware's: each byte has a value that someone wrote. The copy orders nothing.
 ///
 /// # Safety
 /// `from` is readable and `to` writable for `len` bytes.
 #[inline]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // A plain `mov` is atomic where it is aligned, and allowed where it is not.
+    #[cfg(target_arch = "x86_64")]
     macro_rules! word {
-        ($word:ty, $atomic:ty) => {{
+        ($word:ty, $atomic:ident, $load:literal, $store:literal) => {
+            std::arch::asm!(
+                $load,
+                $store,
+                from = in(reg) from,
+                to = in(reg) to,
+                value = out(reg) _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    macro_rules! word {
+        ($word:ty, $atomic:ident, $load:literal, $store:literal) => {{
+            use std::sync::atomic::{Ordering::Relaxed, $atomic};
+            #[repr(C, packed)]
+            struct Unaligned($word);
             let (from, to) = (from.cast::<$word>(), to.cast::<$word>());
             let value = if from.is_aligned() {
                 <$atomic>::from_ptr(from.cast_mut()).load(Relaxed)
             } else {
-                from.cast::<Unaligned<$word>>().read_volatile().0
+                from.cast::<Unaligned>().read_volatile().0
             };
             if to.is_aligned() {
                 <$atomic>::from_ptr(to).store(value, Relaxed)
             } else {
-                to.cast::<Unaligned<$word>>().write_volatile(Unaligned(value))
+                to.cast::<Unaligned>().write_volatile(Unaligned(value))
             }
         }};
     }
     // SAFETY: each arm touches exactly the `len` bytes that the caller vouches for.
     unsafe {
         match len {
-            8 => word!(u64, AtomicU64),
-            4 => word!(u32, AtomicU32),
-            2 => word!(u16, AtomicU16),
-            1 => word!(u8, AtomicU8),
+            8 => word!(u64, AtomicU64, "mov {value}, [{from}]", "mov [{to}], {value}"),
+            4 => word!(u32, AtomicU32, "mov {value:e}, [{from}]", "mov [{to}], {value:e}"),
+            2 => {
+                word!(u16, AtomicU16, "movzx {value:e}, word ptr [{from}]", "mov [{to}], {value:x}")
+            }
+            1 => word!(u8, AtomicU8, "movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}"),
             0 => {}
             _ => _ = (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len),
         }

@@ -15,7 +15,7 @@ use crate::integers::integer;
 use crate::memory::Pinned;
 use crate::pages::Pages;
 use crate::peer::Peer;
-use crate::region::{Handle, Region};
+use crate::region::{Clear, Region};
 use crate::{courier, lock, logging, process, stats, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
@@ -27,8 +27,8 @@ use crate::{courier, lock, logging, process, stats, text, waiting};
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Engine {
     pub inner: Arc<ferrywire::Engine>,
-    /// The handles that keep a caller's object pinned, to be emptied when the engine closes.
-    pins: Mutex<Vec<Weak<Handle>>>,
+    /// The handles that keep a caller's object pinned, to be cleared when the engine closes.
+    pins: Mutex<Vec<Weak<dyn Clear>>>,
 }
 
 /// A setting as its variable would spell it.
@@ -95,11 +95,7 @@ impl Engine {
         pinned: Pinned,
         writable: bool,
     ) -> PyResult<Region> {
-        if writable && pinned.read_only {
-            return Err(invalid(format!(
-                "the memory for {name:?} is read-only: register it with writable=False"
-            )));
-        }
+        pinned.check_writable(name, writable)?;
         let (py, engine) = (this.py(), this.get());
         let region = waiting::detached(py, || {
             let memory = pinned.into_raw();
@@ -107,14 +103,18 @@ impl Engine {
             unsafe { engine.inner.register_raw(name, memory, access(writable)) }
         })?;
         let region = Region::new(this, region, false);
-        let mut pins = lock(&engine.pins);
+        engine.release_on_close(&region.handle);
+        Ok(region)
+    }
+
+    pub fn release_on_close(&self, handle: &Arc<impl Clear + 'static>) {
+        let mut pins = lock(&self.pins);
         if pins.len() == pins.capacity() {
             pins.retain(|pin| pin.strong_count() > 0);
             let live = pins.len();
             pins.reserve(live);
         }
-        pins.push(Arc::downgrade(&region.handle));
-        Ok(region)
+        pins.push(Arc::downgrade(handle) as Weak<dyn Clear>);
     }
 
     pub fn dial(
@@ -276,7 +276,7 @@ impl Engine {
             waiting::offloaded(py, move || engine.close())?;
             process::withdraw(&self.inner);
             let pins = std::mem::take(&mut *lock(&self.pins));
-            pins.iter().filter_map(Weak::upgrade).for_each(|handle| handle.empty());
+            pins.iter().filter_map(Weak::upgrade).for_each(|handle| handle.clear());
             Ok(())
         })
     }

@@ -16,7 +16,6 @@ mod memory;
 mod modules;
 mod pages;
 mod peer;
-mod plan;
 mod process;
 mod region;
 mod stats;

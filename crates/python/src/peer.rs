@@ -2,16 +2,15 @@
 
 use std::borrow::Cow;
 
-use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION};
+use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION, Then};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView, PyTuple};
 
 use crate::engine::Engine;
 use crate::errors::{OrRaise, exception, invalid, room_for, type_name};
-use crate::integers::{Batch, integer, is_int};
-use crate::pages::{self, Pages, RemotePages};
-use crate::plan::{self, Direction};
+use crate::integers::{Batch, Column, integer, is_int};
+use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
 use crate::{text, waiting};
@@ -24,6 +23,12 @@ pub struct Peer {
 }
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Write,
+    Read,
+}
 
 /// The bytes of a notification, or of another message.
 pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
@@ -76,8 +81,10 @@ impl Peer {
         let (py, local) = (lengths.py(), local.inner()?);
         check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
-        let start = |blocks: &[Block]| {
-            direction.start(&self.inner, &local, &remote.0, blocks, notify.as_deref())
+        let then = notify.as_deref().map_or_else(Then::nothing, Then::notify);
+        let start = |blocks: &[Block]| match direction {
+            Direction::Write => self.inner.write_then(&local, &remote.0, blocks, then),
+            Direction::Read => self.inner.read_then(&local, &remote.0, blocks, then),
         };
         let transfer = if is_int(local_offsets) && is_int(remote_offsets) && is_int(lengths) {
             let block = Block::new(
@@ -85,7 +92,7 @@ impl Peer {
                 integer(remote_offsets, "remote_offsets")?,
                 integer(lengths, "lengths")?,
             );
-            plan::sized(py, block.len, || start(&[block]))
+            waiting::sized(py, block.len, || start(&[block]))
         } else {
             let batch = Batch::new([
                 (local_offsets, "local_offsets"),
@@ -100,37 +107,41 @@ impl Peer {
     fn submit_pages(
         &self,
         direction: Direction,
-        local: (&Pages, Any),
-        remote: (&RemotePages, Any),
+        (local, local_ids): (&Pages, Any),
+        (remote, remote_ids): (&RemotePages, Any),
         notify: Option<Any>,
     ) -> PyResult<Transfer> {
-        let py = local.1.py();
+        let py = local_ids.py();
         check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
-        let plan = pages::plan(direction, local, remote)?;
-        let start = || plan.start(&self.inner, direction, notify.as_deref());
-        Ok(Transfer::new(py, &self.engine, plan::sized(py, plan.bytes(), start).or_raise()?))
+        let then = notify.as_deref().map_or_else(Then::nothing, Then::notify);
+        let local_ids = Column::new(local_ids, "local_ids")?;
+        let remote_ids = Column::new(remote_ids, "remote_ids")?;
+        let start = match direction {
+            Direction::Write => ferrywire::Peer::write_pages,
+            Direction::Read => ferrywire::Peer::read_pages,
+        };
+        let local = local.inner()?;
+        let transfer = py.detach(|| {
+            start(&self.inner, &local, local_ids.as_slice(), &remote.0, remote_ids.as_slice(), then)
+        });
+        Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
         waiting::wait(py, None, |slice| self.inner.drain(Some(slice)))
     }
 
-    /// Looks the names up in one round trip. Those that the peer does not have give `None`.
-    pub fn look_up(
-        &self,
-        py: Python<'_>,
-        names: &[String],
-    ) -> PyResult<Vec<Option<ferrywire::RemoteRegion>>> {
-        let ask = || names.iter().map(|name| self.inner.start_lookup(name)).collect();
-        let lookups: ferrywire::Result<Vec<_>> = py.detach(ask);
-        let answer = |lookup: &ferrywire::Lookup| {
-            waiting::wait(py, None, |slice| match lookup.wait(Some(slice)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-                found => found.map(Some),
-            })
-        };
-        lookups.or_raise()?.iter().map(answer).collect()
+    /// Whether `region` is only the empty one that reserves a paged cache's name.
+    fn is_cache(&self, py: Python<'_>, region: &ferrywire::RemoteRegion) -> PyResult<bool> {
+        if !region.is_empty() || region.is_writable() {
+            return Ok(false);
+        }
+        let mut lookup = py.detach(|| self.inner.start_pages_lookup(region.name()));
+        waiting::wait(py, None, |slice| match lookup.wait(Some(slice)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        })
     }
 
     pub fn region_names(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
@@ -165,7 +176,7 @@ impl Peer {
         check_name(name)?;
         let lookup = py.detach(|| self.inner.start_lookup(name)).or_raise()?;
         let region = waiting::wait(py, None, |slice| lookup.wait(Some(slice)))?;
-        if pages::may_name_cache(&region) && RemotePages::exists(py, self, name)? {
+        if self.is_cache(py, &region)? {
             let message = format!(
                 "{name:?} is a paged cache of peer {}, and no region: ask for it with peer.pages()",
                 self.address()
@@ -178,7 +189,8 @@ impl Peer {
     /// Asks the peer for its paged cache of this name. Raises `NotFound` if it has none.
     fn pages(&self, py: Python<'_>, name: &str) -> PyResult<RemotePages> {
         check_name(name)?;
-        RemotePages::look_up(py, self, name)
+        let mut lookup = py.detach(|| self.inner.start_pages_lookup(name));
+        waiting::wait(py, None, |slice| lookup.wait(Some(slice))).map(RemotePages)
     }
 
     /// Starts copying blocks from `local` into `remote`.
@@ -247,7 +259,7 @@ impl Peer {
     fn notify(&self, py: Python<'_>, data: Any) -> PyResult<Transfer> {
         check_length(Some(data))?;
         let data = payload(data)?;
-        let transfer = plan::sized(py, data.len() as u64, || self.inner.notify(&data));
+        let transfer = waiting::sized(py, data.len() as u64, || self.inner.notify(&data));
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 

@@ -10,23 +10,38 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::engine::Engine;
-use crate::errors::{OrRaise, exception};
+use crate::errors::exception;
 use crate::memory::dlpack;
 use crate::{courier, lock, waiting};
 
-/// The engine's handle. That of a closed region is dropped, to unpin the caller's object.
-pub struct Handle(Mutex<Option<ferrywire::Region>>);
+/// The engine's handle on a region or a cache. Clearing it unpins the caller's objects.
+pub struct Handle<T>(Mutex<Option<T>>);
 
-impl Handle {
+impl<T: Clone> Handle<T> {
+    pub fn new(inner: T) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Some(inner))))
+    }
+
     #[inline]
-    fn get(&self) -> Option<ferrywire::Region> {
+    pub fn get(&self) -> Option<T> {
         lock(&self.0).clone()
     }
+}
 
-    pub fn empty(&self) {
-        let region = lock(&self.0).take();
-        drop(region);
+pub trait Clear: Send + Sync {
+    fn clear(&self);
+}
+
+impl<T: Send> Clear for Handle<T> {
+    fn clear(&self) {
+        // Dropped after the lock is released.
+        let inner = lock(&self.0).take();
+        drop(inner);
     }
+}
+
+pub fn closed_error(name: &str) -> PyErr {
+    exception(ErrorKind::Closed, format!("region {name:?} is closed"))
 }
 
 /// Memory of this process that peers can reach by name. It stays registered until it is closed.
@@ -34,7 +49,7 @@ impl Handle {
 /// An allocated region exports the buffer protocol and DLPack; its views outlive `close`.
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Region {
-    pub handle: Arc<Handle>,
+    pub handle: Arc<Handle<ferrywire::Region>>,
     /// The name by which peers ask for it.
     #[pyo3(get)]
     name: String,
@@ -50,7 +65,7 @@ impl Region {
         Self {
             name: region.name().into(),
             nbytes: region.len(),
-            handle: Arc::new(Handle(Mutex::new(Some(region)))),
+            handle: Handle::new(region),
             allocated,
             _engine: engine.clone().unbind(),
         }
@@ -58,8 +73,7 @@ impl Region {
 
     #[inline]
     pub fn inner(&self) -> PyResult<ferrywire::Region> {
-        let closed = || exception(ErrorKind::Closed, format!("region {:?} is closed", self.name));
-        self.handle.get().ok_or_else(closed)
+        self.handle.get().ok_or_else(|| closed_error(&self.name))
     }
 
     /// Waits for this side's transfers that use it.
@@ -77,29 +91,6 @@ impl Region {
     }
 }
 
-/// Closes the regions in order, on one thread, and raises the first error once it has tried all.
-pub fn close_all<'a>(
-    py: Python<'_>,
-    regions: impl IntoIterator<Item = &'a Region>,
-) -> PyResult<()> {
-    let (open, inner): (Vec<_>, Vec<_>) =
-        regions.into_iter().filter_map(|region| Some((region, region.handle.get()?))).unzip();
-    if open.is_empty() {
-        return Ok(());
-    }
-    courier::attend(py, || {
-        let close = move || Ok(inner.iter().map(ferrywire::Region::close).collect());
-        let outcomes: Vec<_> = waiting::offloaded(py, close)?;
-        for (region, outcome) in open.iter().zip(&outcomes) {
-            // `torch.frombuffer` keeps the region and no view, so allocated memory lives as long.
-            if outcome.is_ok() && !region.allocated {
-                region.handle.empty();
-            }
-        }
-        outcomes.into_iter().try_for_each(OrRaise::or_raise)
-    })
-}
-
 #[pymethods]
 impl Region {
     /// Whether it, or its engine, has been closed.
@@ -112,7 +103,15 @@ impl Region {
     ///
     /// Raises `Timeout` if a peer on this host that maps it is frozen in a copy; call it again.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
-        close_all(py, [self])
+        let Some(region) = self.handle.get() else { return Ok(()) };
+        courier::attend(py, || {
+            waiting::offloaded(py, move || region.close())?;
+            // `torch.frombuffer` keeps the region and no view, so allocated memory lives as long.
+            if !self.allocated {
+                self.handle.clear();
+            }
+            Ok(())
+        })
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -2,8 +2,6 @@
 
 use ferrywire_host::text::is_unprintable;
 
-use crate::pages::names::array_suffix_len;
-
 /// A peer chooses part of some messages, and so their length.
 const MAX_MESSAGE: usize = 4096;
 
@@ -42,4 +40,17 @@ pub fn message(text: &str) -> String {
 fn starts_with_secret(text: &str) -> bool {
     let digits = text.strip_prefix(SECRET_PREFIX).and_then(|rest| rest.get(..SECRET_DIGITS));
     digits.is_some_and(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
+/// The length of the `#0/4:2x512` that `text` starts with, if that ends a quoted name.
+fn array_suffix_len(text: &str) -> Option<usize> {
+    let mut rest = text;
+    for separator in ['#', '/', ':', 'x'] {
+        let number = rest.strip_prefix(separator)?;
+        rest = number.trim_start_matches(|next: char| next.is_ascii_digit());
+        if rest.len() == number.len() {
+            return None;
+        }
+    }
+    rest.starts_with('"').then_some(text.len() - rest.len())
 }

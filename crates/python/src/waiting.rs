@@ -13,6 +13,15 @@ use crate::errors::{OrRaise, exception, invalid, system};
 /// How long a signal may go unnoticed.
 const SLICE: Duration = Duration::from_millis(100);
 
+/// Up to this many bytes, submitting costs less than giving the GIL away.
+const SMALL: u64 = 16 << 10;
+
+/// Runs `work`, without the GIL unless it concerns few bytes.
+#[inline]
+pub fn sized<T: Send>(py: Python<'_>, bytes: u64, work: impl FnOnce() -> T + Send) -> T {
+    if bytes <= SMALL { work() } else { py.detach(work) }
+}
+
 /// A timeout argument. `None` and infinity mean no limit.
 #[inline]
 pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
@@ -29,7 +38,7 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
 pub fn wait<T: Send>(
     py: Python<'_>,
     timeout: Option<Duration>,
-    attempt: impl Fn(Duration) -> Result<T> + Sync,
+    mut attempt: impl FnMut(Duration) -> Result<T> + Send,
 ) -> PyResult<T> {
     let limit = timeout.unwrap_or(Duration::MAX);
     let mut left = limit;

@@ -17,10 +17,9 @@ use super::runs::{Pairing, Runs, Selection};
 use super::work::{Horizon, Work};
 use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
-use crate::peer::payload;
-use crate::plan::{Direction, sized};
+use crate::peer::{Direction, payload};
 use crate::region::Region;
-use crate::waiting;
+use crate::waiting::{self, sized};
 
 /// Batches up to this size are planned with the GIL held: some tens of microseconds.
 const FEW_BLOCKS: usize = 8192;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock};
 use std::time::Duration;
 
-use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Result, Transfer};
+use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Plan, Result, Then, Transfer};
 use ferrywire_sys::sync::{lock, read, write};
 
 use super::dialler;
@@ -18,7 +18,7 @@ use super::directory::Directory;
 use super::local::{Charge, Local};
 use super::request::{Order, Request, Running};
 use super::work::{Horizon, Work};
-use crate::plan::Builder;
+use crate::peer::Direction;
 
 /// About what a waiting request takes, and each of its blocks.
 const REQUEST_BYTES: usize = 512;
@@ -61,7 +61,7 @@ pub struct Planned {
     peer: Peer,
     life: u64,
     horizon: Horizon,
-    parts: Builder,
+    parts: Plan,
     may_overlap: bool,
 }
 
@@ -182,7 +182,11 @@ impl Link {
             self.unfinished_notices().push_back(transfer.clone());
             transfer
         } else {
-            Arc::new(parts.start(&peer, order.direction, notice)?)
+            let then = notice.map_or_else(Then::nothing, Then::notify);
+            Arc::new(match order.direction {
+                Direction::Write => peer.write_plan(&parts, then)?,
+                Direction::Read => peer.read_plan(&parts, then)?,
+            })
         };
         Ok(Running {
             transfer,

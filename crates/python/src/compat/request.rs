@@ -9,7 +9,7 @@ use ferrywire_sys::sync::{lock, read};
 
 use super::link::{Link, may_pass};
 use super::work::{Horizon, Work};
-use crate::plan::Direction;
+use crate::peer::Direction;
 
 /// How long an abandoned transfer may take to drain before its connection is closed.
 const DRAIN: Duration = Duration::from_millis(500);

@@ -1,13 +1,12 @@
 //! What a request moves, in terms that hold on any connection and under any registration.
 
-use ferrywire::{Block, Error, ErrorKind, Region, RemoteRegion, Result};
+use ferrywire::{Block, Error, ErrorKind, Plan, Region, RemoteRegion, Result};
 
 use super::directory::{Directory, Found, is_open};
 use super::local::{THIS_PROCESS, unregistered};
 use super::runs::Pairing;
 use super::table::Table;
 use crate::integers::Batch;
-use crate::plan::Builder;
 
 /// The newest registration on each side that a request may use. A later one at the same address
 /// may hold something else.
@@ -87,7 +86,7 @@ impl Work {
         remote: &Directory,
         horizon: Horizon,
         peer: &str,
-    ) -> Result<Builder> {
+    ) -> Result<Plan> {
         let Self::Offsets { local, remote: name, .. } = self else {
             return self.plan_addresses(local, &remote.table, horizon, peer);
         };
@@ -99,13 +98,13 @@ impl Work {
         self.plan_offsets(local, remote)
     }
 
-    fn plan_offsets(&self, local: &Region, remote: &RemoteRegion) -> Result<Builder> {
-        let mut builder = Builder::default();
+    fn plan_offsets(&self, local: &Region, remote: &RemoteRegion) -> Result<Plan> {
+        let mut plan = Plan::new();
         self.for_each(|block| {
             check_offsets(block, local.len(), remote.len())?;
-            builder.push((0, local), (0, remote), block)
+            plan.push(local, remote, block)
         })?;
-        Ok(builder)
+        Ok(plan)
     }
 
     /// A block that crosses into a neighbouring region is split.
@@ -115,8 +114,8 @@ impl Work {
         remote: &Table<Found>,
         horizon: Horizon,
         peer: &str,
-    ) -> Result<Builder> {
-        let mut builder = Builder::default();
+    ) -> Result<Plan> {
+        let mut plan = Plan::new();
         let mut locals = local.finder(|it| it.place.id <= horizon.local);
         let mut remotes = remote.finder(|it| it.place.id <= horizon.remote && is_open(&it.region));
         self.for_each(|mut rest| {
@@ -132,12 +131,12 @@ impl Work {
                 let len = rest.len.min(here.place.end - rest.local).min(there.end - rest.remote);
                 let piece =
                     Block::new(rest.local - here.place.start, rest.remote - there.start, len);
-                builder.push((here.place.id, &here.region), (there.id, region), piece)?;
+                plan.push(&here.region, region, piece)?;
                 rest = Block::new(rest.local + len, rest.remote + len, rest.len - len);
             }
             Ok(())
         })?;
-        Ok(builder)
+        Ok(plan)
     }
 }
 

@@ -66,13 +66,3 @@ fn in_order(name: String, code: &str, bytes: usize) -> String {
     let foreign: &[char] = if cfg!(target_endian = "little") { &['>', '!'] } else { &['<'] };
     if bytes > 1 && code.starts_with(foreign) { format!("byte-swapped {name}") } else { name }
 }
-
-/// Whether two names can mean one type. A `typestr` spells bfloat16 and fp8 only as `void`.
-pub fn same(one: &str, other: &str) -> bool {
-    let stands_for = |void: &str, name: &str| match void {
-        "void16" => name == "bfloat16",
-        "void8" => name.starts_with("float8_"),
-        _ => false,
-    };
-    one == other || stands_for(one, other) || stands_for(other, one)
-}

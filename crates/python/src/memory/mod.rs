@@ -18,7 +18,7 @@ use crate::{modules, waiting};
 
 pub struct Pinned {
     address: usize,
-    pub len: u64,
+    len: u64,
     pub shape: Vec<u64>,
     pub dtype: String,
     pub read_only: bool,
@@ -154,6 +154,15 @@ impl Pinned {
         let found = Self::at_address(interface.py(), address, len)?;
         let dtype = dtype::of_typestr(&code, width as usize);
         Ok(Self { shape, dtype, read_only: found.read_only || read_only, ..found })
+    }
+
+    pub fn check_writable(&self, name: &str, writable: bool) -> PyResult<()> {
+        if writable && self.read_only {
+            return Err(invalid(format!(
+                "the memory for {name:?} is read-only: register it with writable=False"
+            )));
+        }
+        Ok(())
     }
 
     pub fn into_raw(self) -> RawMemory {

@@ -8,6 +8,7 @@ mod limits;
 mod logging;
 mod lookups;
 mod mappings;
+mod pages;
 mod rails;
 mod scale;
 mod strangers;

@@ -1,7 +1,5 @@
 //! How a cache's pages lie in its arrays, and whether two caches can exchange them.
 
-use crate::memory::dtype;
-
 /// One array of a cache. A plane is one run of pages, such as one layer's keys.
 pub struct Array {
     pub planes: u64,
@@ -142,7 +140,7 @@ impl Layout {
     /// Each array, with the number of planes up to its end.
     fn with_ends(&self) -> impl Iterator<Item = (&Array, u64)> {
         self.0.iter().scan(0, |end, array| {
-            *end += array.planes;
+            *end = array.planes.saturating_add(*end);
             Some((array, *end))
         })
     }
@@ -169,7 +167,7 @@ fn difference(here: &Array, there: &Array) -> Option<String> {
         ));
     }
     let (local, remote) = (here.format.as_ref()?, there.format.as_ref()?);
-    if !dtype::same(&local.dtype, &remote.dtype) {
+    if !is_same_dtype(&local.dtype, &remote.dtype) {
         Some("the caches have different dtypes".into())
     } else if local.page != remote.page {
         Some(format!(
@@ -181,4 +179,14 @@ fn difference(here: &Array, there: &Array) -> Option<String> {
     } else {
         None
     }
+}
+
+/// Whether two names can mean one type. `__cuda_array_interface__` calls bfloat16 and fp8 `void`.
+fn is_same_dtype(one: &str, other: &str) -> bool {
+    let stands_for = |void: &str, name: &str| match void {
+        "void16" => name == "bfloat16",
+        "void8" => name.starts_with("float8_"),
+        _ => false,
+    };
+    one == other || stands_for(one, other) || stands_for(other, one)
 }

@@ -24,7 +24,7 @@ pub struct ArrayName {
 }
 
 impl ArrayName {
-    pub fn spell(self, cache: &str) -> String {
+    pub fn within(self, cache: &str) -> String {
         let Self { index, arrays, planes, pages } = self;
         format!("{cache}#{index}/{arrays}:{planes}x{pages}")
     }
@@ -47,19 +47,12 @@ pub fn array_prefix(cache: &str) -> String {
     format!("{cache}#")
 }
 
-/// The length of the `#0/4:2x512` that `text` starts with, if that ends a quoted name.
-pub fn array_suffix_len(text: &str) -> Option<usize> {
-    let text = text.strip_prefix('#')?;
-    let len = text.find(|next: char| !next.is_ascii_digit() && !"/:x".contains(next))?;
-    ArrayName::parse(&text[..len]).filter(|_| text[len..].starts_with('"')).map(|_| len + 1)
-}
-
 /// The same as [`array_prefix`], unless the name is long.
 pub fn format_prefix(cache: &str) -> String {
     array_prefix(&shorten(cache, MAX_STEM))
 }
 
-pub fn spell_format(cache: &str, index: usize, format: &Format) -> String {
+pub fn of_format(cache: &str, index: usize, format: &Format) -> String {
     let list = |sizes: &[u64]| sizes.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
     let Format { dtype, outer, page } = format;
     format!("{}{index}={};{};{dtype}", format_prefix(cache), list(outer), list(page))

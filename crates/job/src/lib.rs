@@ -1,12 +1,37 @@
-//! A process's place in a launched job: its rank, the other ranks' engines, and their fate.
+//! A process's place in a launched job: its rank, and connections to the other ranks' engines.
+//!
+//! [`Job::join`] finds the other ranks under `ferrywire run`, `mpirun`, `srun` or `torchrun`, and
+//! gives each an [`Engine`] that the others can reach. Without a launcher the job has one rank.
+//!
+//! ```
+//! use ferrywire::Access;
+//! use ferrywire_job::{Job, JobOptions};
+//!
+//! let job = Job::join(JobOptions::new())?;
+//! let inbox = job.engine().allocate("inbox", 8, Access::ReadWrite)?;
+//! job.barrier(None)?;
+//!
+//! // Each rank writes its number to the next.
+//! let next = job.peer((job.rank() + 1) % job.size())?;
+//! next.put(&(job.rank() as u64).to_ne_bytes(), &next.region("inbox")?, 0)?.wait()?;
+//! job.barrier(None)?;
+//!
+//! assert_eq!(inbox.load(0)? as usize, (job.rank() + job.size() - 1) % job.size());
+//! job.leave(None)?;
+//! # Ok::<(), ferrywire::Error>(())
+//! ```
 //!
 //! The launcher's store carries only what it takes to build a tree of connections. The tree then
-//! carries the addresses, barriers and the news of a lost rank.
+//! carries the addresses, barriers and the news of a lost rank. Once a rank has died, collectives
+//! on the others fail with [`PeerLost`](ErrorKind::PeerLost) and name it.
+
+#![warn(missing_docs)]
 
 mod admission;
 mod door;
 mod key;
 mod launcher;
+#[doc(hidden)]
 pub mod pmi;
 mod store;
 mod tree;
@@ -26,22 +51,27 @@ pub use watch::Loss;
 use watch::Watch;
 
 /// Variables by which an outer launcher would be taken for the one that started a rank.
+#[doc(hidden)]
 pub const LAUNCHER_MARKS: [&str; 5] =
     ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_FD", "PMI_PORT"];
 
-/// How long whatever may be saving results gets, once a job has succeeded.
+/// How long exit handlers and child processes get to save their results after a job succeeds,
+/// unless `FERRYWIRE_EXIT_TIMEOUT` is set.
 pub const DEFAULT_EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 const PEER_LABEL: &str = "rank";
 
+/// How to join a job.
 #[derive(Clone, Default)]
+#[must_use]
 pub struct JobOptions {
     settings: Settings,
     join_timeout: Option<Duration>,
 }
 
 impl JobOptions {
+    /// Default settings and time limit.
     pub fn new() -> Self {
         Self::default()
     }
@@ -51,7 +81,8 @@ impl JobOptions {
         Self { settings, ..self }
     }
 
-    /// How long the other ranks may take to arrive.
+    /// How long the other ranks may take to arrive. The default is `FERRYWIRE_JOIN_TIMEOUT`, or
+    /// five minutes.
     pub fn join_timeout(self, limit: Duration) -> Self {
         Self { join_timeout: Some(limit), ..self }
     }
@@ -68,6 +99,10 @@ impl JobOptions {
     }
 }
 
+/// One rank of a job. Share it between threads by reference.
+///
+/// End it with [`leave`](Self::leave): the other ranks count one that is only dropped as lost.
+/// A `timeout` of `None` waits for ever.
 pub struct Job {
     rank: usize,
     launcher: &'static str,
@@ -92,6 +127,10 @@ impl Job {
     }
 
     /// Meets the other ranks. Without a launcher the job has one rank.
+    ///
+    /// # Errors
+    /// [`Timeout`](ErrorKind::Timeout) if some do not arrive in time, and
+    /// [`Invalid`](ErrorKind::Invalid) if this process has called it before.
     pub fn join(options: JobOptions) -> Result<Self> {
         static JOINED: AtomicBool = AtomicBool::new(false);
         let deadline = options.deadline()?;
@@ -126,31 +165,37 @@ impl Job {
         Ok(Self { rank, launcher, engine, settings, token, members, tree, watch })
     }
 
+    /// This process's number, from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
+    /// The number of ranks.
     pub fn size(&self) -> usize {
         self.members.len()
     }
 
+    /// The name of the launcher that started it, such as `"ferrywire run"`.
     pub fn launcher(&self) -> &'static str {
         self.launcher
     }
 
+    /// This rank's engine, which the other ranks can reach.
     pub fn engine(&self) -> &Arc<Engine> {
         &self.engine
     }
 
+    /// The secret that admits the job's ranks to each other's engines.
     pub fn token(&self) -> Option<&str> {
         Some(&self.token)
     }
 
-    /// As the engine was made.
+    /// The settings of its engine, with what the job filled in.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
+    /// The address of `rank`'s engine.
     pub fn address(&self, rank: usize) -> Result<&str> {
         Ok(&self.member(rank)?.address)
     }
@@ -174,15 +219,16 @@ impl Job {
         Ok(slot.insert(peer).clone())
     }
 
-    /// A connection to `rank` for one-sided work: the one that `rank` made, if it has, since each
-    /// costs memory.
+    /// As [`peer`](Self::peer), but reuses the connection that `rank` made if there is one, which
+    /// saves memory. The two ranks may end up on different connections, so use it for reads,
+    /// writes and atomics, not for messages.
     pub fn any_peer(&self, rank: usize) -> Result<Peer> {
         let Some(peer) = accepted(&self.engine, PEER_LABEL, rank) else { return self.peer(rank) };
         tracing::debug!("rank {} reaches rank {rank} over {}", self.rank, peer.transport());
         Ok(peer)
     }
 
-    /// The connection that `rank` made to this one with [`Job::peer`].
+    /// Waits for the connection that `rank` makes to this one with [`Job::peer`].
     pub fn inbound(&self, rank: usize, timeout: Option<Duration>) -> Result<Peer> {
         self.member(rank)?;
         let deadline = Deadline::after(timeout);
@@ -195,7 +241,7 @@ impl Job {
         }
     }
 
-    /// The other end of a connection that [`Job::peer`] made, in either direction.
+    /// The rank at the other end of a connection that [`Job::peer`] made, in either direction.
     pub fn rank_of(&self, peer: &Peer) -> Option<usize> {
         let dialler = labelled_rank(peer, PEER_LABEL)?;
         if peer.is_inbound() {
@@ -204,6 +250,7 @@ impl Job {
         self.members.iter().position(|member| lock(&member.peer).as_ref() == Some(peer))
     }
 
+    /// Waits until every rank has called it.
     pub fn barrier(&self, timeout: Option<Duration>) -> Result<()> {
         self.all_gather(&[], timeout).map(drop)
     }
@@ -251,7 +298,7 @@ impl Job {
         self.watch.report(Loss { rank, status: None, reason });
     }
 
-    /// Says goodbye on every connection, so that no rank takes this one's exit for a fault of the
+    /// Closes every connection in an orderly way, so that no rank takes this one's exit for a fault of the
     /// network. It waits for nothing.
     pub fn hang_up(&self) {
         self.tree.hang_up();

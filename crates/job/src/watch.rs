@@ -22,9 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// A rank that died or aborted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loss {
+    /// Which rank it was.
     pub rank: usize,
     /// The status that it passed to `abort`, if it did.
     pub status: Option<i32>,
+    /// What happened, in words.
     pub reason: String,
 }
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from _weakref import ref
 
 from ._errors import Error
-from ._native import Bell
+from ._native import WakeQueue
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,55 +22,55 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.001
 
 
-class _Sleepers:
+class _Waiters:
     """The awaits of one loop. The loop's reader keeps this alive until the loop closes."""
 
     def __init__(self, loop: AbstractEventLoop) -> None:
         self.loop = loop
-        self.bell = Bell()
-        self.last_ticket = 0
+        self.queue = WakeQueue()
+        self.last_token = 0
         self.futures: dict[int, Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self.wake)
+        loop.add_reader(self.queue.fileno(), self.wake)
 
     def wake(self) -> None:
-        for ticket in self.bell.answer():
-            future = self.futures.get(ticket)
+        for token in self.queue.take():
+            future = self.futures.get(token)
             if future is not None and not future.done():
                 future.set_result(None)
 
 
-_by_loop: dict[int, ref[_Sleepers]] = {}
+_by_loop: dict[int, ref[_Waiters]] = {}
 
 
-def _sleepers_of(loop: AbstractEventLoop) -> _Sleepers | None:
+def _waiters_of(loop: AbstractEventLoop) -> _Waiters | None:
     key = id(loop)
-    sleepers = _by_loop[key]() if key in _by_loop else None
-    if sleepers is None:
+    waiters = _by_loop[key]() if key in _by_loop else None
+    if waiters is None:
         try:
-            sleepers = _Sleepers(loop)
+            waiters = _Waiters(loop)
         except (Error, OSError):
             return None
         forget = _by_loop.pop
-        _by_loop[key] = ref(sleepers, lambda _: forget(key, None))
-    return sleepers
+        _by_loop[key] = ref(waiters, lambda _: forget(key, None))
+    return waiters
 
 
 async def finish(pending: Pending) -> Any:
     import asyncio
 
     loop = asyncio.get_running_loop()
-    while (sleepers := _sleepers_of(loop)) is None:
+    while (waiters := _waiters_of(loop)) is None:
         if (result := pending.poll(None, 0)) is not None:
             return result[0]
         await asyncio.sleep(_POLL_SECONDS)
-    sleepers.last_ticket += 1
-    ticket = sleepers.last_ticket
-    while (result := pending.poll(sleepers.bell, ticket)) is None:
-        sleepers.futures[ticket] = loop.create_future()
+    waiters.last_token += 1
+    token = waiters.last_token
+    while (result := pending.poll(waiters.queue, token)) is None:
+        waiters.futures[token] = loop.create_future()
         try:
-            await sleepers.futures[ticket]
+            await waiters.futures[token]
         finally:
-            del sleepers.futures[ticket]
+            del waiters.futures[token]
     return result[0]
 
 

@@ -209,13 +209,13 @@ class Job:
 _Fallbacks: TypeAlias = dict[str, tuple[Any, str | None]]
 
 @final
-class Bell:
+class WakeQueue:
     def fileno(self) -> int: ...
-    def answer(self) -> list[int]: ...
+    def take(self) -> list[int]: ...
 
 @final
 class Pending:
-    def poll(self, bell: Bell | None, ticket: int) -> tuple[Any] | None: ...
+    def poll(self, queue: WakeQueue | None, token: int) -> tuple[Any] | None: ...
 
 @final
 class Runs:
@@ -240,7 +240,7 @@ class Link:
         dial_limit: float,
         token: str | None = None,
         label: str = "",
-        proof: str | None = None,
+        identity_region: str | None = None,
         lists: bool = False,
         expects_shm: bool = False,
     ) -> Self: ...
@@ -271,7 +271,7 @@ class Link:
         local: Region,
         remote: tuple[str, int],
         blocks: tuple[_Integers, _Integers, _Integers],
-        notice: bytes | None,
+        notification: bytes | None,
     ) -> Request: ...
     def notify(self, data: ReadableBuffer) -> None: ...
     def probe(self) -> Request: ...
@@ -279,7 +279,7 @@ class Link:
 
 @final
 class Prepared:
-    def start(self, read: bool, notice: ReadableBuffer | None) -> Request: ...
+    def start(self, read: bool, notification: ReadableBuffer | None) -> Request: ...
 
 @final
 class Request:

@@ -9,14 +9,14 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
-use crate::bell::{self, Finish};
+use crate::awaiting::{self, Finish};
 use crate::errors::{OrRaise, invalid, type_name};
 use crate::integers::integer;
 use crate::memory::Pinned;
 use crate::pages::Pages;
 use crate::peer::Peer;
 use crate::region::{Clear, Region};
-use crate::{courier, lock, logging, process, stats, text, waiting};
+use crate::{deferred, lock, logging, process, stats, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
 ///
@@ -31,8 +31,8 @@ pub struct Engine {
     pins: Mutex<Vec<Weak<dyn Clear>>>,
 }
 
-/// A setting as its variable would spell it.
-fn spell(name: &str, value: &Bound<'_, PyAny>) -> PyResult<String> {
+/// A setting in the syntax of its environment variable.
+fn setting_text(name: &str, value: &Bound<'_, PyAny>) -> PyResult<String> {
     if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
         let items: Vec<String> = value.extract().map_err(|_| {
             PyTypeError::new_err(format!("{name} takes a string or a list of strings"))
@@ -60,7 +60,7 @@ pub fn with_keywords(
     for (name, value) in keywords.into_iter().flatten() {
         let name: String = name.extract()?;
         if !value.is_none() {
-            settings = add(settings, &name, spell(&name, &value)?);
+            settings = add(settings, &name, setting_text(&name, &value)?);
         }
     }
     Ok(settings)
@@ -85,7 +85,7 @@ impl Engine {
     }
 
     pub fn adopt(inner: Arc<ferrywire::Engine>) -> Self {
-        process::enrol(&inner);
+        process::track(&inner);
         Self { inner, pins: Mutex::default() }
     }
 
@@ -124,7 +124,7 @@ impl Engine {
     ) -> PyResult<Peer> {
         let (py, engine) = (this.py(), this.get().inner.clone());
         logging::refresh(py)?;
-        let peer = courier::attend(py, || {
+        let peer = deferred::flush_after(py, || {
             // Name resolution can block.
             let dial = waiting::offloaded(py, move || engine.start_connect(&address, options))?;
             waiting::wait(py, None, |slice| dial.wait(Some(slice)))
@@ -181,7 +181,7 @@ impl Engine {
     ) -> PyResult<Region> {
         let register =
             || Self::register_pinned(this, &name_or_secret(name)?, Pinned::new(array)?, writable);
-        courier::attend(this.py(), register)
+        deferred::flush_after(this.py(), register)
     }
 
     /// Makes a region of zeroed memory that peers on this host can map, which is fastest.
@@ -215,7 +215,7 @@ impl Engine {
         writable: bool,
     ) -> PyResult<Pages> {
         let register = || Pages::register(this, name_or_secret(name)?, layers, axis, writable);
-        courier::attend(this.py(), register)
+        deferred::flush_after(this.py(), register)
     }
 
     /// Makes a new connection to the engine at `address`. Either side may start transfers on it.
@@ -255,7 +255,7 @@ impl Engine {
 
     /// `notification` for asyncio: `note = await engine.next_notification()`.
     fn next_notification(this: Py<Self>, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-        bell::coroutine(py, async move {
+        awaiting::coroutine(py, async move {
             let note = this.get().inner.next_notification().await?;
             let wrap = move |py: Python<'_>| Self::wrap(this.bind(py), &note)?.into_py_any(py);
             Ok(Box::new(wrap) as Finish)
@@ -272,9 +272,9 @@ impl Engine {
     /// A `with` block that raised nothing waits for its transfers first.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         let engine = self.inner.clone();
-        courier::attend(py, || {
+        deferred::flush_after(py, || {
             waiting::offloaded(py, move || engine.close())?;
-            process::withdraw(&self.inner);
+            process::untrack(&self.inner);
             let pins = std::mem::take(&mut *lock(&self.pins));
             pins.iter().filter_map(Weak::upgrade).for_each(|handle| handle.clear());
             Ok(())
@@ -287,7 +287,7 @@ impl Engine {
 
     #[pyo3(signature = (*exception))]
     fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
+        waiting::exit_with(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     fn __repr__(&self) -> String {
@@ -298,12 +298,12 @@ impl Engine {
 impl Drop for Engine {
     /// Every region, peer and transfer holds its engine, so nothing can use this one any more.
     fn drop(&mut self) {
-        process::withdraw(&self.inner);
+        process::untrack(&self.inner);
         if process::is_exiting() {
             // Exit has closed it, or has given up waiting for that.
             std::mem::forget(self.inner.clone());
         } else {
-            Python::try_attach(|py| courier::attend(py, || py.detach(|| self.inner.close())));
+            Python::try_attach(|py| deferred::flush_after(py, || py.detach(|| self.inner.close())));
         }
     }
 }

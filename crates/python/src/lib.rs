@@ -1,12 +1,12 @@
 //! `ferrywire._native`, the extension module of the Python package. Internal: no stable Rust API.
 //!
 //! Two rules keep it free of deadlocks. Engine threads never take the GIL: what they have for
-//! Python goes through [`courier`] or [`bell`]. And the other mutexes here are locked only with
+//! Python goes through [`deferred`] or [`awaiting`]. And the other mutexes here are locked only with
 //! the GIL held and never across a call into Python, so a forked child finds them free.
 
-mod bell;
+mod awaiting;
 mod compat;
-mod courier;
+mod deferred;
 mod engine;
 mod errors;
 mod integers;
@@ -31,8 +31,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ferrywire_sys::fork::watch();
     logging::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<bell::Bell>()?;
-    module.add_class::<bell::Pending>()?;
+    module.add_class::<awaiting::WakeQueue>()?;
+    module.add_class::<awaiting::Pending>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Notification>()?;
     module.add_class::<job::Job>()?;

@@ -10,7 +10,7 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use crate::errors::OrRaise;
-use crate::{courier, modules, text};
+use crate::{deferred, modules, text};
 
 const INFO: u8 = 20;
 const OFF: u8 = 60;
@@ -29,7 +29,7 @@ fn python_level(level: Level) -> u8 {
 }
 
 pub fn install() {
-    // Fails only if the module is initialised twice, when the first bridge serves.
+    // Fails only if the module is initialised twice, and then the first subscriber stays.
     let _ = tracing::subscriber::set_global_default(Bridge);
 }
 
@@ -48,7 +48,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Stands for the records that found the queue full.
+    /// A warning in place of the records that a full queue dropped.
     pub fn of_dropped(count: u64) -> Self {
         let message =
             format!("{count} log records were dropped, as Python did not take them in time");
@@ -95,7 +95,7 @@ impl Subscriber for Bridge {
         let mut record = Record { level, message: String::new() };
         event.record(&mut record);
         record.message = text::message(&record.message);
-        courier::log(record);
+        deferred::log(record);
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

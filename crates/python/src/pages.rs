@@ -10,7 +10,7 @@ use crate::engine::{Engine, access};
 use crate::errors::{invalid, room_for};
 use crate::memory::Pinned;
 use crate::region::{Clear, Handle, closed_error};
-use crate::{courier, waiting};
+use crate::{deferred, waiting};
 
 /// A paged KV cache of this process. It stays registered until it is closed.
 #[pyclass(frozen, module = "ferrywire")]
@@ -95,7 +95,7 @@ impl Pages {
     /// Raises `Timeout` if a peer on this host that maps one is frozen in a copy; call it again.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(pages) = self.handle.get() else { return Ok(()) };
-        courier::attend(py, || {
+        deferred::flush_after(py, || {
             waiting::offloaded(py, move || pages.close())?;
             self.handle.clear();
             Ok(())
@@ -108,7 +108,7 @@ impl Pages {
 
     #[pyo3(signature = (*exception))]
     fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
+        waiting::exit_with(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     fn __repr__(&self) -> String {

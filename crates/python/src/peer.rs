@@ -277,7 +277,7 @@ impl Peer {
 
     #[pyo3(signature = (*exception))]
     fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
+        waiting::exit_with(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     fn __eq__(&self, other: &Self) -> bool {

@@ -8,20 +8,20 @@ use ferrywire_sys::fork;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::{courier, lock, waiting};
+use crate::{deferred, lock, waiting};
 
-/// How long exit waits for transfers that stand still, and for a close that a frozen peer holds up.
+/// How long exit waits for stalled transfers, and for a close that a frozen peer holds up.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// Each with the fork epoch in which it was made.
 static ENGINES: Mutex<Vec<(u64, Weak<ferrywire::Engine>)>> = Mutex::new(Vec::new());
 static EXITING_THREAD: OnceLock<ThreadId> = OnceLock::new();
 
-pub fn enrol(engine: &Arc<ferrywire::Engine>) {
+pub fn track(engine: &Arc<ferrywire::Engine>) {
     lock(&ENGINES).push((fork::epoch(), Arc::downgrade(engine)));
 }
 
-pub fn withdraw(engine: &Arc<ferrywire::Engine>) {
+pub fn untrack(engine: &Arc<ferrywire::Engine>) {
     lock(&ENGINES).retain(|(_, other)| other.as_ptr() != Arc::as_ptr(engine));
 }
 
@@ -39,7 +39,7 @@ pub fn another_thread_is_exiting() -> bool {
     EXITING_THREAD.get().is_some_and(|id| *id != thread::current().id())
 }
 
-/// How many transfers have ended, and how many bytes have set out.
+/// How many transfers have ended, and how many bytes have been posted.
 fn progress(engine: &ferrywire::Engine) -> (u64, u64) {
     let totals = engine.totals();
     let bytes = engine.stats().iter().flat_map(|peer| &peer.rails).map(|rail| rail.bytes).sum();
@@ -70,10 +70,10 @@ fn drain(py: Python<'_>, engine: &ferrywire::Engine) -> PyResult<()> {
 pub fn shut_down(py: Python<'_>, is_clean: bool) {
     let _ = EXITING_THREAD.set(thread::current().id());
     if is_clean {
-        // Ctrl-C ends the wait, and closing tells what that cut short.
+        // Ctrl-C ends the wait, and closing then logs what was cut short.
         let _ = engines().iter().try_for_each(|engine| drain(py, engine));
     }
-    // Threads may be refused this late; then closing here is better than not closing.
+    // Starting a thread can fail this late, so fall back to closing on this one.
     let close = |engine: Arc<ferrywire::Engine>| {
         let shared = engine.clone();
         let closer = thread::Builder::new().spawn(move || shared.close());
@@ -82,11 +82,11 @@ pub fn shut_down(py: Python<'_>, is_clean: bool) {
     let closers: Vec<_> = engines().into_iter().flat_map(close).collect();
     let deadline = Instant::now() + EXIT_GRACE;
     py.detach(|| {
-        while !(courier::stop() && closers.iter().all(|closer| closer.is_finished()))
+        while !(deferred::stop() && closers.iter().all(|closer| closer.is_finished()))
             && Instant::now() < deadline
         {
             thread::sleep(Duration::from_micros(200));
         }
     });
-    courier::deliver(py);
+    deferred::flush(py);
 }

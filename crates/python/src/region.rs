@@ -12,7 +12,7 @@ use pyo3::types::PyTuple;
 use crate::engine::Engine;
 use crate::errors::exception;
 use crate::memory::dlpack;
-use crate::{courier, lock, waiting};
+use crate::{deferred, lock, waiting};
 
 /// The engine's handle on a region or a cache. Clearing it unpins the caller's objects.
 pub struct Handle<T>(Mutex<Option<T>>);
@@ -104,9 +104,9 @@ impl Region {
     /// Raises `Timeout` if a peer on this host that maps it is frozen in a copy; call it again.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(region) = self.handle.get() else { return Ok(()) };
-        courier::attend(py, || {
+        deferred::flush_after(py, || {
             waiting::offloaded(py, move || region.close())?;
-            // `torch.frombuffer` keeps the region and no view, so allocated memory lives as long.
+            // Allocated memory must live as long as this object: `torch.frombuffer` holds only that.
             if !self.allocated {
                 self.handle.clear();
             }
@@ -120,7 +120,7 @@ impl Region {
 
     #[pyo3(signature = (*exception))]
     fn __exit__(&self, exception: &Bound<'_, PyTuple>) -> PyResult<()> {
-        waiting::leave_block(exception, |py| self.drain(py), |py| self.close(py))
+        waiting::exit_with(exception, |py| self.drain(py), |py| self.close(py))
     }
 
     unsafe fn __getbuffer__(

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use crate::bell::{Finish, Pending};
+use crate::awaiting::{Finish, Pending};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::{lock, modules, text, waiting};
 
-/// A caller that asks again this soon is spinning, as NIXL's and MORI's callers do.
+/// A caller that polls again this soon is spinning, as NIXL's and MORI's callers do.
 const SPINNING: Duration = Duration::from_micros(20);
-/// How long such a caller drives the transfer before it is answered.
-const STINT: Duration = Duration::from_micros(100);
+/// How long each poll of such a caller makes progress before it returns.
+const SPIN_SLICE: Duration = Duration::from_micros(100);
 
 /// A transfer under way. Wait for it or `await` it; dropping it lets it run on.
 ///
@@ -22,14 +22,14 @@ const STINT: Duration = Duration::from_micros(100);
 #[pyclass(frozen, module = "ferrywire")]
 pub struct Transfer {
     inner: ferrywire::Transfer,
-    last_asked: Mutex<Option<Instant>>,
+    last_polled: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
 }
 
 impl Transfer {
     #[inline]
     pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
-        Self { inner, last_asked: Mutex::new(None), _engine: engine.clone_ref(py) }
+        Self { inner, last_polled: Mutex::new(None), _engine: engine.clone_ref(py) }
     }
 }
 
@@ -53,13 +53,13 @@ impl Transfer {
         if self.inner.outcome().is_some() {
             return true;
         }
-        // Driving as a waiter does lets the background thread sleep, and frees its core.
-        if lock(&self.last_asked).is_some_and(|then| then.elapsed() < SPINNING) {
-            let _ = py.detach(|| self.inner.wait_timeout(STINT));
+        // Making progress here, as `wait` does, lets the background thread sleep.
+        if lock(&self.last_polled).is_some_and(|then| then.elapsed() < SPINNING) {
+            let _ = py.detach(|| self.inner.wait_timeout(SPIN_SLICE));
         } else {
             py.detach(|| self.inner.try_wait());
         }
-        *lock(&self.last_asked) = Some(Instant::now());
+        *lock(&self.last_polled) = Some(Instant::now());
         self.inner.outcome().is_some()
     }
 
@@ -81,8 +81,8 @@ impl Transfer {
         modules::LOOPS.get(this.py())?.call_method1("wait", (this,))?.call_method0("__await__")
     }
 
-    // With these two it is a coroutine, which asyncio's tasks run themselves. A task around a mere
-    // awaitable can be cancelled before its first step, and the transfer would never learn of that.
+    // `send` and `throw` make it a coroutine. asyncio wraps any other awaitable in a task, and if
+    // that is cancelled before its first step, the transfer would keep running.
 
     /// For asyncio, which runs a transfer as a coroutine.
     #[pyo3(signature = (_value, /))]

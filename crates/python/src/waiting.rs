@@ -7,7 +7,7 @@ use ferrywire::{ErrorKind, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::courier;
+use crate::deferred;
 use crate::errors::{OrRaise, exception, invalid, system};
 
 /// How long a signal may go unnoticed.
@@ -32,8 +32,8 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
     }
 }
 
-/// Repeats `attempt`, which waits as long as it is told to, until it ends otherwise than in a
-/// timeout or `timeout` has passed.
+/// Waits in slices, and checks for signals between them. `attempt` waits for one slice, and gives
+/// `Timeout` to go on.
 #[inline]
 pub fn wait<T: Send>(
     py: Python<'_>,
@@ -48,7 +48,7 @@ pub fn wait<T: Send>(
         match py.detach(|| attempt(left.min(SLICE))) {
             Err(error) if error.kind() == ErrorKind::Timeout && left > SLICE => {
                 py.check_signals()?;
-                courier::deliver(py);
+                deferred::flush(py);
                 let waited = SLICE + first_slice_ended.get_or_insert_with(Instant::now).elapsed();
                 left = limit.saturating_sub(waited);
             }
@@ -63,7 +63,7 @@ pub fn wait<T: Send>(
 }
 
 /// Ends a `with` block. If that raised nothing, its transfers get to finish first.
-pub fn leave_block<'py>(
+pub fn exit_with<'py>(
     exception: &Bound<'py, PyTuple>,
     drain: impl FnOnce(Python<'py>) -> PyResult<()>,
     close: impl FnOnce(Python<'py>) -> PyResult<()>,
@@ -75,9 +75,9 @@ pub fn leave_block<'py>(
     close(py).and(drained)
 }
 
-/// Runs bounded work without the GIL, then delivers what it logged or released.
+/// Runs bounded work without the GIL, then flushes what it logged or released.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    courier::attend(py, || py.detach(work)).or_raise()
+    deferred::flush_after(py, || py.detach(work)).or_raise()
 }
 
 /// Runs work that cannot be sliced on a thread of its own. After Ctrl-C it finishes unobserved.
@@ -85,7 +85,7 @@ pub fn offloaded<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    courier::attend(py, || {
+    deferred::flush_after(py, || {
         let (sender, mut receiver) = mpsc::sync_channel(1);
         let worker = std::thread::Builder::new()
             .name("ferrywire-call".into())
@@ -104,7 +104,7 @@ pub fn offloaded<T: Send + 'static>(
                     return Err(exception(ErrorKind::System, "the call panicked"));
                 }
             }
-            courier::deliver(py);
+            deferred::flush(py);
         }
     })
 }

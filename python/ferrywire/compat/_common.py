@@ -47,14 +47,14 @@ def not_offered(names: str) -> Callable[[_Class], _Class]:
     return add
 
 
-def outlasting(pause: float) -> float:
+def timeout_for_pause(pause: float) -> float:
     """The engine `timeout` under which a peer may pause for this many seconds."""
     return pause + _HEARTBEAT_SECONDS
 
 
 def silence_seconds() -> float:
     """How long a peer of NIXL or MORI-IO may be silent before its transfers fail."""
-    return variable("FERRYWIRE_TIMEOUT") or outlasting(_PAUSE_SECONDS)
+    return variable("FERRYWIRE_TIMEOUT") or timeout_for_pause(_PAUSE_SECONDS)
 
 
 def dial_seconds() -> float:

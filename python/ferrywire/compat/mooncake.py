@@ -24,7 +24,7 @@ _FAILED = -1
 _NOT_REGISTERED = -3
 _NO_ANSWER = -102
 _DEFAULT_SECONDS = 30
-_LEAST_SECONDS = 5
+_MIN_SECONDS = 5
 _SETTLE_SECONDS = 0.5
 
 
@@ -56,9 +56,9 @@ class TransferEngine:
             if metadata_server != "P2PHANDSHAKE":
                 raise ValueError(f"only P2PHANDSHAKE is offered, not {metadata_server!r}")
             _common.apply_log_level("MC_LOG_LEVEL")
-            self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _LEAST_SECONDS)
+            self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _MIN_SECONDS)
             fallbacks = _fallbacks(protocol, device_name)
-            fallbacks["timeout"] = _common.outlasting(self._seconds), "MC_TRANSFER_TIMEOUT"
+            fallbacks["timeout"] = _common.timeout_for_pause(self._seconds), "MC_TRANSFER_TIMEOUT"
             self._engine = _listen(local_hostname, fallbacks)
             self._registry = Registry(self._engine, journal=True)
         except (Error, ValueError, OSError) as error:
@@ -190,7 +190,7 @@ class TransferEngine:
             # The caller has no handle, and both sides reuse the memory as soon as the call fails.
             request.abandon()
             if isinstance(error, Timeout):
-                # A question travels behind the packets that are still in the network.
+                # A probe is answered only after the packets that are still in the network.
                 with contextlib.suppress(Error):
                     link.probe().wait(_SETTLE_SECONDS)
                 raise Error(f"it took over {self._seconds} s, and was cancelled") from None

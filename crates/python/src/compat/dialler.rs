@@ -1,4 +1,5 @@
-//! The thread that does a link's waiting. It lives only while there is some to do.
+//! A link's background thread: it dials, looks regions up and starts the waiting requests. It
+//! exits when idle.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
@@ -21,7 +22,7 @@ const LOOKUPS: usize = 4096;
 
 pub fn run(link: &Arc<Link>) {
     loop {
-        look_at_watched(link);
+        poll_watched(link);
         let mut queue = lock(&link.queue);
         queue.waiting.retain(|waiting| waiting.request.is_waiting(link));
         let wants_contact = std::mem::take(&mut queue.wants_contact) && !link.is_closed();
@@ -41,8 +42,8 @@ pub fn run(link: &Arc<Link>) {
     }
 }
 
-/// Asking for a request's outcome is what queues it again, if it can be repeated.
-fn look_at_watched(link: &Arc<Link>) {
+/// `outcome` requeues a failed request that can be retried.
+fn poll_watched(link: &Arc<Link>) {
     let mut watched = std::mem::take(&mut lock(&link.queue).watched);
     watched.retain(|request| request.outcome(link).is_none() && request.is_running());
     lock(&link.queue).watched.append(&mut watched);
@@ -50,7 +51,7 @@ fn look_at_watched(link: &Arc<Link>) {
 
 /// Closes the connection once the last notification has arrived.
 fn close_when_delivered(link: &Link) {
-    let last = link.unfinished_notices().pop_back();
+    let last = link.unfinished_notifications().pop_back();
     if let Some(last) = last {
         let _ = last.wait_timeout(link.target.limit);
     }
@@ -59,9 +60,9 @@ fn close_when_delivered(link: &Link) {
     }
 }
 
-/// Makes one attempt to reach the peer. The requests of `batch` then start, fail or wait on.
+/// Makes one attempt to reach the peer. The requests of `batch` then start, fail or keep waiting.
 fn serve(link: &Arc<Link>, batch: &[Arc<Request>]) {
-    let fail = |error: Error| batch.iter().for_each(|one| one.give_up(link, error.clone()));
+    let fail = |error: Error| batch.iter().for_each(|one| one.fail_if_waiting(link, error.clone()));
     let peer = match link.peer() {
         Some(peer) => peer,
         None => {
@@ -91,7 +92,7 @@ fn serve(link: &Arc<Link>, batch: &[Arc<Request>]) {
     }
 }
 
-/// A link that is down says nothing of the peer, however quickly it says it.
+/// A network outage fails a dial at once, but does not mean that the peer is gone.
 fn is_unreachable(error: &Error) -> bool {
     use std::io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable};
     let kind = error.raw_os_error().map(|code| std::io::Error::from_raw_os_error(code).kind());
@@ -146,7 +147,8 @@ fn dial(link: &Link) -> Result<Peer> {
 }
 
 fn check_identity(link: &Link, peer: &Peer) -> Result<()> {
-    match link.target.proof.as_deref().map(|proof| peer.region(proof)) {
+    match link.target.identity_region.as_deref().map(|identity_region| peer.region(identity_region))
+    {
         Some(Err(error)) if error.kind() == ErrorKind::NotFound => Err(replaced(link)),
         Some(Err(error)) => Err(error),
         _ => Ok(()),
@@ -163,7 +165,7 @@ fn refresh(link: &Link, peer: &Peer) -> Result<()> {
     if link.target.lists {
         list(link, peer)?;
     }
-    let names = write(&link.directory).take_unasked();
+    let names = write(&link.directory).take_unresolved();
     match look_up(peer, &names) {
         Ok(answers) => write(&link.directory).record(answers),
         Err(error) => {

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use ferrywire::{Peer, RemoteRegion};
 
 use super::names;
-use super::table::{Place, Table};
+use super::table::{Span, Table};
 
 /// Closed regions are swept out no more often than once in this many new ones.
-const FEWEST_BETWEEN_SWEEPS: usize = 64;
+const MIN_SWEEP_INTERVAL: usize = 64;
 
 /// A region as a connection knows it, or `None` if it has not been looked up.
 pub type Found = Option<RemoteRegion>;
@@ -20,7 +20,7 @@ pub fn is_open(found: &Found) -> bool {
 struct Entry {
     id: usize,
     /// `None` if its name holds no address.
-    place: Option<Place>,
+    span: Option<Span>,
     found: Found,
 }
 
@@ -29,12 +29,12 @@ pub struct Directory {
     /// The connection on which the regions were looked up.
     peer: Option<Peer>,
     /// Rises when another process may have taken the peer's address.
-    pub life: u64,
+    pub incarnation: u64,
     /// The last entry of the peer's journal that was read on this connection.
     pub journal_read_to: String,
     pub table: Table<Found>,
     entries: HashMap<String, Entry>,
-    unasked: Vec<String>,
+    unresolved: Vec<String>,
     last_id: usize,
     /// The id at which closed regions are next swept out.
     next_sweep: usize,
@@ -64,13 +64,13 @@ impl Directory {
         self.last_id += 1;
         let id = self.last_id;
         // Until it has been looked up, a region of unknown length may hold any later address.
-        let place =
-            names::parse(name).map(|(start, len)| Place::new(start, len.unwrap_or(u64::MAX), id));
-        if let Some(place) = place {
-            self.table.insert(place, None);
+        let span =
+            names::parse(name).map(|(start, len)| Span::new(start, len.unwrap_or(u64::MAX), id));
+        if let Some(span) = span {
+            self.table.insert(span, None);
         }
-        self.entries.insert(name.to_owned(), Entry { id, place, found: None });
-        self.unasked.push(name.to_owned());
+        self.entries.insert(name.to_owned(), Entry { id, span, found: None });
+        self.unresolved.push(name.to_owned());
         if id >= self.next_sweep {
             self.sweep();
         }
@@ -81,35 +81,35 @@ impl Directory {
         let mut open = 0;
         for (name, entry) in &self.entries {
             match &entry.found {
-                Some(region) if region.is_closed() => self.unasked.push(name.clone()),
+                Some(region) if region.is_closed() => self.unresolved.push(name.clone()),
                 _ => open += 1,
             }
         }
-        self.next_sweep = self.last_id + open.max(FEWEST_BETWEEN_SWEEPS);
+        self.next_sweep = self.last_id + open.max(MIN_SWEEP_INTERVAL);
     }
 
-    pub fn has_unasked(&self) -> bool {
-        !self.unasked.is_empty()
+    pub fn has_unresolved(&self) -> bool {
+        !self.unresolved.is_empty()
     }
 
-    pub fn take_unasked(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.unasked)
+    pub fn take_unresolved(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.unresolved)
     }
 
     pub fn ask_again(&mut self, names: Vec<String>) {
-        self.unasked.extend(names);
+        self.unresolved.extend(names);
     }
 
     /// Every name, for a new connection to look up.
     pub fn take_all(&mut self) -> Vec<String> {
-        self.unasked.clear();
+        self.unresolved.clear();
         self.entries.keys().cloned().collect()
     }
 
     /// Moves to a new connection, given its answers about every name.
     pub fn connect(&mut self, peer: Peer, answers: Vec<(String, Found)>) {
         if answers.iter().all(|(_, found)| found.is_none()) {
-            self.life += 1;
+            self.incarnation += 1;
         }
         self.peer = Some(peer);
         self.journal_read_to.clear();
@@ -119,16 +119,16 @@ impl Directory {
     /// Takes the peer's answers, and forgets the regions that it does not have.
     pub fn record(&mut self, answers: Vec<(String, Found)>) {
         for (name, found) in answers {
-            let Some(Entry { id, place, .. }) = self.entries.remove(&name) else { continue };
-            if let Some(place) = place {
-                self.table.remove(place);
+            let Some(Entry { id, span, .. }) = self.entries.remove(&name) else { continue };
+            if let Some(span) = span {
+                self.table.remove(span);
             }
             let Some(region) = &found else { continue };
-            let place = place.map(|place| Place::new(place.start, region.len(), id));
-            if let Some(place) = place {
-                self.table.insert(place, found.clone());
+            let span = span.map(|span| Span::new(span.start, region.len(), id));
+            if let Some(span) = span {
+                self.table.insert(span, found.clone());
             }
-            self.entries.insert(name, Entry { id, place, found });
+            self.entries.insert(name, Entry { id, span, found });
         }
     }
 }

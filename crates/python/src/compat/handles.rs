@@ -9,12 +9,12 @@ use ferrywire_sys::sync::{lock, read};
 use pyo3::prelude::*;
 
 use super::directory::is_open;
-use super::link::{self, Planned, Target, may_pass};
+use super::link::{self, Planned, Target, is_transient};
 use super::local::LocalSpace;
 use super::names;
-use super::request::{self, Order};
+use super::request::{self, Spec};
 use super::runs::{Pairing, Runs, Selection};
-use super::work::{Horizon, Work};
+use super::work::{Cutoff, Work};
 use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
 use crate::peer::{Direction, payload};
@@ -23,10 +23,10 @@ use crate::waiting::{self, sized};
 
 /// Batches up to this size are planned with the GIL held: some tens of microseconds.
 const FEW_BLOCKS: usize = 8192;
-/// A caller that asks again this soon is spinning, as NIXL's and MORI's callers do.
+/// A caller that polls again this soon is spinning, as NIXL's and MORI's callers do.
 const SPINNING: Duration = Duration::from_micros(20);
-/// How long such a caller drives the transfer before it is answered.
-const STINT: Duration = Duration::from_micros(100);
+/// How long each poll of such a caller makes progress before it returns.
+const SPIN_SLICE: Duration = Duration::from_micros(100);
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -37,40 +37,40 @@ pub struct Link {
     _space: Py<LocalSpace>,
 }
 
-fn order(work: Arc<Work>, read: bool, notice: Option<Any>) -> PyResult<Order> {
+fn spec(work: Arc<Work>, read: bool, notification: Option<Any>) -> PyResult<Spec> {
     let posted = Instant::now();
-    let notice = notice.map(payload).transpose()?;
-    if let Some(len) = notice.as_ref().map(|notice| notice.len())
+    let notification = notification.map(payload).transpose()?;
+    if let Some(len) = notification.as_ref().map(|notification| notification.len())
         && len > MAX_NOTIFICATION
     {
         let message = format!("a notification has at most {MAX_NOTIFICATION} bytes, not {len}");
         return Err(invalid(message));
     }
     let direction = if read { Direction::Read } else { Direction::Write };
-    Ok(Order { work, direction, notice: notice.map(Into::into), posted })
+    Ok(Spec { work, direction, notification: notification.map(Into::into), posted })
 }
 
 impl Link {
     /// `None` if the plan must wait for the peer.
     fn plan(&self, py: Python<'_>, work: &Work) -> PyResult<Option<Planned>> {
         self.link.check_open().or_raise()?;
-        let plan = || match self.link.plan(work, Horizon::NONE) {
-            Err(error) if may_pass(&error) => Ok(None),
+        let plan = || match self.link.plan(work, Cutoff::UNLIMITED) {
+            Err(error) if is_transient(&error) => Ok(None),
             planned => planned.map(Some),
         };
         if work.len() <= FEW_BLOCKS { plan() } else { py.detach(plan) }.or_raise()
     }
 
     /// `planned` is a plan made earlier, if there is one.
-    fn post(this: &Bound<'_, Self>, order: Order, planned: Option<Planned>) -> PyResult<Request> {
+    fn post(this: &Bound<'_, Self>, spec: Spec, planned: Option<Planned>) -> PyResult<Request> {
         let (py, link) = (this.py(), &this.get().link);
         link.check_open().or_raise()?;
         let planned = match planned {
             Some(planned) if !planned.is_stale() => Some(planned),
-            _ => this.get().plan(py, &order.work)?,
+            _ => this.get().plan(py, &spec.work)?,
         };
         let bytes = planned.as_ref().map_or(u64::MAX, Planned::bytes);
-        let request = sized(py, bytes, || link.post(order, planned)).or_raise()?;
+        let request = sized(py, bytes, || link.post(spec, planned)).or_raise()?;
         Ok(Request::new(this, request))
     }
 }
@@ -80,7 +80,7 @@ impl Link {
     /// `label` introduces this side. The rest is as in [`Target`], with times in seconds.
     #[new]
     #[pyo3(signature = (
-        space, address, *, limit, dial_limit, token=None, label="", proof=None, lists=false,
+        space, address, *, limit, dial_limit, token=None, label="", identity_region=None, lists=false,
         expects_shm=false
     ))]
     #[allow(clippy::too_many_arguments)]
@@ -91,7 +91,7 @@ impl Link {
         dial_limit: f64,
         token: Option<&str>,
         label: &str,
-        proof: Option<String>,
+        identity_region: Option<String>,
         lists: bool,
         expects_shm: bool,
     ) -> PyResult<Self> {
@@ -102,7 +102,8 @@ impl Link {
         }
         let limit = waiting::seconds(Some(limit))?.unwrap_or(Duration::MAX);
         let dial_limit = waiting::seconds(Some(dial_limit))?.unwrap_or(Duration::MAX);
-        let target = Target { address, options, proof, lists, expects_shm, limit, dial_limit };
+        let target =
+            Target { address, options, identity_region, lists, expects_shm, limit, dial_limit };
         Ok(Self { link: link::Link::new(space.get().local.clone(), target), _space: space })
     }
 
@@ -213,7 +214,7 @@ impl Link {
         if let Some(peer) = link.peer() {
             this.py().detach(|| peer.progress());
         }
-        Self::post(this, order(Arc::new(Work::Addresses(blocks)), read, None)?, None)
+        Self::post(this, spec(Arc::new(Work::Addresses(blocks)), read, None)?, None)
     }
 
     /// Starts moving blocks between `local` and the region of that name and length.
@@ -223,7 +224,7 @@ impl Link {
         local: &Region,
         remote: (String, u64),
         blocks: (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>),
-        notice: Option<Any>,
+        notification: Option<Any>,
     ) -> PyResult<Request> {
         let (remote, remote_len) = remote;
         let blocks = Batch::new([
@@ -233,28 +234,28 @@ impl Link {
         ])?;
         this.get().learn(&remote)?;
         let work = Work::Offsets { local: local.inner()?, remote, remote_len, blocks };
-        Self::post(this, order(Arc::new(work), read, notice)?, None)
+        Self::post(this, spec(Arc::new(work), read, notification)?, None)
     }
 
     /// Sends a notification, behind the earlier ones. Raises if the last dial was turned down.
     fn notify(&self, py: Python<'_>, data: Any) -> PyResult<()> {
         self.link.check_open().or_raise()?;
-        let order = order(Arc::new(Work::Notice), false, Some(data))?;
-        let bytes = order.notice.as_ref().map_or(0, Vec::len) as u64;
-        sized(py, bytes, || self.link.post_notice(order)).or_raise()
+        let spec = spec(Arc::new(Work::Notification), false, Some(data))?;
+        let bytes = spec.notification.as_ref().map_or(0, Vec::len) as u64;
+        sized(py, bytes, || self.link.post_notification(spec)).or_raise()
     }
 
     /// A request that succeeds once the peer has listed its new regions.
     fn probe(this: &Bound<'_, Self>) -> PyResult<Request> {
         let link = &this.get().link;
         link.check_open().or_raise()?;
-        let order = order(Arc::new(Work::Probe), true, None)?;
-        let request = request::Request::waiting(order, 0, Horizon::NONE);
+        let spec = spec(Arc::new(Work::Probe), true, None)?;
+        let request = request::Request::waiting(spec, 0, Cutoff::UNLIMITED);
         link.enqueue(&request).or_raise()?;
         Ok(Request::new(this, request))
     }
 
-    /// Ends every transfer, for good. Bare notifications go on in the background.
+    /// Ends every transfer, for good. Standalone notifications go on in the background.
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.link.close());
     }
@@ -271,16 +272,16 @@ impl Drop for Link {
 pub struct Prepared {
     link: Py<Link>,
     work: Arc<Work>,
-    /// For the first start alone, as a plan holds its regions.
+    /// Used by the first start only, as keeping a plan would keep its regions' memory alive.
     planned: Mutex<Option<Planned>>,
 }
 
 #[pymethods]
 impl Prepared {
-    fn start(&self, py: Python<'_>, read: bool, notice: Option<Any>) -> PyResult<Request> {
-        let order = order(self.work.clone(), read, notice)?;
+    fn start(&self, py: Python<'_>, read: bool, notification: Option<Any>) -> PyResult<Request> {
+        let spec = spec(self.work.clone(), read, notification)?;
         let planned = lock(&self.planned).take();
-        Link::post(self.link.bind(py), order, planned)
+        Link::post(self.link.bind(py), spec, planned)
     }
 }
 
@@ -289,12 +290,12 @@ impl Prepared {
 pub struct Request {
     request: Arc<request::Request>,
     link: Py<Link>,
-    last_asked: Mutex<Option<Instant>>,
+    last_polled: Mutex<Option<Instant>>,
 }
 
 impl Request {
     fn new(link: &Bound<'_, Link>, request: Arc<request::Request>) -> Self {
-        Self { request, link: link.clone().unbind(), last_asked: Mutex::new(None) }
+        Self { request, link: link.clone().unbind(), last_polled: Mutex::new(None) }
     }
 
     fn link(&self) -> PyResult<&Arc<link::Link>> {
@@ -322,10 +323,10 @@ impl Request {
         if self.request.outcome(link).is_some() {
             return true;
         }
-        // Driving as a waiter does lets the background thread sleep, and frees its core.
-        let is_spinning = lock(&self.last_asked).is_some_and(|then| then.elapsed() < SPINNING);
-        py.detach(|| self.request.drive(is_spinning.then_some(STINT)));
-        *lock(&self.last_asked) = Some(Instant::now());
+        // Making progress here, as `wait` does, lets the background thread sleep.
+        let is_spinning = lock(&self.last_polled).is_some_and(|then| then.elapsed() < SPINNING);
+        py.detach(|| self.request.drive(is_spinning.then_some(SPIN_SLICE)));
+        *lock(&self.last_polled) = Some(Instant::now());
         self.request.outcome(link).is_some()
     }
 
@@ -338,7 +339,7 @@ impl Request {
             Some(outcome) => outcome.or_raise(),
             None => waiting::wait(py, timeout, |slice| self.request.wait(link, slice)),
         };
-        Ok(ended?.saturating_duration_since(self.request.order.posted).as_secs_f64())
+        Ok(ended?.saturating_duration_since(self.request.spec.posted).as_secs_f64())
     }
 
     /// Starts no more of it, and returns at once.

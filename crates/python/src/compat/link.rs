@@ -15,9 +15,9 @@ use ferrywire_sys::sync::{lock, read, write};
 
 use super::dialler;
 use super::directory::Directory;
-use super::local::{Charge, Local};
-use super::request::{Order, Request, Running};
-use super::work::{Horizon, Work};
+use super::local::{Local, Reservation};
+use super::request::{Request, Running, Spec};
+use super::work::{Cutoff, Work};
 use crate::peer::Direction;
 
 /// About what a waiting request takes, and each of its blocks.
@@ -29,27 +29,27 @@ pub struct Target {
     pub address: String,
     pub options: ConnectOptions,
     /// The name of a region that this peer has, and no other process at its address would.
-    pub proof: Option<String>,
+    pub identity_region: Option<String>,
     /// Whether the peer is asked which regions it has. Otherwise the caller names them.
     pub lists: bool,
     /// Whether the caller asked for a path within this host.
     pub expects_shm: bool,
     /// How long a request may wait to start.
     pub limit: Duration,
-    /// How long one dial may take. It is short of `limit`, as the kernel retries ever more rarely.
+    /// How long one dial may take. Shorter than `limit`, as the kernel backs off its SYN retries.
     pub dial_limit: Duration,
 }
 
 pub struct Waiting {
     pub request: Arc<Request>,
-    _charge: Charge,
+    _reservation: Reservation,
 }
 
 #[derive(Default)]
 pub struct Queue {
-    /// Oldest first. A request stays here until it has started, which keeps notices in order.
+    /// Oldest first. A request stays here until it has started, which keeps notifications in order.
     pub waiting: VecDeque<Waiting>,
-    /// Running requests that another registration could carry on, were theirs released.
+    /// Running requests that can be retried on an overlapping registration if theirs is closed.
     pub watched: Vec<Arc<Request>>,
     /// The peer is to be dialled, or asked about regions, even if no request waits.
     pub wants_contact: bool,
@@ -59,15 +59,15 @@ pub struct Queue {
 /// A request's blocks, sorted into the regions of one connection.
 pub struct Planned {
     peer: Peer,
-    life: u64,
-    horizon: Horizon,
-    parts: Plan,
+    incarnation: u64,
+    cutoff: Cutoff,
+    plan: Plan,
     may_overlap: bool,
 }
 
 impl Planned {
     pub fn bytes(&self) -> u64 {
-        self.parts.bytes()
+        self.plan.bytes()
     }
 
     pub fn is_stale(&self) -> bool {
@@ -81,8 +81,8 @@ pub struct Link {
     pub directory: RwLock<Directory>,
     pub queue: Mutex<Queue>,
     pub has_work: Condvar,
-    /// The bare notifications that may still be on their way, oldest first.
-    notices: Mutex<VecDeque<Arc<Transfer>>>,
+    /// The standalone notifications that may still be on their way, oldest first.
+    notifications: Mutex<VecDeque<Arc<Transfer>>>,
     /// Why the last dial failed, if it was turned down and not just unanswered.
     pub refusal: Mutex<Option<Error>>,
     /// A request has failed for want of the peer, which has not answered since.
@@ -98,7 +98,7 @@ impl Link {
             directory: RwLock::default(),
             queue: Mutex::default(),
             has_work: Condvar::new(),
-            notices: Mutex::default(),
+            notifications: Mutex::default(),
             refusal: Mutex::default(),
             is_lost: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -127,7 +127,7 @@ impl Link {
     pub fn contact(self: &Arc<Self>) -> Result<()> {
         self.check_open()?;
         let directory = read(&self.directory);
-        if directory.peer().is_some() && !directory.has_unasked() {
+        if directory.peer().is_some() && !directory.has_unresolved() {
             return Ok(());
         }
         drop(directory);
@@ -142,20 +142,20 @@ impl Link {
         names.into_iter().for_each(|name| directory.learn(name));
     }
 
-    /// Finds the faults that need no connection to be found, and gives the number of bytes.
+    /// Validates what it can without a connection, and gives the number of bytes.
     pub fn check(&self, work: &Work) -> Result<u64> {
         let (local, directory) = (read(&self.local.table), read(&self.directory));
         work.check(&local, (!self.target.lists).then_some(&directory.table), &self.target.address)
     }
 
     /// For a request that is posted now. A peer that is asked for its regions may have any.
-    fn horizon(&self) -> Horizon {
+    fn cutoff(&self) -> Cutoff {
         let local = read(&self.local.table).newest();
         let known = read(&self.directory).table.newest();
-        Horizon { local, remote: if self.target.lists { usize::MAX } else { known } }
+        Cutoff { local, remote: if self.target.lists { usize::MAX } else { known } }
     }
 
-    pub fn plan(&self, work: &Work, horizon: Horizon) -> Result<Planned> {
+    pub fn plan(&self, work: &Work, cutoff: Cutoff) -> Result<Planned> {
         let (local, directory) = (read(&self.local.table), read(&self.directory));
         let address = &self.target.address;
         let Some(peer) = directory.peer().cloned() else {
@@ -163,86 +163,87 @@ impl Link {
         };
         Ok(Planned {
             peer,
-            life: directory.life,
-            horizon: Horizon {
-                local: horizon.local.min(local.newest()),
-                remote: horizon.remote.min(directory.table.newest()),
+            incarnation: directory.incarnation,
+            cutoff: Cutoff {
+                local: cutoff.local.min(local.newest()),
+                remote: cutoff.remote.min(directory.table.newest()),
             },
-            parts: work.plan(&local, &directory, horizon, address)?,
+            plan: work.plan(&local, &directory, cutoff, address)?,
             may_overlap: local.has_overlapped() || directory.table.has_overlapped(),
         })
     }
 
-    /// Hands an order to the engine. After an error, its notice has not been sent.
-    pub fn start(&self, order: &Order, planned: Planned) -> Result<Running> {
-        let Planned { peer, life, horizon, parts, may_overlap } = planned;
-        let notice = order.notice.as_deref();
-        let transfer = if let Work::Notice = *order.work {
-            let transfer = Arc::new(peer.notify(notice.unwrap_or_default())?);
-            self.unfinished_notices().push_back(transfer.clone());
+    /// Hands a request to the engine. After an error, its notification has not been sent.
+    pub fn start(&self, spec: &Spec, planned: Planned) -> Result<Running> {
+        let Planned { peer, incarnation, cutoff, plan, may_overlap } = planned;
+        let notification = spec.notification.as_deref();
+        let transfer = if let Work::Notification = *spec.work {
+            let transfer = Arc::new(peer.notify(notification.unwrap_or_default())?);
+            self.unfinished_notifications().push_back(transfer.clone());
             transfer
         } else {
-            let then = notice.map_or_else(Then::nothing, Then::notify);
-            Arc::new(match order.direction {
-                Direction::Write => peer.write_plan(&parts, then)?,
-                Direction::Read => peer.read_plan(&parts, then)?,
+            let then = notification.map_or_else(Then::nothing, Then::notify);
+            Arc::new(match spec.direction {
+                Direction::Write => peer.write_plan(&plan, then)?,
+                Direction::Read => peer.read_plan(&plan, then)?,
             })
         };
         Ok(Running {
             transfer,
             peer,
-            life,
-            horizon,
-            bytes: parts.bytes(),
-            blocks: parts.blocks(),
-            may_overlap: may_overlap && parts.bytes() > 0,
+            incarnation,
+            cutoff,
+            bytes: plan.bytes(),
+            blocks: plan.blocks(),
+            may_overlap: may_overlap && plan.bytes() > 0,
         })
     }
 
-    /// Starts an order by its plan. Without one that still holds, it starts as soon as it can.
-    pub fn post(self: &Arc<Self>, order: Order, planned: Option<Planned>) -> Result<Arc<Request>> {
-        match planned.map(|planned| self.start(&order, planned)) {
+    /// Starts a request with its plan, or queues it if the plan is missing or stale.
+    pub fn post(self: &Arc<Self>, spec: Spec, planned: Option<Planned>) -> Result<Arc<Request>> {
+        match planned.map(|planned| self.start(&spec, planned)) {
             Some(Ok(running)) => {
                 let may_overlap = running.may_overlap;
-                let request = Request::running(order, running);
+                let request = Request::running(spec, running);
                 if may_overlap {
                     self.watch(&request);
                 }
                 Ok(request)
             }
-            Some(Err(error)) if !may_pass(&error) => Err(error),
+            Some(Err(error)) if !is_transient(&error) => Err(error),
             _ => {
-                let bytes = self.check(&order.work)?;
-                let request = Request::waiting(order, bytes, self.horizon());
+                let bytes = self.check(&spec.work)?;
+                let request = Request::waiting(spec, bytes, self.cutoff());
                 self.enqueue(&request).map(|()| request)
             }
         }
     }
 
-    /// Sends a bare notification, behind every one that still waits.
-    pub fn post_notice(self: &Arc<Self>, order: Order) -> Result<()> {
+    /// Sends a standalone notification, behind every one that still waits.
+    pub fn post_notification(self: &Arc<Self>, spec: Spec) -> Result<()> {
         if lock(&self.queue).waiting.is_empty() {
-            match self.plan(&order.work, Horizon::NONE).and_then(|it| self.start(&order, it)) {
-                Err(error) if may_pass(&error) => {}
+            match self.plan(&spec.work, Cutoff::UNLIMITED).and_then(|it| self.start(&spec, it)) {
+                Err(error) if is_transient(&error) => {}
                 started => return started.map(drop),
             }
         }
-        // Nothing else would tell a caller that only sends notices that the peer has gone.
+        // Nothing else would tell a caller that only sends notifications that the peer has gone.
         let refusal = lock(&self.refusal).clone();
         match refusal {
             Some(refusal) => {
                 self.is_lost.store(true, Relaxed);
                 self.contact().and(Err(refusal))
             }
-            None => self.enqueue(&Request::waiting(order, 0, Horizon::NONE)),
+            None => self.enqueue(&Request::waiting(spec, 0, Cutoff::UNLIMITED)),
         }
     }
 
     pub fn enqueue(self: &Arc<Self>, request: &Arc<Request>) -> Result<()> {
-        let Order { work, notice, .. } = &request.order;
+        let Spec { work, notification, .. } = &request.spec;
         let bytes = work.len().saturating_mul(BLOCK_BYTES).min(u32::MAX as usize);
-        let bytes = REQUEST_BYTES + bytes + notice.as_ref().map_or(0, Vec::len);
-        let waiting = Waiting { request: request.clone(), _charge: self.local.charge(bytes)? };
+        let bytes = REQUEST_BYTES + bytes + notification.as_ref().map_or(0, Vec::len);
+        let waiting =
+            Waiting { request: request.clone(), _reservation: self.local.reserve(bytes)? };
         let mut queue = lock(&self.queue);
         self.check_open()?;
         self.wake_dialler(&mut queue)?;
@@ -272,15 +273,15 @@ impl Link {
         Ok(())
     }
 
-    pub fn unfinished_notices(&self) -> MutexGuard<'_, VecDeque<Arc<Transfer>>> {
-        let mut notices = lock(&self.notices);
-        while notices.front().is_some_and(|notice| notice.outcome().is_some()) {
-            notices.pop_front();
+    pub fn unfinished_notifications(&self) -> MutexGuard<'_, VecDeque<Arc<Transfer>>> {
+        let mut notifications = lock(&self.notifications);
+        while notifications.front().is_some_and(|notification| notification.outcome().is_some()) {
+            notifications.pop_front();
         }
-        notices
+        notifications
     }
 
-    /// Ends every transfer, for good. Bare notifications go on in the background.
+    /// Ends every transfer, for good. Standalone notifications go on in the background.
     pub fn close(self: &Arc<Self>) {
         if self.local.check_process().is_err() {
             return;
@@ -290,22 +291,23 @@ impl Link {
             return;
         }
         for Waiting { request, .. } in &queue.waiting {
-            if !request.is_notice() {
-                request.give_up(self, self.closed_error());
+            if !request.is_notification() {
+                request.fail_if_waiting(self, self.closed_error());
             }
         }
         drop(queue);
         let Some(peer) = self.peer() else { return };
-        let notices = self.unfinished_notices().len() as u64;
-        let carries_only_notices = notices > 0 && peer.stats().counters.in_flight <= notices;
-        if !carries_only_notices || self.wake_dialler(&mut lock(&self.queue)).is_err() {
-            // It fails only where the peer has mapped this end's memory, and it maps none.
+        let notifications = self.unfinished_notifications().len() as u64;
+        let carries_only_notifications =
+            notifications > 0 && peer.stats().counters.in_flight <= notifications;
+        if !carries_only_notifications || self.wake_dialler(&mut lock(&self.queue)).is_err() {
+            // Closing can fail only if the peer maps this side's memory, which it never does here.
             let _ = peer.close();
         }
     }
 }
 
-/// Whether another connection, or newer knowledge of the regions, may mend this error.
-pub fn may_pass(error: &Error) -> bool {
+/// Whether reconnecting, or looking the regions up again, may clear this error.
+pub fn is_transient(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed | ErrorKind::NotFound)
 }

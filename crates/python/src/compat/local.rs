@@ -11,15 +11,15 @@ use ferrywire_sys::sync::{read, write};
 use pyo3::prelude::*;
 
 use super::runs::Runs;
-use super::table::{Place, Table};
+use super::table::{Span, Table};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::region::Region;
 
 /// The memory that an engine's waiting requests may take.
-const MOST_BACKLOG: usize = 1 << 30;
+const MAX_BACKLOG: usize = 1 << 30;
 /// How long the requests that still wait for a connection may hold up the end of a program.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub const THIS_PROCESS: &str = "this process";
 
@@ -42,10 +42,10 @@ impl Local {
     }
 
     /// Counts `bytes` of a waiting request, unless the backlog is full.
-    pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
-        let charge = Charge { local: self.clone(), bytes };
-        if self.backlog.fetch_add(bytes, Relaxed) < MOST_BACKLOG {
-            return Ok(charge);
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation> {
+        let reservation = Reservation { local: self.clone(), bytes };
+        if self.backlog.fetch_add(bytes, Relaxed) < MAX_BACKLOG {
+            return Ok(reservation);
         }
         let message = "1 GiB of requests already wait for peers that do not answer";
         Err(Error::new(ErrorKind::QueueFull, message))
@@ -53,12 +53,12 @@ impl Local {
 }
 
 /// A request's share of the backlog.
-pub struct Charge {
+pub struct Reservation {
     local: Arc<Local>,
     bytes: usize,
 }
 
-impl Drop for Charge {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.local.backlog.fetch_sub(self.bytes, Relaxed);
     }
@@ -94,13 +94,13 @@ impl LocalSpace {
     fn insert(&self, address: u64, serial: usize, region: &Region) -> PyResult<()> {
         self.local.check_process().or_raise()?;
         let region = region.inner()?;
-        write(&self.local.table).insert(Place::new(address, region.len(), serial), region);
+        write(&self.local.table).insert(Span::new(address, region.len(), serial), region);
         Ok(())
     }
 
     fn remove(&self, address: u64, serial: usize, length: u64) {
         if self.local.check_process().is_ok() {
-            write(&self.local.table).remove(Place::new(address, length, serial));
+            write(&self.local.table).remove(Span::new(address, length, serial));
         }
     }
 
@@ -115,7 +115,7 @@ impl LocalSpace {
         let (local, began) = (&self.local, Instant::now());
         let is_waiting = || local.check_process().is_ok() && local.backlog.load(Relaxed) > 0;
         py.detach(|| {
-            while is_waiting() && began.elapsed() < LAST_CHANCE {
+            while is_waiting() && began.elapsed() < FLUSH_TIMEOUT {
                 std::thread::sleep(Duration::from_millis(1));
             }
             if is_waiting() {

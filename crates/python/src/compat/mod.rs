@@ -63,7 +63,7 @@ fn register_object(
     Engine::register_pinned(engine, name, pinned, writable)
 }
 
-/// An empty region, whose name is all that it has to offer.
+/// Publishes a name, as an empty region.
 #[pyfunction]
 fn register_name(engine: &Bound<'_, Engine>, name: &str) -> PyResult<Region> {
     let inner = &engine.get().inner;

@@ -7,28 +7,28 @@ use std::time::{Duration, Instant};
 use ferrywire::{Error, ErrorKind, Peer, Result, Transfer};
 use ferrywire_sys::sync::{lock, read};
 
-use super::link::{Link, may_pass};
-use super::work::{Horizon, Work};
+use super::link::{Link, is_transient};
+use super::work::{Cutoff, Work};
 use crate::peer::Direction;
 
 /// How long an abandoned transfer may take to drain before its connection is closed.
 const DRAIN: Duration = Duration::from_millis(500);
 
 /// What a caller asks for.
-pub struct Order {
+pub struct Spec {
     pub work: Arc<Work>,
     pub direction: Direction,
-    pub notice: Option<Vec<u8>>,
+    pub notification: Option<Vec<u8>>,
     pub posted: Instant,
 }
 
-/// An order in the hands of the engine.
+/// A request that has been submitted to the engine.
 pub struct Running {
     pub transfer: Arc<Transfer>,
     pub peer: Peer,
-    /// The directory's, when it started.
-    pub life: u64,
-    pub horizon: Horizon,
+    /// The peer's incarnation when it started.
+    pub incarnation: u64,
+    pub cutoff: Cutoff,
     pub bytes: u64,
     /// After merging.
     pub blocks: usize,
@@ -39,15 +39,15 @@ enum Stage {
     Waiting,
     /// With the time at which the call that started it returned.
     Running(Running, Instant),
-    /// A success holds its time.
+    /// Holds the time of success, or the error.
     Ended(Result<Instant>),
 }
 
 struct State {
     stage: Stage,
-    /// The life of the peer for which it first started.
-    life: Option<u64>,
-    horizon: Horizon,
+    /// The incarnation of the peer for which it first started.
+    incarnation: Option<u64>,
+    cutoff: Cutoff,
     is_cancelled: bool,
     bytes: u64,
     blocks: usize,
@@ -55,8 +55,8 @@ struct State {
 
 impl State {
     fn run(&mut self, running: Running) {
-        self.life = Some(running.life);
-        self.horizon = running.horizon;
+        self.incarnation = Some(running.incarnation);
+        self.cutoff = running.cutoff;
         self.bytes = running.bytes;
         self.blocks = running.blocks;
         self.stage = Stage::Running(running, Instant::now());
@@ -64,32 +64,32 @@ impl State {
 }
 
 pub struct Request {
-    pub order: Order,
+    pub spec: Spec,
     state: Mutex<State>,
     stopped_waiting: Condvar,
 }
 
 impl Request {
-    pub fn waiting(order: Order, bytes: u64, horizon: Horizon) -> Arc<Self> {
+    pub fn waiting(spec: Spec, bytes: u64, cutoff: Cutoff) -> Arc<Self> {
         let state = State {
             stage: Stage::Waiting,
-            life: None,
-            horizon,
+            incarnation: None,
+            cutoff,
             is_cancelled: false,
             bytes,
             blocks: 0,
         };
-        Arc::new(Self { order, state: Mutex::new(state), stopped_waiting: Condvar::new() })
+        Arc::new(Self { spec, state: Mutex::new(state), stopped_waiting: Condvar::new() })
     }
 
-    pub fn running(order: Order, running: Running) -> Arc<Self> {
-        let request = Self::waiting(order, 0, running.horizon);
+    pub fn running(spec: Spec, running: Running) -> Arc<Self> {
+        let request = Self::waiting(spec, 0, running.cutoff);
         lock(&request.state).run(running);
         request
     }
 
-    pub fn is_notice(&self) -> bool {
-        matches!(*self.order.work, Work::Notice)
+    pub fn is_notification(&self) -> bool {
+        matches!(*self.spec.work, Work::Notification)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -101,7 +101,7 @@ impl Request {
     }
 
     fn time_left(&self, link: &Link) -> Duration {
-        link.target.limit.saturating_sub(self.order.posted.elapsed())
+        link.target.limit.saturating_sub(self.spec.posted.elapsed())
     }
 
     fn end(&self, link: &Link, state: &mut State, outcome: Result<Instant>) {
@@ -109,8 +109,8 @@ impl Request {
             if error.kind() == ErrorKind::PeerLost && link.peer().is_none() {
                 link.is_lost.store(true, Relaxed);
             }
-            // It has no handle through which to say so.
-            if self.is_notice() && error.kind() != ErrorKind::Closed {
+            // A standalone notification has no handle to report the failure on.
+            if self.is_notification() && error.kind() != ErrorKind::Closed {
                 tracing::warn!("a notification was not sent: {error}");
             }
         }
@@ -120,7 +120,7 @@ impl Request {
     }
 
     /// Fails it, unless it has started.
-    pub fn give_up(&self, link: &Link, why: Error) {
+    pub fn fail_if_waiting(&self, link: &Link, why: Error) {
         let mut state = lock(&self.state);
         if let Stage::Waiting = state.stage {
             self.end(link, &mut state, Err(why));
@@ -143,22 +143,25 @@ impl Request {
         }
     }
 
-    /// Starts it, now that the peer has answered on `peer`. If that has ended since, it waits on.
+    /// Starts it, now that the peer has answered on `peer`. If that has closed, it keeps waiting.
     pub fn start(self: &Arc<Self>, link: &Arc<Link>, peer: &Peer) {
         let mut state = lock(&self.state);
         self.expire(link, &mut state);
         if !matches!(state.stage, Stage::Waiting) {
             return;
         }
-        if let Work::Probe = *self.order.work {
+        if let Work::Probe = *self.spec.work {
             return self.end(link, &mut state, Ok(Instant::now()));
         }
-        let started = if state.life.is_some_and(|life| life != read(&link.directory).life) {
+        let started = if state
+            .incarnation
+            .is_some_and(|incarnation| incarnation != read(&link.directory).incarnation)
+        {
             let message = format!("peer {} has restarted", link.target.address);
             Err(Error::new(ErrorKind::PeerLost, message))
         } else {
-            let planned = link.plan(&self.order.work, state.horizon);
-            planned.and_then(|planned| link.start(&self.order, planned))
+            let planned = link.plan(&self.spec.work, state.cutoff);
+            planned.and_then(|planned| link.start(&self.spec, planned))
         };
         match started {
             Ok(running) => {
@@ -170,18 +173,18 @@ impl Request {
                     link.watch(self);
                 }
             }
-            Err(error) if may_pass(&error) && has_ended(peer) => {}
+            Err(error) if is_transient(&error) && has_ended(peer) => {}
             Err(error) => self.end(link, &mut state, Err(error)),
         }
     }
 
-    /// Whether a transfer that ended so may run again without harm, and with a chance.
-    fn may_repeat(&self, link: &Link, peer: &Peer, error: &Error) -> bool {
+    /// Whether retrying after this error is safe, and there is time left for it.
+    fn may_retry(&self, link: &Link, peer: &Peer, error: &Error) -> bool {
         let is_safe = match error.kind() {
-            // A region was closed, so the notice that would follow the data was not sent.
+            // A region was closed, so the notification that would follow the data was not sent.
             ErrorKind::Closed if !peer.is_closed() => true,
-            // Only the peer knows whether a notice arrived.
-            ErrorKind::Closed | ErrorKind::PeerLost => self.order.notice.is_none(),
+            // Only the peer knows whether a notification arrived.
+            ErrorKind::Closed | ErrorKind::PeerLost => self.spec.notification.is_none(),
             _ => false,
         };
         is_safe && !link.is_closed() && !self.time_left(link).is_zero()
@@ -198,13 +201,13 @@ impl Request {
         };
         let outcome = match running.transfer.outcome()? {
             Ok(_) => Ok(running.transfer.ended_at().unwrap_or(started)),
-            Err(error) if !state.is_cancelled && self.may_repeat(link, &running.peer, &error) => {
+            Err(error) if !state.is_cancelled && self.may_retry(link, &running.peer, &error) => {
                 state.stage = Stage::Waiting;
                 drop(state);
                 if link.enqueue(self).is_ok() {
                     return None;
                 }
-                self.give_up(link, error);
+                self.fail_if_waiting(link, error);
                 return self.outcome(link);
             }
             Err(error) => Err(error),
@@ -225,11 +228,11 @@ impl Request {
         }
     }
 
-    /// One turn of progress, or as many as fit in `stint`. It never waits for a connection.
-    pub fn drive(&self, stint: Option<Duration>) {
+    /// One turn of progress, or as many as fit in `slice`. It never waits for a connection.
+    pub fn drive(&self, slice: Option<Duration>) {
         let Some((transfer, _)) = self.transfer() else { return };
-        match stint {
-            Some(stint) => drop(transfer.wait_timeout(stint)),
+        match slice {
+            Some(slice) => drop(transfer.wait_timeout(slice)),
             None => drop(transfer.try_wait()),
         }
     }
@@ -281,15 +284,15 @@ impl Request {
         self.cancel(link);
         let Some((transfer, peer)) = self.transfer() else { return };
         if transfer.wait_timeout(DRAIN).is_err() && transfer.outcome().is_none() {
-            // It fails only where the peer has mapped this end's memory, and it maps none.
+            // Closing can fail only if the peer maps this side's memory, which it never does here.
             let _ = peer.close();
             let _ = transfer.wait();
         }
     }
 }
 
-/// The regions of a connection that is ending look closed a moment before the connection does.
-/// Reading its counters waits for that moment to pass.
+/// A connection closes its regions just before itself, both under its lock. `stats` takes that
+/// lock, so `is_closed` is accurate afterwards.
 fn has_ended(peer: &Peer) -> bool {
     drop(peer.stats());
     peer.is_closed()

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 /// Where a range lies. The id tells equal ranges apart, and is higher for newer ones.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Span {
     pub start: u64,
     pub end: u64,
     pub id: usize,
 }
 
-impl Place {
+impl Span {
     pub fn new(start: u64, len: u64, id: usize) -> Self {
         Self { start, end: start.saturating_add(len), id }
     }
@@ -22,7 +22,7 @@ impl Place {
 }
 
 pub struct Extent<R> {
-    pub place: Place,
+    pub span: Span,
     pub region: R,
 }
 
@@ -41,22 +41,22 @@ impl<R> Default for Table<R> {
 }
 
 impl<R> Table<R> {
-    pub fn insert(&mut self, place: Place, region: R) {
-        if place.start == place.end {
+    pub fn insert(&mut self, span: Span, region: R) {
+        if span.start == span.end {
             return;
         }
         self.has_overlapped =
-            self.has_overlapped || self.touching(place.start, place.end - 1).next().is_some();
-        self.newest = self.newest.max(place.id);
-        let class = self.classes.entry(place.class()).or_default();
-        class.insert((place.start, place.id), Extent { place, region });
+            self.has_overlapped || self.touching(span.start, span.end - 1).next().is_some();
+        self.newest = self.newest.max(span.id);
+        let class = self.classes.entry(span.class()).or_default();
+        class.insert((span.start, span.id), Extent { span, region });
     }
 
-    pub fn remove(&mut self, place: Place) {
-        let Some(class) = self.classes.get_mut(&place.class()) else { return };
-        class.remove(&(place.start, place.id));
+    pub fn remove(&mut self, span: Span) {
+        let Some(class) = self.classes.get_mut(&span.class()) else { return };
+        class.remove(&(span.start, span.id));
         if class.is_empty() {
-            self.classes.remove(&place.class());
+            self.classes.remove(&span.class());
         }
     }
 
@@ -75,7 +75,7 @@ impl<R> Table<R> {
         let nearby = self.classes.iter().rev().flat_map(move |(&longest, class)| {
             class.range((first.saturating_sub(longest), 0)..=(last, usize::MAX)).rev()
         });
-        nearby.map(|(_, extent)| extent).filter(move |extent| extent.place.end > first)
+        nearby.map(|(_, extent)| extent).filter(move |extent| extent.span.end > first)
     }
 
     /// A way to find the ranges that are `usable`.
@@ -94,7 +94,7 @@ pub struct Finder<'a, R, F> {
 impl<'a, R, F: Fn(&Extent<R>) -> bool> Finder<'a, R, F> {
     #[inline]
     pub fn find(&mut self, address: u64) -> Option<&'a Extent<R>> {
-        if !self.last.is_some_and(|last| (last.place.start..last.place.end).contains(&address)) {
+        if !self.last.is_some_and(|last| (last.span.start..last.span.end).contains(&address)) {
             let mut holders = self.table.touching(address, address);
             self.last = holders.find(|extent| (self.usable)(extent));
         }
@@ -106,7 +106,7 @@ impl<'a, R, F: Fn(&Extent<R>) -> bool> Finder<'a, R, F> {
         let end = address.saturating_add(len);
         while address < end {
             match self.find(address) {
-                Some(extent) => address = extent.place.end,
+                Some(extent) => address = extent.span.end,
                 None => return Some(address),
             }
         }

@@ -1,4 +1,4 @@
-//! What a request moves, in terms that hold on any connection and under any registration.
+//! What a request moves, independent of the connection and the registrations.
 
 use ferrywire::{Block, Error, ErrorKind, Plan, Region, RemoteRegion, Result};
 
@@ -11,13 +11,13 @@ use crate::integers::Batch;
 /// The newest registration on each side that a request may use. A later one at the same address
 /// may hold something else.
 #[derive(Clone, Copy)]
-pub struct Horizon {
+pub struct Cutoff {
     pub local: usize,
     pub remote: usize,
 }
 
-impl Horizon {
-    pub const NONE: Self = Self { local: usize::MAX, remote: usize::MAX };
+impl Cutoff {
+    pub const UNLIMITED: Self = Self { local: usize::MAX, remote: usize::MAX };
 }
 
 pub enum Work {
@@ -28,8 +28,8 @@ pub enum Work {
     /// MORI-IO's blocks: offsets into one region on each side.
     Offsets { local: Region, remote: String, remote_len: u64, blocks: Batch },
     /// A notification alone.
-    Notice,
-    /// A question to which any answer will do.
+    Notification,
+    /// Checks only that the peer answers.
     Probe,
 }
 
@@ -39,7 +39,7 @@ impl Work {
         match self {
             Self::Addresses(blocks) | Self::Offsets { blocks, .. } => blocks.iter().len(),
             Self::Chosen(pairing) => pairing.len(),
-            Self::Notice | Self::Probe => 0,
+            Self::Notification | Self::Probe => 0,
         }
     }
 
@@ -50,11 +50,11 @@ impl Work {
                 blocks.iter().try_for_each(visit)
             }
             Self::Chosen(pairing) => pairing.iter().try_for_each(|block| visit(block?)),
-            Self::Notice | Self::Probe => Ok(()),
+            Self::Notification | Self::Probe => Ok(()),
         }
     }
 
-    /// Finds the faults that need no connection to be found, and gives the number of bytes.
+    /// Validates what it can without a connection, and gives the number of bytes.
     /// `remote` is the peer's table, if that has every region that the request may use.
     pub fn check(
         &self,
@@ -84,11 +84,11 @@ impl Work {
         &self,
         local: &Table<Region>,
         remote: &Directory,
-        horizon: Horizon,
+        cutoff: Cutoff,
         peer: &str,
     ) -> Result<Plan> {
         let Self::Offsets { local, remote: name, .. } = self else {
-            return self.plan_addresses(local, &remote.table, horizon, peer);
+            return self.plan_addresses(local, &remote.table, cutoff, peer);
         };
         let Some(remote) = remote.get(name).filter(|found| is_open(found)).and_then(Found::as_ref)
         else {
@@ -112,25 +112,25 @@ impl Work {
         &self,
         local: &Table<Region>,
         remote: &Table<Found>,
-        horizon: Horizon,
+        cutoff: Cutoff,
         peer: &str,
     ) -> Result<Plan> {
         let mut plan = Plan::new();
-        let mut locals = local.finder(|it| it.place.id <= horizon.local);
-        let mut remotes = remote.finder(|it| it.place.id <= horizon.remote && is_open(&it.region));
+        let mut locals = local.finder(|it| it.span.id <= cutoff.local);
+        let mut remotes = remote.finder(|it| it.span.id <= cutoff.remote && is_open(&it.region));
         self.for_each(|mut rest| {
             while rest.len > 0 {
                 let Some(here) = locals.find(rest.local) else {
                     return Err(unregistered(rest.local, THIS_PROCESS));
                 };
                 let there = remotes.find(rest.remote);
-                let Some((there, Some(region))) = there.map(|there| (there.place, &there.region))
+                let Some((there, Some(region))) = there.map(|there| (there.span, &there.region))
                 else {
                     return Err(unregistered(rest.remote, peer));
                 };
-                let len = rest.len.min(here.place.end - rest.local).min(there.end - rest.remote);
+                let len = rest.len.min(here.span.end - rest.local).min(there.end - rest.remote);
                 let piece =
-                    Block::new(rest.local - here.place.start, rest.remote - there.start, len);
+                    Block::new(rest.local - here.span.start, rest.remote - there.start, len);
                 plan.push(&here.region, region, piece)?;
                 rest = Block::new(rest.local + len, rest.remote + len, rest.len - len);
             }

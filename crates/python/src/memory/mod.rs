@@ -12,7 +12,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
-use crate::courier::Owner;
+use crate::deferred::Owner;
 use crate::errors::{exception, invalid, type_name};
 use crate::{modules, waiting};
 

@@ -11,7 +11,7 @@ from ... import Engine, Error, NotFound, Region, Unsupported, _log, _native
 from ..._native import Link, variable
 from .. import _common
 from . import _status
-from ._inbound import Inbound, notice
+from ._inbound import Inbound, notification
 from ._status import StatusCode, TransferStatus
 from ._types import (
     BackendType,
@@ -45,7 +45,9 @@ class IOEngine:
     """MORI's engine. It listens from its first backend, descriptor or registration on."""
 
     def __init__(self, key: str, config: IOEngineConfig) -> None:
-        self._key, self._host, self._port = key, config.host, config.port
+        self._key = key
+        self._host = config.host
+        self._port = config.port
         self._token = _common.fresh_token()
         self._lock = threading.Lock()
         self._engine: Engine | None = None
@@ -56,7 +58,7 @@ class IOEngine:
         self._regions: dict[str, Region] = {}
         self._remotes: dict[str, _Remote] = {}
         self._memory_ids = itertools.count()
-        # A target remembers the ids of this key's earlier lives, which must not recur.
+        # A target remembers the ids of earlier engines with this key, which must not recur.
         self._uids = itertools.count(int.from_bytes(os.urandom(8), "little") >> 2)
 
     def _started(
@@ -103,7 +105,8 @@ class IOEngine:
 
     def get_engine_desc(self) -> EngineDesc:
         host, port = _native.split_address(self._started().address)
-        name, takes_notices = socket.gethostname(), self._inbound is not None
+        name = socket.gethostname()
+        takes_notices = self._inbound is not None
         return EngineDesc(
             self._key, name, name, host, port or 0, os.getpid(), self._token, takes_notices
         )
@@ -143,7 +146,8 @@ class IOEngine:
         self, region: Region, address: int, device: int, location: MemoryLocationType
     ) -> MemoryDesc:
         self._regions[region.name] = region
-        number, size = next(self._memory_ids), region.nbytes
+        number = next(self._memory_ids)
+        size = region.nbytes
         return MemoryDesc(self._key, number, int(device), int(address), size, location, region.name)
 
     def deregister_memory(self, mem_desc: MemoryDesc) -> None:
@@ -191,7 +195,7 @@ class IOEngine:
             return _status.ended(StatusCode.ERR_BAD_STATE, "the engine has no backend")
         try:
             here, link, desc = self._resolve(local, remote)
-            notify = notice(uid) if self._notifies and desc._takes_notices else None
+            notify = notification(uid) if self._notifies and desc._takes_notices else None
             blocks = local_offsets, remote_offsets, sizes
             transfer = link.move_offsets(read, here, (remote._region, remote.size), blocks, notify)
         except (Error, ValueError) as error:
@@ -290,7 +294,9 @@ class IOEngineSession:
     """Transfers between one local and one remote buffer."""
 
     def __init__(self, engine: IOEngine, local: MemoryDesc, remote: MemoryDesc) -> None:
-        self._engine, self._local, self._remote = engine, local, remote
+        self._engine = engine
+        self._local = local
+        self._remote = remote
 
     def allocate_transfer_uid(self) -> int:
         return self._engine.allocate_transfer_uid()
@@ -303,7 +309,8 @@ class IOEngineSession:
         """Write from the offsets `local` to the offsets `remote`, with one status for all."""
         return self._engine._start(False, self._local, local, self._remote, remote, sizes, uid)
 
-    read, write = batch_read, batch_write
+    read = batch_read
+    write = batch_write
 
     def alive(self) -> bool:
         """False once a buffer is known to be deregistered, and while the other engine is lost."""

@@ -19,22 +19,24 @@ class Inbound:
         self._recent: set[tuple[str, bytes]] = set()
         self._older: set[tuple[str, bytes]] = set()
         # Most targets never ask, and notifications that nobody takes would hold their senders up.
-        name, alive = "ferrywire-mori", weakref.ref(self)
+        name = "ferrywire-mori"
+        alive = weakref.ref(self)
         threading.Thread(target=_keep_collecting, args=(alive,), name=name, daemon=True).start()
 
     def has(self, key: str, uid: int) -> bool:
         self.collect()
-        entry = key, notice(uid)
+        entry = key, notification(uid)
         return entry in self._recent or entry in self._older
 
     def collect(self) -> None:
         with self._lock:
             if len(self._recent) >= _REMEMBERED:
-                self._older, self._recent = self._recent, set()
+                self._older = self._recent
+                self._recent = set()
             self._recent.update(_native.take_notifications(self._engine))
 
 
-def notice(uid: int) -> bytes:
+def notification(uid: int) -> bytes:
     return b"%d" % uid
 
 

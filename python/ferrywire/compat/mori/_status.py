@@ -71,7 +71,8 @@ class TransferStatus:
     def Update(self, code: StatusCode, message: str) -> None:
         """Set both, unless it has failed already."""
         if self._code <= StatusCode.IN_PROGRESS:
-            self._message, self._code = message, StatusCode(code)
+            self._message = message
+            self._code = StatusCode(code)
 
     def SetCode(self, code: StatusCode) -> None:
         self._code = StatusCode(code)
@@ -99,7 +100,7 @@ def wait_all(statuses: Sequence[TransferStatus], timeout_ms: float) -> StatusCod
     while True:
         if failed := next((status for status in statuses if status.Failed()), None):
             return failed.Code()
-        # By the codes just read, so that a failure in between is not taken for an end.
+        # Use the codes just read, or a failure since then would pass for a success.
         statuses = [status for status in statuses if status._code is not StatusCode.SUCCESS]
         if not statuses:
             return StatusCode.SUCCESS

@@ -56,13 +56,14 @@ class nixl_agent:
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
         self.backends: dict[str, int] = {}
-        token, identity = _common.fresh_token(), _native.random_token()
+        token = _common.fresh_token()
+        identity = _native.random_token()
         try:
             self._engine = start_engine(token)
             proof = _native.register_name(self._engine, f"agent/{identity}").name
         except (Error, ValueError) as error:
             raise _translate(error) from None
-        self._card = _metadata.Card(agent_name, identity, self._engine.address, token, proof)
+        self._info = _metadata.AgentInfo(agent_name, identity, self._engine.address, token, proof)
         self._registry = Registry(self._engine)
         self._remotes: dict[str, Remote] = {}
         self._remotes_lock = threading.Lock()
@@ -132,49 +133,49 @@ class nixl_agent:
 
     def get_agent_metadata(self) -> bytes:
         """What a peer needs to reach this agent and the memory registered so far."""
-        return _metadata.pack(self._card, self._registry)
+        return _metadata.pack(self._info, self._registry)
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Add the agent, or its newer regions, and give its name. It is dialled in the background.
 
         Another agent of that name is refused until the first is removed or has failed a transfer.
         """
-        card, listing = _metadata.unpack(metadata)
-        if card.name == self.name:
+        info, listing = _metadata.unpack(metadata)
+        if info.name == self.name:
             raise nixlInvalidParamError(f"{self.name!r} is this agent's own name")
-        self._add(card, listing)
-        return card.name.encode()
+        self._add(info, listing)
+        return info.name.encode()
 
-    def _add(self, card: _metadata.Card, listing: _metadata.Listing) -> Remote:
+    def _add(self, info: _metadata.AgentInfo, listing: _metadata.Listing) -> Remote:
         try:
             with self._remotes_lock:
-                remote = self._remotes.get(card.name)
-                if remote is not None and remote.identity != card.identity:
+                remote = self._remotes.get(info.name)
+                if remote is not None and remote.identity != info.identity:
                     if not remote.link.lost:
                         raise nixlNotAllowedError(
-                            f"another agent called {card.name!r} has been added; if this one "
+                            f"another agent called {info.name!r} has been added; if this one "
                             "replaces it, call remove_remote_agent first"
                         )
-                    self._remotes.pop(card.name).remove()
+                    self._remotes.pop(info.name).remove()
                     remote = None
                 if remote is None:
-                    remote = Remote(card.name, card.identity, self._link(card))
-                    self._remotes[card.name] = remote
+                    remote = Remote(info.name, info.identity, self._link(info))
+                    self._remotes[info.name] = remote
                 remote.link.load(*listing)
                 remote.link.contact()
         except (Error, ValueError) as error:
             raise _translate(error) from None
         return remote
 
-    def _link(self, card: _metadata.Card) -> Link:
+    def _link(self, info: _metadata.AgentInfo) -> Link:
         return Link(
             self._registry.space,
-            card.address,
+            info.address,
             limit=_common.silence_seconds(),
             dial_limit=_common.dial_seconds(),
-            token=card.token,
+            token=info.token,
             label=self.name,
-            proof=card.proof,
+            identity_region=info.proof,
         )
 
     def _remote(self, name: str | bytes) -> Remote:
@@ -249,7 +250,8 @@ class nixl_agent:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """A request for blocks of two prepared lists. `notif_msg` follows the data."""
-        here, there = local_xfer_side._runs, remote_xfer_side._runs
+        here = local_xfer_side._runs
+        there = remote_xfer_side._runs
         remote = remote_xfer_side._remote
         if here is None or there is None or remote is None or local_xfer_side._remote is not None:
             raise nixlInvalidParamError("it takes a local and then a remote list, neither released")
@@ -271,7 +273,8 @@ class nixl_agent:
         """A request for every block of two lists. `notif_msg` follows the data."""
         remote = self._remote(remote_agent)
         try:
-            here, there = Runs(local_descs._rows), Runs(remote_descs._rows)
+            here = Runs(local_descs._rows)
+            there = Runs(remote_descs._rows)
             prepared = remote.link.prepare(here, None, there, None)
         except (Error, ValueError) as error:
             raise remote.explain(error) from None

@@ -56,7 +56,7 @@ class nixl_xfer_handle:
     """A request, which may be posted again once it has ended. Dropping it lets it run on."""
 
     __slots__ = (
-        "_notice",
+        "_notification",
         "_posted",
         "_prepared",
         "_read",
@@ -66,25 +66,28 @@ class nixl_xfer_handle:
         "_transfer",
     )
 
-    def __init__(self, prepared: Prepared, remote: Remote, read: bool, notice: bytes | str) -> None:
+    def __init__(
+        self, prepared: Prepared, remote: Remote, read: bool, notification: bytes | str
+    ) -> None:
         self._prepared: Prepared | None = prepared
         self._remote = remote
         self._read = read
-        self._notice = notice
+        self._notification = notification
         self._transfer: Request | None = None
 
-    def _post(self, notice: bytes | str) -> str:
+    def _post(self, notification: bytes | str) -> str:
         if self._prepared is None:
             raise nixlInvalidParamError("the handle has been released")
         if self._transfer is not None and not self._transfer.done():
             raise nixlRepostActiveError("the handle's last transfer is still running")
-        notice = self._notice = notice or self._notice
+        notification = self._notification = notification or self._notification
         self._started = monotonic_ns()
         self._transfer = None
         self._seconds: float | None = None
         try:
             self._transfer = self._prepared.start(
-                self._read, (notice.encode() if isinstance(notice, str) else notice) or None
+                self._read,
+                (notification.encode() if isinstance(notification, str) else notification) or None,
             )
         except (Error, ValueError) as error:
             raise self._remote.explain(error) from None
@@ -106,7 +109,8 @@ class nixl_xfer_handle:
 
     def _telemetry(self) -> nixlXferTelemetry:
         self._state()
-        transfer, seconds = self._transfer, self._seconds
+        transfer = self._transfer
+        seconds = self._seconds
         if transfer is None or seconds is None:
             raise nixlRepostActiveError("the transfer is still running")
         # Callers divide by these, so a transfer quicker than a microsecond counts as one.

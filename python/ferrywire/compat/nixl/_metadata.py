@@ -13,7 +13,7 @@ from ._bindings import nixlMismatchError
 _REGIONS = re.compile(rb'"regions":\s*\[')
 
 
-class Card(NamedTuple):
+class AgentInfo(NamedTuple):
     """All but the regions."""
 
     name: str
@@ -31,12 +31,12 @@ class Listing(NamedTuple):
     end: int
 
 
-def pack(card: Card, registry: Registry) -> bytes:
-    fields = json.dumps({"ferrywire": 1, **card._asdict()}).encode()
+def pack(info: AgentInfo, registry: Registry) -> bytes:
+    fields = json.dumps({"ferrywire": 1, **info._asdict()}).encode()
     return registry.listing(fields.removesuffix(b"}") + b', "regions": [', b"]}")
 
 
-def unpack(metadata: bytes | str) -> tuple[Card, Listing]:
+def unpack(metadata: bytes | str) -> tuple[AgentInfo, Listing]:
     try:
         if not isinstance(metadata, bytes):
             metadata = (
@@ -52,9 +52,9 @@ def unpack(metadata: bytes | str) -> tuple[Card, Listing]:
         if not all(isinstance(field, str) for field in required):
             raise ValueError
         name, identity, address = required
-        card = Card(name, identity, address, fields["token"], fields.get("proof"))
+        info = AgentInfo(name, identity, address, fields["token"], fields.get("proof"))
     except (ValueError, KeyError, TypeError):
         raise nixlMismatchError(
             "the metadata is not from ferrywire's drop-in, which both ends must use"
         ) from None
-    return card, Listing(metadata, start, end)
+    return info, Listing(metadata, start, end)

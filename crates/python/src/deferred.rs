@@ -1,4 +1,4 @@
-//! Carries log records and released objects to Python.
+//! Work that needs the GIL, deferred: emitting log records and releasing Python objects.
 //!
 //! The engine logs and drops owners on any thread and under its own locks, where neither waiting
 //! for the GIL nor running a finaliser is safe. So both are queued. A Python thread that is inside
@@ -17,35 +17,35 @@ use crate::logging::Record;
 /// Records beyond this many, of about 4 KiB at most, are counted and dropped.
 const MAX_BACKLOG: usize = 4096;
 
-enum Parcel {
+enum Item {
     Log(Record),
     Release(Py<PyAny>),
 }
 
 #[derive(Default)]
 struct Queue {
-    parcels: VecDeque<Parcel>,
-    /// How many of the parcels are log records.
+    items: VecDeque<Item>,
+    /// How many of the items are log records.
     records: usize,
     dropped_records: u64,
-    /// Threads that will empty the queue before they leave.
-    attendants: usize,
+    /// Threads that will empty the queue before they return.
+    flushers: usize,
     has_thread: bool,
     stopped: bool,
 }
 
 impl Queue {
-    fn take(&mut self) -> Option<Parcel> {
-        let parcel = self.parcels.pop_front();
-        if let Some(Parcel::Log(_)) = parcel {
+    fn take(&mut self) -> Option<Item> {
+        let item = self.items.pop_front();
+        if let Some(Item::Log(_)) = item {
             self.records -= 1;
             if self.dropped_records > 0 && self.records < MAX_BACKLOG / 2 {
                 let notice = Record::of_dropped(std::mem::take(&mut self.dropped_records));
-                self.parcels.push_back(Parcel::Log(notice));
+                self.items.push_back(Item::Log(notice));
                 self.records += 1;
             }
         }
-        parcel
+        item
     }
 }
 
@@ -78,7 +78,7 @@ impl Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         if let Some(object) = self.0.take() {
-            post(&mut lock(queue()), Parcel::Release(object));
+            push(&mut lock(queue()), Item::Release(object));
         }
     }
 }
@@ -87,15 +87,15 @@ pub fn log(record: Record) {
     let mut queue = lock(queue());
     if queue.records < MAX_BACKLOG {
         queue.records += 1;
-        post(&mut queue, Parcel::Log(record));
+        push(&mut queue, Item::Log(record));
     } else {
         queue.dropped_records += 1;
     }
 }
 
-fn post(queue: &mut Queue, parcel: Parcel) {
-    queue.parcels.push_back(parcel);
-    if queue.attendants == 0 {
+fn push(queue: &mut Queue, item: Item) {
+    queue.items.push_back(item);
+    if queue.flushers == 0 {
         start_thread(queue);
     }
 }
@@ -109,43 +109,43 @@ fn start_thread(queue: &mut Queue) {
 
 fn run_thread() {
     loop {
-        let delivered = Python::try_attach(deliver).is_some();
+        let flushed = Python::try_attach(flush).is_some();
         let mut queue = lock(queue());
-        if queue.parcels.is_empty() || !delivered {
+        if queue.items.is_empty() || !flushed {
             queue.has_thread = false;
             return;
         }
     }
 }
 
-/// Runs `work`, and delivers on this thread what has been queued by its end.
-pub fn attend<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
-    struct Attendant(&'static Mutex<Queue>);
-    impl Drop for Attendant {
+/// Runs `work`, and flushes on this thread whatever has been queued by its end.
+pub fn flush_after<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
+    struct Flusher(&'static Mutex<Queue>);
+    impl Drop for Flusher {
         fn drop(&mut self) {
             let mut queue = lock(self.0);
-            queue.attendants -= 1;
-            if !queue.parcels.is_empty() {
+            queue.flushers -= 1;
+            if !queue.items.is_empty() {
                 start_thread(&mut queue);
             }
         }
     }
 
-    let attendant = Attendant(queue());
-    lock(attendant.0).attendants += 1;
+    let flusher = Flusher(queue());
+    lock(flusher.0).flushers += 1;
     let result = work();
-    deliver(py);
+    flush(py);
     result
 }
 
-pub fn deliver(py: Python<'_>) {
+pub fn flush(py: Python<'_>) {
     // A destructor can get here while an exception propagates.
     let propagating = PyErr::take(py);
     loop {
-        let parcel = lock(queue()).take();
-        match parcel {
-            Some(Parcel::Log(record)) => record.emit(py),
-            Some(Parcel::Release(object)) => object.drop_ref(py),
+        let item = lock(queue()).take();
+        match item {
+            Some(Item::Log(record)) => record.emit(py),
+            Some(Item::Release(object)) => object.drop_ref(py),
             None => break,
         }
     }

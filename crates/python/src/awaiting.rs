@@ -12,52 +12,52 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::errors::{OrRaise, invalid, system};
 use crate::{lock, modules};
 
-/// A descriptor that turns readable when awaited things, known by tickets, want another poll.
+/// A descriptor that turns readable when a future is woken. Each future is known by a token.
 #[pyclass(frozen, module = "ferrywire._native")]
-pub struct Bell(Arc<Shared>);
+pub struct WakeQueue(Arc<Shared>);
 
 struct Shared {
     event: OwnedFd,
-    tickets: Mutex<Vec<u64>>,
+    tokens: Mutex<Vec<u64>>,
 }
 
-struct Ringer {
-    bell: Arc<Shared>,
-    ticket: u64,
+struct TokenWaker {
+    queue: Arc<Shared>,
+    token: u64,
 }
 
-impl Wake for Ringer {
+impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        let mut tickets = lock(&self.bell.tickets);
-        tickets.push(self.ticket);
-        if tickets.len() == 1 {
+        let mut tokens = lock(&self.queue.tokens);
+        tokens.push(self.token);
+        if tokens.len() == 1 {
             // Fails only when the counter is full, and then the descriptor is readable already.
-            let _ = rustix::io::write(&self.bell.event, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.queue.event, &1u64.to_ne_bytes());
         }
     }
 }
 
 #[pymethods]
-impl Bell {
+impl WakeQueue {
     #[new]
     fn new() -> PyResult<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|cause| system("making an event descriptor for asyncio", cause))?;
-        Ok(Self(Arc::new(Shared { event, tickets: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { event, tokens: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {
         self.0.event.as_raw_fd()
     }
 
-    /// Takes the tickets that have rung.
-    fn answer(&self) -> Vec<u64> {
+    /// Takes the tokens that have been woken.
+    fn take(&self) -> Vec<u64> {
         let _ = rustix::io::read(&self.0.event, &mut [0u8; 8]);
-        std::mem::take(&mut lock(&self.0.tickets))
+        std::mem::take(&mut lock(&self.0.tokens))
     }
 }
 
-/// Makes an awaited thing's result, once the GIL is held again.
+/// Makes a future's Python result, once the GIL is held again.
 pub type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Boxed = Pin<Box<dyn Future<Output = ferrywire::Result<Finish>> + Send>>;
 
@@ -73,16 +73,16 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None`, after which the bell, if any, will ring with `ticket`.
+    /// The result in a tuple, or `None`, in which case `token` goes to `queue` when the future is woken.
     fn poll(
         &self,
         py: Python<'_>,
-        bell: Option<&Bell>,
-        ticket: u64,
+        queue: Option<&WakeQueue>,
+        token: u64,
     ) -> PyResult<Option<(Py<PyAny>,)>> {
         let mut future = lock(&self.0).take().ok_or_else(|| invalid("it has been awaited"))?;
-        let waker = match bell {
-            Some(bell) => Waker::from(Arc::new(Ringer { bell: bell.0.clone(), ticket })),
+        let waker = match queue {
+            Some(queue) => Waker::from(Arc::new(TokenWaker { queue: queue.0.clone(), token })),
             None => Waker::noop().clone(),
         };
         match py.detach(|| future.as_mut().poll(&mut Context::from_waker(&waker))) {

@@ -13,7 +13,9 @@ from ._errors import (
     Error,
     NotFound,
     PeerLost,
+    QueueFull,
     Timeout,
+    Truncated,
     Unsupported,
 )
 from ._native import (
@@ -25,6 +27,7 @@ from ._native import (
     Region,
     RemotePages,
     RemoteRegion,
+    Signal,
     Transfer,
 )
 from ._native import __version__ as __version__
@@ -42,11 +45,14 @@ __all__ = [
     "Pages",
     "Peer",
     "PeerLost",
+    "QueueFull",
     "Region",
     "RemotePages",
     "RemoteRegion",
+    "Signal",
     "Timeout",
     "Transfer",
+    "Truncated",
     "Unsupported",
 ]
 

@@ -37,3 +37,11 @@ class Unsupported(Error):
 
 class Timeout(Error, TimeoutError):
     """This call stopped waiting. What it waited for is still under way."""
+
+
+class Truncated(Error):
+    """The message is longer than its receive, which holds the part that fits."""
+
+
+class QueueFull(Error):
+    """The engine's queues are at their limit. Wait for earlier transfers, and submit again."""

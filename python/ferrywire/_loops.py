@@ -74,7 +74,7 @@ async def finish(pending: Pending) -> Any:
     return result[0]
 
 
-async def wait(transfer: Transfer, cancellation: BaseException | None = None) -> None:
+async def wait(transfer: Transfer[Any], cancellation: BaseException | None = None) -> Any:
     """Await a transfer. If this is cancelled so is the transfer, and this ends only when it has."""
     from asyncio import CancelledError
 
@@ -82,7 +82,7 @@ async def wait(transfer: Transfer, cancellation: BaseException | None = None) ->
         if cancellation is not None:
             transfer.cancel()
         try:
-            await finish(transfer._pending())
+            value = await finish(transfer._pending())
         except CancelledError as error:
             cancellation = cancellation or error
             continue
@@ -94,16 +94,16 @@ async def wait(transfer: Transfer, cancellation: BaseException | None = None) ->
                 raise
         if cancellation is not None:
             raise cancellation
-        return
+        return value
 
 
-def step(transfer: Transfer, error: BaseException | None) -> Any:
+def step(transfer: Transfer[Any], error: BaseException | None) -> Any:
     """Advance the task whose whole coroutine is `transfer`, as `wait_for` and `gather` make."""
     import asyncio
 
     # Many tasks may run one transfer, so each keeps its own place.
     task: Any = asyncio.current_task()
-    steps: Coroutine[Any, Any, None] | None = getattr(task, "_ferrywire_steps", None)
+    steps: Coroutine[Any, Any, Any] | None = getattr(task, "_ferrywire_steps", None)
     if steps is None:
         steps = task._ferrywire_steps = wait(transfer, error)
     elif error is not None:

@@ -1,7 +1,8 @@
 from collections.abc import Coroutine, Generator, Sequence
-from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, final
+from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final
 
 from _typeshed import ReadableBuffer
+from typing_extensions import TypeVar
 
 __version__: str
 
@@ -15,6 +16,8 @@ class _CudaArray(Protocol):
 _Array: TypeAlias = ReadableBuffer | _DLPack | _CudaArray
 _Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | ReadableBuffer | _DLPack
 _Names: TypeAlias = str | list[str] | tuple[str, ...]
+_Op: TypeAlias = Literal["load", "swap", "add", "and", "or", "xor", "compare_swap"]
+_Value_co = TypeVar("_Value_co", covariant=True, default=None)
 
 @final
 class Engine:
@@ -69,6 +72,7 @@ class Region:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
+    def load(self, offset: SupportsIndex) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack__(
         self,
@@ -133,7 +137,8 @@ class Peer:
         lengths: _Integers,
         *,
         notify: ReadableBuffer | None = None,
-    ) -> Transfer: ...
+        signal: Signal | None = None,
+    ) -> Transfer[None]: ...
     def read(
         self,
         local: Region,
@@ -143,7 +148,8 @@ class Peer:
         lengths: _Integers,
         *,
         notify: ReadableBuffer | None = None,
-    ) -> Transfer: ...
+        signal: Signal | None = None,
+    ) -> Transfer[None]: ...
     def write_pages(
         self,
         local: Pages,
@@ -152,7 +158,8 @@ class Peer:
         remote_ids: _Integers,
         *,
         notify: ReadableBuffer | None = None,
-    ) -> Transfer: ...
+        signal: Signal | None = None,
+    ) -> Transfer[None]: ...
     def read_pages(
         self,
         local: Pages,
@@ -161,8 +168,35 @@ class Peer:
         remote_ids: _Integers,
         *,
         notify: ReadableBuffer | None = None,
-    ) -> Transfer: ...
-    def notify(self, data: ReadableBuffer) -> Transfer: ...
+        signal: Signal | None = None,
+    ) -> Transfer[None]: ...
+    def notify(self, data: ReadableBuffer) -> Transfer[None]: ...
+    def send(
+        self,
+        tag: SupportsIndex,
+        source: Region | ReadableBuffer,
+        offset: SupportsIndex | None = None,
+        length: SupportsIndex | None = None,
+    ) -> Transfer[None]: ...
+    def receive(
+        self,
+        tag: SupportsIndex,
+        local: Region,
+        offset: SupportsIndex | None = None,
+        length: SupportsIndex | None = None,
+    ) -> Transfer[int]: ...
+    def atomic(
+        self,
+        remote: RemoteRegion,
+        offset: SupportsIndex,
+        op: _Op,
+        value: SupportsIndex | None = None,
+        *,
+        expected: SupportsIndex | None = None,
+        width: int = 8,
+    ) -> Transfer[int]: ...
+    def flush(self) -> Transfer[None]: ...
+    def stats(self) -> dict[str, Any]: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
@@ -170,15 +204,28 @@ class Peer:
     def __hash__(self) -> int: ...
 
 @final
-class Transfer(Coroutine[Any, Any, None]):
-    def wait(self, timeout: float | None = None) -> None: ...
+class Transfer(Coroutine[Any, Any, _Value_co]):
+    def wait(self, timeout: float | None = None) -> _Value_co: ...
     def done(self) -> bool: ...
     def cancel(self) -> None: ...
     def close(self) -> None: ...
-    def __await__(self) -> Generator[Any]: ...
+    def __await__(self) -> Generator[Any, None, _Value_co]: ...
     def send(self, _value: object, /) -> Any: ...
     def throw(self, error: BaseException, /) -> Any: ...  # type: ignore[override]
     def _pending(self) -> Pending: ...
+
+@final
+class Signal:
+    def __new__(
+        cls,
+        remote: RemoteRegion,
+        offset: SupportsIndex,
+        op: _Op,
+        value: SupportsIndex | None = None,
+        *,
+        expected: SupportsIndex | None = None,
+        width: int = 8,
+    ) -> Self: ...
 
 @final
 class Notification:

@@ -298,8 +298,8 @@ impl Job {
         self.watch.report(Loss { rank, status: None, reason });
     }
 
-    /// Closes every connection in an orderly way, so that no rank takes this one's exit for a fault of the
-    /// network. It waits for nothing.
+    /// Closes every connection in an orderly way, so that no rank takes this one's exit for a
+    /// network fault. It waits for nothing.
     pub fn hang_up(&self) {
         self.tree.hang_up();
     }

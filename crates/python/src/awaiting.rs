@@ -73,7 +73,7 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None`, in which case `token` goes to `queue` when the future is woken.
+    /// The result in a tuple, or `None`, and then `queue` gets `token` on a wake-up.
     fn poll(
         &self,
         py: Python<'_>,

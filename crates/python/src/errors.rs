@@ -14,6 +14,8 @@ mod class {
     pyo3::import_exception!(ferrywire._errors, NotFound);
     pyo3::import_exception!(ferrywire._errors, PeerLost);
     pyo3::import_exception!(ferrywire._errors, Timeout);
+    pyo3::import_exception!(ferrywire._errors, QueueFull);
+    pyo3::import_exception!(ferrywire._errors, Truncated);
     pyo3::import_exception!(ferrywire._errors, Unsupported);
 }
 
@@ -26,6 +28,8 @@ pub fn load_classes(py: Python<'_>) {
     py.get_type::<class::NotFound>();
     py.get_type::<class::PeerLost>();
     py.get_type::<class::Timeout>();
+    py.get_type::<class::QueueFull>();
+    py.get_type::<class::Truncated>();
     py.get_type::<class::Unsupported>();
 }
 
@@ -47,6 +51,8 @@ pub fn exception(kind: ErrorKind, message: impl Into<String>) -> PyErr {
         ErrorKind::NotFound => class::NotFound::new_err(message),
         ErrorKind::PeerLost => class::PeerLost::new_err(message),
         ErrorKind::Timeout => class::Timeout::new_err(message),
+        ErrorKind::QueueFull => class::QueueFull::new_err(message),
+        ErrorKind::Truncated => class::Truncated::new_err(message),
         ErrorKind::Unsupported => class::Unsupported::new_err(message),
         _ => class::Error::new_err(message),
     }

@@ -1,9 +1,10 @@
 //! `ferrywire._native`, the extension module of the Python package. Internal: no stable Rust API.
 //!
 //! Two rules keep it free of deadlocks. Engine threads never take the GIL: what they have for
-//! Python goes through [`deferred`] or [`awaiting`]. And the other mutexes here are locked only with
+//! Python goes through [`deferred`] or [`awaiting`]. The other mutexes here are locked only with
 //! the GIL held and never across a call into Python, so a forked child finds them free.
 
+mod atomic;
 mod awaiting;
 mod compat;
 mod deferred;
@@ -31,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ferrywire_sys::fork::watch();
     logging::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<atomic::Signal>()?;
     module.add_class::<awaiting::WakeQueue>()?;
     module.add_class::<awaiting::Pending>()?;
     module.add_class::<engine::Engine>()?;

@@ -5,15 +5,16 @@ use std::borrow::Cow;
 use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION, Then};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyMemoryView, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 
+use crate::atomic::{self, Signal};
 use crate::engine::Engine;
 use crate::errors::{OrRaise, exception, invalid, room_for, type_name};
 use crate::integers::{Batch, Column, integer, is_int};
 use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
-use crate::{text, waiting};
+use crate::{stats, text, waiting};
 
 /// One connection to another engine.
 #[pyclass(frozen, module = "ferrywire")]
@@ -30,16 +31,19 @@ pub enum Direction {
     Read,
 }
 
-/// The bytes of a notification, or of another message.
+/// The bytes of a notification.
 pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
+    bytes_of(data, "a notification")
+}
+
+fn bytes_of<'a>(data: Any<'a, '_>, what: &str) -> PyResult<Cow<'a, [u8]>> {
     if let Ok(bytes) = data.cast::<PyBytes>() {
         return Ok(bytes.as_bytes().into());
     }
-    let view = PyMemoryView::from(data).map_err(|_| {
-        PyTypeError::new_err(format!("a notification is bytes, not {}", type_name(data)))
-    })?;
+    let view = PyMemoryView::from(data)
+        .map_err(|_| PyTypeError::new_err(format!("{what} is bytes, not {}", type_name(data))))?;
     let bytes = view.call_method0("tobytes")?.cast_into::<PyBytes>()?;
-    let mut copy = room_for(bytes.as_bytes().len(), "the notification")?;
+    let mut copy = room_for(bytes.as_bytes().len(), what)?;
     copy.extend_from_slice(bytes.as_bytes());
     Ok(copy.into())
 }
@@ -55,6 +59,27 @@ fn check_length(notification: Option<Any>) -> PyResult<()> {
             Err(invalid(format!("a notification has at most {MAX_NOTIFICATION} bytes, not {len}")))
         }
     }
+}
+
+#[inline]
+fn then<'a>(notify: Option<&'a [u8]>, signal: Option<&'a Signal>) -> PyResult<Then<'a>> {
+    match (notify, signal) {
+        (None, None) => Ok(Then::nothing()),
+        (Some(data), None) => Ok(Then::notify(data)),
+        (None, Some(signal)) => Ok(signal.then()),
+        (Some(_), Some(_)) => Err(invalid("a transfer takes notify or signal, not both")),
+    }
+}
+
+/// An offset and a length, which default to the start and the rest of the region.
+fn range_in(
+    region: &ferrywire::Region,
+    offset: Option<Any>,
+    length: Option<Any>,
+) -> PyResult<(u64, u64)> {
+    let offset = offset.map_or(Ok(0), |offset| integer(offset, "offset"))?;
+    let rest = region.len().saturating_sub(offset);
+    Ok((offset, length.map_or(Ok(rest), |length| integer(length, "length"))?))
 }
 
 fn check_name(name: &str) -> PyResult<()> {
@@ -77,11 +102,12 @@ impl Peer {
         (local, remote): (&Region, &RemoteRegion),
         [local_offsets, remote_offsets, lengths]: [Any; 3],
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
         let (py, local) = (lengths.py(), local.inner()?);
         check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
-        let then = notify.as_deref().map_or_else(Then::nothing, Then::notify);
+        let then = then(notify.as_deref(), signal)?;
         let start = |blocks: &[Block]| match direction {
             Direction::Write => self.inner.write_then(&local, &remote.0, blocks, then),
             Direction::Read => self.inner.read_then(&local, &remote.0, blocks, then),
@@ -110,11 +136,12 @@ impl Peer {
         (local, local_ids): (&Pages, Any),
         (remote, remote_ids): (&RemotePages, Any),
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
         let py = local_ids.py();
         check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
-        let then = notify.as_deref().map_or_else(Then::nothing, Then::notify);
+        let then = then(notify.as_deref(), signal)?;
         let local_ids = Column::new(local_ids, "local_ids")?;
         let remote_ids = Column::new(remote_ids, "remote_ids")?;
         let start = match direction {
@@ -152,6 +179,7 @@ impl Peer {
 }
 
 #[pymethods]
+#[allow(clippy::too_many_arguments)]
 impl Peer {
     /// The other engine's address.
     #[getter]
@@ -196,8 +224,9 @@ impl Peer {
     /// Starts copying blocks from `local` into `remote`.
     ///
     /// Offsets and lengths are in bytes. Each is a sequence, an integer array, or an int that
-    /// holds for every block. The peer gets `notify` once all the blocks have landed.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None))]
+    /// holds for every block. The peer gets `notify` once all the blocks have landed, or
+    /// `signal` is applied then.
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None))]
     fn write(
         &self,
         local: &Region,
@@ -206,13 +235,14 @@ impl Peer {
         remote_offsets: Any,
         lengths: Any,
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Write, (local, remote), columns, notify)
+        self.submit(Direction::Write, (local, remote), columns, notify, signal)
     }
 
     /// Starts copying blocks from `remote` into `local`. The arguments are those of `write`.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None))]
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None))]
     fn read(
         &self,
         local: &Region,
@@ -221,16 +251,17 @@ impl Peer {
         remote_offsets: Any,
         lengths: Any,
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Read, (local, remote), columns, notify)
+        self.submit(Direction::Read, (local, remote), columns, notify, signal)
     }
 
     /// Starts copying page `local_ids[i]` of every layer to page `remote_ids[i]` of the peer's.
     ///
     /// The peer gets `notify` once all the layers have landed. Caches that differ in dtype or
     /// layout raise `ValueError`, and so does a destination that is given twice.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None))]
+    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None))]
     fn write_pages(
         &self,
         local: &Pages,
@@ -238,12 +269,19 @@ impl Peer {
         remote: &RemotePages,
         remote_ids: Any,
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
-        self.submit_pages(Direction::Write, (local, local_ids), (remote, remote_ids), notify)
+        self.submit_pages(
+            Direction::Write,
+            (local, local_ids),
+            (remote, remote_ids),
+            notify,
+            signal,
+        )
     }
 
     /// Starts copying the peer's pages into local ones. The arguments are those of `write_pages`.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None))]
+    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None))]
     fn read_pages(
         &self,
         local: &Pages,
@@ -251,8 +289,9 @@ impl Peer {
         remote: &RemotePages,
         remote_ids: Any,
         notify: Option<Any>,
+        signal: Option<&Signal>,
     ) -> PyResult<Transfer> {
-        self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), notify)
+        self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), notify, signal)
     }
 
     /// Sends a notification. Such notifications keep their order and do not wait for transfers.
@@ -261,6 +300,80 @@ impl Peer {
         let data = payload(data)?;
         let transfer = waiting::sized(py, data.len() as u64, || self.inner.notify(&data));
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
+    }
+
+    /// Sends bytes, or part of a region, to the peer's oldest `receive` with this tag.
+    ///
+    /// Up to 16 KiB go at once. A longer message waits for the receive, and from a region it then
+    /// moves with no copy.
+    #[pyo3(signature = (tag, source, offset=None, length=None))]
+    fn send(
+        &self,
+        tag: Any,
+        source: Any,
+        offset: Option<Any>,
+        length: Option<Any>,
+    ) -> PyResult<Transfer> {
+        let (py, tag) = (tag.py(), integer(tag, "tag")?);
+        let transfer = if let Ok(region) = source.cast::<Region>() {
+            let region = region.get().inner()?;
+            let (offset, len) = range_in(&region, offset, length)?;
+            waiting::sized(py, len, || self.inner.send(tag, &region, offset, len))
+        } else if offset.is_some() || length.is_some() {
+            return Err(invalid("offset and length are for a region; slice the bytes instead"));
+        } else {
+            let bytes = bytes_of(source, "a message")?;
+            waiting::sized(py, bytes.len() as u64, || self.inner.send_bytes(tag, &bytes))
+        };
+        Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
+    }
+
+    /// Receives the peer's next message with this tag into `local`. The transfer gives its length.
+    ///
+    /// A message of more than `length` bytes raises `Truncated`, and leaves the part that fits.
+    #[pyo3(signature = (tag, local, offset=None, length=None))]
+    fn receive(
+        &self,
+        tag: Any,
+        local: &Region,
+        offset: Option<Any>,
+        length: Option<Any>,
+    ) -> PyResult<Transfer> {
+        let (py, tag, region) = (tag.py(), integer(tag, "tag")?, local.inner()?);
+        let (offset, len) = range_in(&region, offset, length)?;
+        let transfer = waiting::sized(py, len, || self.inner.receive(tag, &region, offset, len));
+        Ok(Transfer::new(py, &self.engine, transfer.or_raise()?).with_value())
+    }
+
+    /// Applies an atomic to an aligned word of `width` bytes. The transfer gives the old value.
+    ///
+    /// `op` is `"load"`, `"swap"`, `"add"`, `"and"`, `"or"`, `"xor"` or `"compare_swap"`, which
+    /// stores `value` if the word holds `expected`. Old values are unsigned.
+    #[pyo3(signature = (remote, offset, op, value=None, *, expected=None, width=8))]
+    fn atomic(
+        &self,
+        remote: &RemoteRegion,
+        offset: Any,
+        op: &str,
+        value: Option<i128>,
+        expected: Option<i128>,
+        width: i64,
+    ) -> PyResult<Transfer> {
+        let atomic = atomic::parse(op, value, expected, width)?;
+        let transfer = self.inner.atomic(&remote.0, integer(offset, "offset")?, atomic);
+        Ok(Transfer::new(offset.py(), &self.engine, transfer.or_raise()?).with_value())
+    }
+
+    /// A transfer that ends when every earlier one with this peer has, receives apart.
+    ///
+    /// It fails if one of those that are still running does.
+    fn flush(&self, py: Python<'_>) -> PyResult<Transfer> {
+        Ok(Transfer::new(py, &self.engine, py.detach(|| self.inner.flush()).or_raise()?))
+    }
+
+    /// This connection's counters and rails, as in `Engine.stats()["peers"]`. They outlast it.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        stats::peer(py, &py.detach(|| self.inner.stats()))
     }
 
     /// Ends the connection. Once this returns, no byte from it lands in this process.

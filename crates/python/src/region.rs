@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::engine::Engine;
-use crate::errors::exception;
+use crate::errors::{OrRaise, exception};
+use crate::integers::integer;
 use crate::memory::dlpack;
 use crate::{deferred, lock, waiting};
 
@@ -97,6 +98,12 @@ impl Region {
     #[getter]
     pub fn closed(&self) -> bool {
         self.handle.get().is_none_or(|region| region.is_closed())
+    }
+
+    /// Reads an aligned 64-bit word atomically. The data that a signal follows is visible after it.
+    fn load(&self, offset: &Bound<'_, PyAny>) -> PyResult<u64> {
+        let (py, offset, region) = (offset.py(), integer(offset, "offset")?, self.inner()?);
+        py.detach(|| region.load(offset)).or_raise()
     }
 
     /// Withdraws the region. Once this returns, no peer's byte lands in it.

@@ -29,7 +29,7 @@ fn rail<'py>(py: Python<'py>, rail: &RailStats) -> PyResult<Bound<'py, PyDict>> 
     Ok(dict)
 }
 
-fn peer<'py>(py: Python<'py>, peer: &PeerStats) -> PyResult<Bound<'py, PyDict>> {
+pub fn peer<'py>(py: Python<'py>, peer: &PeerStats) -> PyResult<Bound<'py, PyDict>> {
     let dict = counters(py, &peer.counters)?;
     dict.set_item("address", &peer.address)?;
     dict.set_item("transport", peer.transport)?;

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::awaiting::{Finish, Pending};
@@ -19,9 +20,11 @@ const SPIN_SLICE: Duration = Duration::from_micros(100);
 ///
 /// Cancelling an `await` of it cancels it, and the `await` ends only once it has. Use
 /// `asyncio.shield` to keep it running.
-#[pyclass(frozen, module = "ferrywire")]
+#[pyclass(frozen, generic, module = "ferrywire")]
 pub struct Transfer {
     inner: ferrywire::Transfer,
+    /// Only a receive and an atomic give a value. The others give `None`.
+    has_value: bool,
     last_polled: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
 }
@@ -29,7 +32,16 @@ pub struct Transfer {
 impl Transfer {
     #[inline]
     pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
-        Self { inner, last_polled: Mutex::new(None), _engine: engine.clone_ref(py) }
+        Self {
+            inner,
+            has_value: false,
+            last_polled: Mutex::new(None),
+            _engine: engine.clone_ref(py),
+        }
+    }
+
+    pub fn with_value(self) -> Self {
+        Self { has_value: true, ..self }
     }
 }
 
@@ -37,15 +49,16 @@ impl Transfer {
 impl Transfer {
     /// Returns once every byte is in the destination's memory, and raises if the transfer failed.
     ///
+    /// It gives a received message's length, an atomic's old value, or else `None`.
     /// After `Timeout` or `KeyboardInterrupt` the transfer is still running.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<u64>> {
         let timeout = waiting::seconds(timeout)?;
         match self.inner.outcome() {
             Some(outcome) => outcome.or_raise(),
             None => waiting::wait(py, timeout, |slice| self.inner.wait_timeout(slice)),
         }
-        .map(drop)
+        .map(|value| self.has_value.then_some(value))
     }
 
     /// Whether it has ended, well or badly; `wait` tells which.
@@ -98,8 +111,9 @@ impl Transfer {
 
     fn _pending(this: Py<Self>) -> Pending {
         Pending::new(async move {
-            (&this.get().inner).await?;
-            Ok(Box::new(|py: Python<'_>| Ok(py.None())) as Finish)
+            let value = (&this.get().inner).await?;
+            let value = this.get().has_value.then_some(value);
+            Ok(Box::new(move |py: Python<'_>| value.into_py_any(py)) as Finish)
         })
     }
 

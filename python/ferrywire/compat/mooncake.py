@@ -24,7 +24,7 @@ _FAILED = -1
 _NOT_REGISTERED = -3
 _NO_ANSWER = -102
 _DEFAULT_SECONDS = 30
-_MIN_SECONDS = 5
+_LEAST_SECONDS = 5
 _SETTLE_SECONDS = 0.5
 
 
@@ -56,7 +56,7 @@ class TransferEngine:
             if metadata_server != "P2PHANDSHAKE":
                 raise ValueError(f"only P2PHANDSHAKE is offered, not {metadata_server!r}")
             _common.apply_log_level("MC_LOG_LEVEL")
-            self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _MIN_SECONDS)
+            self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _LEAST_SECONDS)
             fallbacks = _fallbacks(protocol, device_name)
             fallbacks["timeout"] = _common.timeout_for_pause(self._seconds), "MC_TRANSFER_TIMEOUT"
             self._engine = _listen(local_hostname, fallbacks)

@@ -80,8 +80,8 @@ impl Link {
     /// `label` introduces this side. The rest is as in [`Target`], with times in seconds.
     #[new]
     #[pyo3(signature = (
-        space, address, *, limit, dial_limit, token=None, label="", identity_region=None, lists=false,
-        expects_shm=false
+        space, address, *, limit, dial_limit, token=None, label="", identity_region=None,
+        lists=false, expects_shm=false
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(

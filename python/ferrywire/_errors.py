@@ -10,6 +10,12 @@ class Error(Exception):
     errno: int | None = None
     """The system's error number, where it gave one."""
 
+    peer: str | None = None
+    """The address of the peer that it concerns."""
+
+    cause: str | None = None
+    """Why, where the class leaves that open: `"peer_closed"`, `"hung_up"`, `"silent"` and so on."""
+
 
 class PeerLost(Error, ConnectionError):
     """The peer exited, fell silent, closed the connection or could not be reached."""
@@ -39,9 +45,13 @@ class Timeout(Error, TimeoutError):
     """This call stopped waiting. What it waited for is still under way."""
 
 
+class MemoryBusy(Timeout):
+    """A peer is frozen inside a copy. Do not reuse the memory until `close` has succeeded."""
+
+
 class Truncated(Error):
     """The message is longer than its receive, which holds the part that fits."""
 
 
 class QueueFull(Error):
-    """The engine's queues are at their limit. Wait for earlier transfers, and submit again."""
+    """The engine's queues are at their limit. Wait for `Peer.ready`, and submit again."""

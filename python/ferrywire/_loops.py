@@ -13,7 +13,7 @@ from ._native import WakeQueue
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
-    from collections.abc import Coroutine
+    from collections.abc import Callable, Coroutine
     from typing import Any
 
     from ._native import Pending, Transfer
@@ -74,6 +74,13 @@ async def finish(pending: Pending) -> Any:
     return result[0]
 
 
+async def finish_or_drop(pending: Pending) -> Any:
+    try:
+        return await finish(pending)
+    finally:
+        pending.discard()
+
+
 async def wait(transfer: Transfer[Any], cancellation: BaseException | None = None) -> Any:
     """Await a transfer. If this is cancelled so is the transfer, and this ends only when it has."""
     from asyncio import CancelledError
@@ -109,3 +116,59 @@ def step(transfer: Transfer[Any], error: BaseException | None) -> Any:
     elif error is not None:
         return steps.throw(error)
     return steps.send(None)
+
+
+def _in_thread(call: Callable[..., None], *arguments: object) -> Future[None]:
+    """Run a blocking call. Not in the loop's executor, which a few frozen peers would exhaust."""
+    import asyncio
+    import concurrent.futures
+    import threading
+
+    future: concurrent.futures.Future[None] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            call(*arguments)
+        except BaseException as error:  # noqa: BLE001 - the awaiting task raises it.
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    try:
+        threading.Thread(target=run, name="ferrywire-close", daemon=True).start()
+    except RuntimeError:
+        run()  # No thread is to be had, and blocking is better than staying open.
+    return asyncio.wrap_future(future)
+
+
+async def close(owner: Any) -> None:
+    """Close an engine, peer, region or cache. A cancellation is raised only once that is done."""
+    import asyncio
+
+    closing = _in_thread(owner.close)
+    cancellation = None
+    while not closing.done():
+        try:
+            await asyncio.wait([closing])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    # A failure comes first, as it means that the memory is not free for reuse.
+    closing.result()
+    if cancellation is not None:
+        raise cancellation
+
+
+async def enter(owner: Any) -> Any:
+    return owner
+
+
+async def leave(owner: Any, exception: tuple[object, ...]) -> None:
+    """End an `async with` block. Cancelling stops the wait for its transfers, and still closes."""
+    from asyncio import CancelledError
+
+    try:
+        await _in_thread(owner.__exit__, *exception)
+    except CancelledError:
+        await close(owner)
+        raise

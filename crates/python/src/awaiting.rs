@@ -6,7 +6,9 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::errors::{OrRaise, invalid, system};
@@ -93,11 +95,44 @@ impl Pending {
             }
         }
     }
+
+    /// Drops the future now. A cancelled task's traceback would keep it alive.
+    fn discard(&self) {
+        let future = lock(&self.0).take();
+        drop(future);
+    }
 }
 
+/// A coroutine that gives the future's result. Cancelling it drops the future.
 pub fn coroutine(
     py: Python<'_>,
     future: impl Future<Output = ferrywire::Result<Finish>> + Send + 'static,
 ) -> PyResult<Bound<'_, PyAny>> {
-    modules::LOOPS.get(py)?.call_method1("finish", (Pending::new(future),))
+    modules::LOOPS.get(py)?.call_method1("finish_or_drop", (Pending::new(future),))
+}
+
+/// Converts a value once the GIL is held again.
+pub fn finish<T>(value: T) -> Finish
+where
+    T: for<'py> IntoPyObject<'py> + Send + 'static,
+{
+    Box::new(|py| value.into_py_any(py))
+}
+
+/// The coroutine of `close_async`.
+pub fn close<'py, T>(owner: &Bound<'py, T>) -> PyResult<Bound<'py, PyAny>> {
+    modules::LOOPS.get(owner.py())?.call_method1("close", (owner.as_any(),))
+}
+
+/// The coroutine of `__aenter__`.
+pub fn enter<'py, T>(owner: &Bound<'py, T>) -> PyResult<Bound<'py, PyAny>> {
+    modules::LOOPS.get(owner.py())?.call_method1("enter", (owner.as_any(),))
+}
+
+/// The coroutine of `__aexit__`.
+pub fn leave<'py, T>(
+    owner: &Bound<'py, T>,
+    exception: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    modules::LOOPS.get(owner.py())?.call_method1("leave", (owner.as_any(), exception))
 }

@@ -1,6 +1,6 @@
 //! `ferrywire.Engine` and its notifications.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrywire::{Access, ConnectOptions, MAX_NAME, Settings};
@@ -11,12 +11,14 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::awaiting::{self, Finish};
 use crate::errors::{OrRaise, invalid, type_name};
+use crate::events::Events;
 use crate::integers::integer;
 use crate::memory::Pinned;
 use crate::pages::Pages;
 use crate::peer::Peer;
-use crate::region::{Clear, Region};
-use crate::{deferred, lock, logging, process, stats, text, waiting};
+use crate::region::Region;
+use crate::registry::{Registry, Shared};
+use crate::{deferred, logging, process, stats, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
 ///
@@ -27,8 +29,7 @@ use crate::{deferred, lock, logging, process, stats, text, waiting};
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Engine {
     pub inner: Arc<ferrywire::Engine>,
-    /// The handles that keep a caller's object pinned, to be cleared when the engine closes.
-    pins: Mutex<Vec<Weak<dyn Clear>>>,
+    pub registry: Registry,
 }
 
 /// A setting in the syntax of its environment variable.
@@ -66,15 +67,55 @@ pub fn with_keywords(
     Ok(settings)
 }
 
-pub fn access(writable: bool) -> Access {
-    if writable { Access::ReadWrite } else { Access::ReadOnly }
+fn connect_options(
+    py: Python<'_>,
+    token: Option<&str>,
+    timeout: Option<f64>,
+) -> PyResult<ConnectOptions> {
+    logging::refresh(py)?;
+    let mut options = ConnectOptions::new();
+    if let Some(token) = token {
+        options = options.token(token);
+    }
+    if timeout.is_some() {
+        options = options.timeout(waiting::seconds(timeout)?.unwrap_or(Duration::MAX));
+    }
+    Ok(options)
 }
 
-fn name_or_secret(name: Option<&str>) -> PyResult<String> {
-    match name {
-        None => ferrywire::secret_name().or_raise(),
-        Some(name) if name.len() <= MAX_NAME => Ok(name.into()),
-        Some(name) => Err(invalid(format!("a name has 1 to {MAX_NAME} bytes, not {}", name.len()))),
+/// Under what name, and with what rights, memory is offered to peers.
+pub struct Offer {
+    pub name: String,
+    pub access: Access,
+    is_unnamed: bool,
+}
+
+impl Offer {
+    pub fn new(name: Option<&str>, writable: bool, shared: bool) -> PyResult<Self> {
+        let access = match (shared, writable) {
+            (false, _) => Access::Local,
+            (true, true) => Access::ReadWrite,
+            (true, false) => Access::ReadOnly,
+        };
+        let is_unnamed = name.is_none();
+        let name = match name {
+            None => ferrywire::secret_name().or_raise()?,
+            Some(name) if name.len() <= MAX_NAME => name.into(),
+            Some(name) => {
+                let len = name.len();
+                return Err(invalid(format!("a name has 1 to {MAX_NAME} bytes, not {len}")));
+            }
+        };
+        Ok(Self { name, access, is_unnamed })
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.access != Access::Local
+    }
+
+    /// Dropping the handle of a named region is normal: peers find it by its name.
+    pub fn warns_if_dropped(&self) -> bool {
+        self.is_unnamed && self.is_shared()
     }
 }
 
@@ -86,55 +127,26 @@ impl Engine {
 
     pub fn adopt(inner: Arc<ferrywire::Engine>) -> Self {
         process::track(&inner);
-        Self { inner, pins: Mutex::default() }
+        Self { inner, registry: Registry::default() }
     }
 
     pub fn register_pinned(
         this: &Bound<'_, Self>,
-        name: &str,
         pinned: Pinned,
-        writable: bool,
+        offer: &Offer,
     ) -> PyResult<Region> {
-        pinned.check_writable(name, writable)?;
-        let (py, engine) = (this.py(), this.get());
-        let region = waiting::detached(py, || {
-            let memory = pinned.into_raw();
+        pinned.check_writable(offer)?;
+        let engine = &this.get().inner;
+        let region = waiting::detached(this.py(), || {
             // SAFETY: the range is mapped, and is kept so by its owner or by a drop-in's caller.
-            unsafe { engine.inner.register_raw(name, memory, access(writable)) }
+            unsafe { engine.register_raw(&offer.name, pinned.into_raw(), offer.access) }
         })?;
-        let region = Region::new(this, region, false);
-        engine.release_on_close(&region.handle);
-        Ok(region)
-    }
-
-    pub fn release_on_close(&self, handle: &Arc<impl Clear + 'static>) {
-        let mut pins = lock(&self.pins);
-        if pins.len() == pins.capacity() {
-            pins.retain(|pin| pin.strong_count() > 0);
-            let live = pins.len();
-            pins.reserve(live);
-        }
-        pins.push(Arc::downgrade(handle) as Weak<dyn Clear>);
-    }
-
-    pub fn dial(
-        this: &Bound<'_, Self>,
-        address: String,
-        options: ConnectOptions,
-    ) -> PyResult<Peer> {
-        let (py, engine) = (this.py(), this.get().inner.clone());
-        logging::refresh(py)?;
-        let peer = deferred::flush_after(py, || {
-            // Name resolution can block.
-            let dial = waiting::offloaded(py, move || engine.start_connect(&address, options))?;
-            waiting::wait(py, None, |slice| dial.wait(Some(slice)))
-        })?;
-        Ok(Peer::new(this, peer))
+        Ok(Region::new(this, region, false, offer))
     }
 
     /// Waits for the transfers that this side has started.
     pub fn drain(&self, py: Python<'_>) -> PyResult<()> {
-        waiting::wait(py, None, |slice| self.inner.drain(Some(slice)))
+        waiting::wait(py, |slice| self.inner.drain(Some(slice)))
     }
 
     fn wrap(this: &Bound<'_, Self>, note: &ferrywire::Notification) -> PyResult<Notification> {
@@ -172,49 +184,53 @@ impl Engine {
     ///
     /// `writable` is the peers' right. The object stays alive and in place until the region or
     /// the engine is closed. Without a `name`, only a peer that is told `region.name` finds it.
-    #[pyo3(signature = (array, *, name=None, writable=true))]
+    /// With `shared=False` no peer does: it serves only this side's own transfers, and is released
+    /// once it is dropped and they have ended.
+    #[pyo3(signature = (array, *, name=None, writable=true, shared=true))]
     fn register(
         this: &Bound<'_, Self>,
         array: &Bound<'_, PyAny>,
         name: Option<&str>,
         writable: bool,
+        shared: bool,
     ) -> PyResult<Region> {
-        let register =
-            || Self::register_pinned(this, &name_or_secret(name)?, Pinned::new(array)?, writable);
+        let offer = Offer::new(name, writable, shared)?;
+        let register = || Self::register_pinned(this, Pinned::new(array)?, &offer);
         deferred::flush_after(this.py(), register)
     }
 
     /// Makes a region of zeroed memory that peers on this host can map, which is fastest.
     ///
     /// View it with `memoryview`, `numpy.frombuffer` or `torch.from_dlpack`.
-    #[pyo3(signature = (nbytes, *, name=None, writable=true))]
+    #[pyo3(signature = (nbytes, *, name=None, writable=true, shared=true))]
     fn allocate(
         this: &Bound<'_, Self>,
         nbytes: &Bound<'_, PyAny>,
         name: Option<&str>,
         writable: bool,
+        shared: bool,
     ) -> PyResult<Region> {
         let engine = &this.get().inner;
-        let name = name_or_secret(name)?;
-        let len = integer(nbytes, "nbytes")?;
-        let region =
-            waiting::detached(this.py(), || engine.allocate(&name, len, access(writable)))?;
-        Ok(Region::new(this, region, true))
+        let (offer, len) = (Offer::new(name, writable, shared)?, integer(nbytes, "nbytes")?);
+        let allocate = || engine.allocate(&offer.name, len, offer.access);
+        Ok(Region::new(this, waiting::detached(this.py(), allocate)?, true, &offer))
     }
 
     /// Offers a paged KV cache: one array, or a list with one or more for each layer.
     ///
     /// `axis` is the dimension that block ids index. The dimensions after it make up a page; those
     /// before it, such as K and V, each have a page for every id.
-    #[pyo3(signature = (layers, *, name=None, axis=0, writable=true))]
+    #[pyo3(signature = (layers, *, name=None, axis=0, writable=true, shared=true))]
     fn register_pages(
         this: &Bound<'_, Self>,
         layers: &Bound<'_, PyAny>,
         name: Option<&str>,
         axis: isize,
         writable: bool,
+        shared: bool,
     ) -> PyResult<Pages> {
-        let register = || Pages::register(this, name_or_secret(name)?, layers, axis, writable);
+        let offer = Offer::new(name, writable, shared)?;
+        let register = || Pages::register(this, layers, axis, &offer);
         deferred::flush_after(this.py(), register)
     }
 
@@ -228,14 +244,49 @@ impl Engine {
         token: Option<&str>,
         timeout: Option<f64>,
     ) -> PyResult<Peer> {
-        let mut options = ConnectOptions::new();
-        if let Some(token) = token {
-            options = options.token(token);
-        }
-        if timeout.is_some() {
-            options = options.timeout(waiting::seconds(timeout)?.unwrap_or(Duration::MAX));
-        }
-        Self::dial(this, address, options)
+        let (py, engine) = (this.py(), &this.get().inner);
+        let options = connect_options(py, token, timeout)?;
+        let peer = deferred::flush_after(py, || {
+            let connecting = py.detach(|| engine.start_connect(&address, options)).or_raise()?;
+            waiting::wait(py, |slice| connecting.wait(Some(slice)))
+        })?;
+        Ok(Peer::new(this, peer))
+    }
+
+    /// `connect` for asyncio. Cancelling it gives the attempt up.
+    #[pyo3(signature = (address, *, token=None, timeout=None))]
+    fn connect_async<'py>(
+        this: Py<Self>,
+        py: Python<'py>,
+        address: String,
+        token: Option<&str>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let options = connect_options(py, token, timeout)?;
+        awaiting::coroutine(py, async move {
+            let peer = this.get().inner.start_connect(&address, options)?.await?;
+            let wrap = move |py: Python<'_>| Peer::new(this.bind(py), peer).into_py_any(py);
+            Ok(Box::new(wrap) as Finish)
+        })
+    }
+
+    /// The connections that open and end from now on. Each call gives a reader of its own.
+    fn events(this: &Bound<'_, Self>) -> Events {
+        Events::new(this)
+    }
+
+    /// The open regions and paged caches that peers can reach, by name, dropped ones too.
+    fn regions<'py>(this: &Bound<'py, Self>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let wrap = |shared| match shared {
+            Shared::Region { handle, allocated } => {
+                let region = Region::of_handle(this, &handle.get()?, handle, allocated);
+                Some(region.into_bound_py_any(this.py()))
+            }
+            Shared::Pages(handle) => {
+                Some(Pages::of_handle(this, &handle.get()?, handle).into_bound_py_any(this.py()))
+            }
+        };
+        this.get().registry.open().into_iter().filter_map(wrap).collect()
     }
 
     /// The open connections, oldest first, those that others made to this engine too.
@@ -249,7 +300,12 @@ impl Engine {
     #[pyo3(signature = (timeout=None))]
     fn notification(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Notification> {
         let (engine, timeout) = (&this.get().inner, waiting::seconds(timeout)?);
-        let note = waiting::wait(this.py(), timeout, |slice| engine.notification(Some(slice)))?;
+        let note = waiting::wait_timeout(
+            this.py(),
+            timeout,
+            |slice| engine.notification(Some(slice)),
+            |_, limit| format!("no notification came within {limit:?}"),
+        )?;
         Self::wrap(this, &note)
     }
 
@@ -275,10 +331,26 @@ impl Engine {
         deferred::flush_after(py, || {
             waiting::offloaded(py, move || engine.close())?;
             process::untrack(&self.inner);
-            let pins = std::mem::take(&mut *lock(&self.pins));
-            pins.iter().filter_map(Weak::upgrade).for_each(|handle| handle.clear());
+            self.registry.clear();
             Ok(())
         })
+    }
+
+    /// `close` for asyncio. If it is cancelled, it ends only once the closing has.
+    fn close_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::close(this)
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::enter(this)
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        exception: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::leave(this, exception)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -303,7 +375,12 @@ impl Drop for Engine {
             // Exit has closed it, or has given up waiting for that.
             std::mem::forget(self.inner.clone());
         } else {
-            Python::try_attach(|py| deferred::flush_after(py, || py.detach(|| self.inner.close())));
+            Python::try_attach(|py| {
+                deferred::flush_after(py, || {
+                    let _ = py.detach(|| self.inner.close());
+                    self.registry.clear();
+                });
+            });
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The engine's errors as the exceptions of `ferrywire._errors`.
 
-use ferrywire::{Error, ErrorKind};
+use ferrywire::{Cause, Error, ErrorKind};
 use pyo3::exceptions::{PySystemExit, PyValueError};
 use pyo3::prelude::*;
 
@@ -11,6 +11,7 @@ mod class {
     pyo3::import_exception!(ferrywire._errors, Cancelled);
     pyo3::import_exception!(ferrywire._errors, Closed);
     pyo3::import_exception!(ferrywire._errors, Error);
+    pyo3::import_exception!(ferrywire._errors, MemoryBusy);
     pyo3::import_exception!(ferrywire._errors, NotFound);
     pyo3::import_exception!(ferrywire._errors, PeerLost);
     pyo3::import_exception!(ferrywire._errors, Timeout);
@@ -25,6 +26,7 @@ pub fn load_classes(py: Python<'_>) {
     py.get_type::<class::Cancelled>();
     py.get_type::<class::Closed>();
     py.get_type::<class::Error>();
+    py.get_type::<class::MemoryBusy>();
     py.get_type::<class::NotFound>();
     py.get_type::<class::PeerLost>();
     py.get_type::<class::Timeout>();
@@ -65,21 +67,45 @@ pub fn invalid(message: impl Into<String>) -> PyErr {
 
 #[cold]
 pub fn system(doing: &str, cause: impl Into<std::io::Error>) -> PyErr {
-    let cause = cause.into();
-    with_errno(exception(ErrorKind::System, format!("{doing}: {cause}")), cause.raw_os_error())
+    raise(Error::system(doing, cause.into()))
 }
 
 #[cold]
-fn raise(error: Error) -> PyErr {
-    with_errno(exception(error.kind(), error.to_string()), error.raw_os_error())
+pub fn raise(error: Error) -> PyErr {
+    raise_as(&error, error.to_string())
 }
 
-fn with_errno(error: PyErr, errno: Option<i32>) -> PyErr {
-    if let Some(errno) = errno {
-        // Fails only for want of memory, and the exception still says what happened.
-        let _ = Python::attach(|py| error.value(py).setattr("errno", errno));
-    }
-    error
+/// The exception for `error`, with its attributes, in other words.
+#[cold]
+pub fn raise_as(error: &Error, message: String) -> PyErr {
+    let raised = match error.cause() {
+        Some(Cause::MemoryBusy) => class::MemoryBusy::new_err(text::message(&message)),
+        _ => exception(error.kind(), message),
+    };
+    // Fails only for want of memory, and the exception still says what happened.
+    let _ = Python::attach(|py| {
+        let value = raised.value(py);
+        error.raw_os_error().map_or(Ok(()), |errno| value.setattr("errno", errno))?;
+        error.peer().map_or(Ok(()), |peer| value.setattr("peer", peer))?;
+        error.cause().map_or(Ok(()), |cause| value.setattr("cause", cause_name(cause)))
+    });
+    raised
+}
+
+fn cause_name(cause: Cause) -> Option<&'static str> {
+    Some(match cause {
+        Cause::PeerClosed => "peer_closed",
+        Cause::PeerGaveUp => "peer_gave_up",
+        Cause::HungUp => "hung_up",
+        Cause::Silent => "silent",
+        Cause::NoPath => "no_path",
+        Cause::Protocol => "protocol",
+        Cause::Unresolved => "unresolved",
+        Cause::Unreachable => "unreachable",
+        Cause::MemoryBusy => "memory_busy",
+        Cause::Bug => "bug",
+        _ => return None,
+    })
 }
 
 /// Room for a number of items that the caller chose, which may be more than memory holds.

@@ -6,11 +6,12 @@ use ferrywire::PageArray;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
-use crate::engine::{Engine, access};
+use crate::engine::{Engine, Offer};
 use crate::errors::{invalid, room_for};
 use crate::memory::Pinned;
-use crate::region::{Clear, Handle, closed_error};
-use crate::{deferred, waiting};
+use crate::region::closed_error;
+use crate::registry::{self, Clear, Handle, Shared};
+use crate::{awaiting, deferred, waiting};
 
 /// A paged KV cache of this process. It stays registered until it is closed.
 #[pyclass(frozen, module = "ferrywire")]
@@ -25,7 +26,8 @@ pub struct Pages {
     /// The bytes that one block id stands for, over all layers.
     #[pyo3(get)]
     block_nbytes: u64,
-    _engine: Py<Engine>,
+    warns_if_dropped: bool,
+    engine: Py<Engine>,
 }
 
 fn pin_all(layers: &Bound<'_, PyAny>) -> PyResult<Vec<Pinned>> {
@@ -53,23 +55,41 @@ fn page_array(pinned: Pinned, index: usize, axis: isize) -> PyResult<PageArray> 
 impl Pages {
     pub fn register(
         engine: &Bound<'_, Engine>,
-        name: String,
         layers: &Bound<'_, PyAny>,
         axis: isize,
-        writable: bool,
+        offer: &Offer,
     ) -> PyResult<Self> {
         let mut arrays = Vec::new();
         for (index, pinned) in pin_all(layers)?.into_iter().enumerate() {
-            pinned.check_writable(&name, writable)?;
+            pinned.check_writable(offer)?;
             arrays.push(page_array(pinned, index, axis)?);
         }
         let inner = &engine.get().inner;
-        let register = || inner.register_pages(&name, arrays, access(writable));
+        let register = || inner.register_pages(&offer.name, arrays, offer.access);
         let pages = waiting::detached(engine.py(), register)?;
-        let (count, block_nbytes) = (pages.count(), pages.block_bytes());
-        let handle = Handle::new(pages);
-        engine.get().release_on_close(&handle);
-        Ok(Self { handle, name, count, block_nbytes, _engine: engine.clone().unbind() })
+        let (handle, registry) = (Handle::new(pages.clone()), &engine.get().registry);
+        registry.add_pin(&handle);
+        if offer.is_shared() {
+            registry.add_shared(&offer.name, Shared::Pages(handle.clone()));
+        }
+        let mut this = Self::of_handle(engine, &pages, handle);
+        this.warns_if_dropped = offer.warns_if_dropped();
+        Ok(this)
+    }
+
+    pub fn of_handle(
+        engine: &Bound<'_, Engine>,
+        pages: &ferrywire::Pages,
+        handle: Arc<Handle<ferrywire::Pages>>,
+    ) -> Self {
+        Self {
+            handle,
+            name: pages.name().into(),
+            count: pages.count(),
+            block_nbytes: pages.block_bytes(),
+            warns_if_dropped: false,
+            engine: engine.clone().unbind(),
+        }
     }
 
     pub fn inner(&self) -> PyResult<ferrywire::Pages> {
@@ -78,7 +98,7 @@ impl Pages {
 
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
         let Some(pages) = self.handle.get() else { return Ok(()) };
-        waiting::wait(py, None, |slice| pages.drain(Some(slice)))
+        waiting::wait(py, |slice| pages.drain(Some(slice)))
     }
 }
 
@@ -92,14 +112,33 @@ impl Pages {
 
     /// Withdraws every layer. Once this returns, no peer's byte lands in them.
     ///
-    /// Raises `Timeout` if a peer on this host that maps one is frozen in a copy; call it again.
+    /// Raises `MemoryBusy` if a peer on this host that maps one is frozen in a copy;
+    /// call it again.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(pages) = self.handle.get() else { return Ok(()) };
         deferred::flush_after(py, || {
             waiting::offloaded(py, move || pages.close())?;
+            self.engine.get().registry.remove_closed(&self.name);
             self.handle.clear();
             Ok(())
         })
+    }
+
+    /// `close` for asyncio. If it is cancelled, it ends only once the closing has.
+    fn close_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::close(this)
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::enter(this)
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        exception: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::leave(this, exception)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -114,6 +153,14 @@ impl Pages {
     fn __repr__(&self) -> String {
         let Self { name, count, block_nbytes, .. } = self;
         format!("<ferrywire.Pages {name:?}, {count} blocks of {block_nbytes} bytes>")
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.warns_if_dropped && !self.closed() {
+            registry::warn_of_leak(&self.name);
+        }
     }
 }
 

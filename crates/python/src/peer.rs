@@ -3,18 +3,20 @@
 use std::borrow::Cow;
 
 use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION, Then};
-use pyo3::exceptions::PyTypeError;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyBaseException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 
 use crate::atomic::{self, Signal};
+use crate::awaiting::{Finish, finish};
 use crate::engine::Engine;
-use crate::errors::{OrRaise, exception, invalid, room_for, type_name};
+use crate::errors::{OrRaise, exception, invalid, raise, room_for, type_name};
 use crate::integers::{Batch, Column, integer, is_int};
 use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
-use crate::{stats, text, waiting};
+use crate::{awaiting, stats, text, waiting};
 
 /// One connection to another engine.
 #[pyclass(frozen, module = "ferrywire")]
@@ -90,6 +92,26 @@ fn check_name(name: &str) -> PyResult<()> {
     Err(exception(ErrorKind::NotFound, message))
 }
 
+/// A paged cache reserves its name with an empty, read-only region.
+fn may_name_cache(region: &ferrywire::RemoteRegion) -> bool {
+    region.is_empty() && !region.is_writable()
+}
+
+fn is_found<T>(outcome: ferrywire::Result<T>) -> ferrywire::Result<bool> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        found => found.map(|_| true),
+    }
+}
+
+fn not_a_region(peer: &ferrywire::Peer, name: &str) -> ferrywire::Error {
+    let message = format!(
+        "{name:?} is a paged cache of peer {}, and no region: ask for it with peer.pages()",
+        peer.address()
+    );
+    ferrywire::Error::new(ErrorKind::NotFound, message)
+}
+
 impl Peer {
     pub fn new(engine: &Bound<'_, Engine>, inner: ferrywire::Peer) -> Self {
         Self { inner, engine: engine.clone().unbind() }
@@ -156,19 +178,16 @@ impl Peer {
     }
 
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
-        waiting::wait(py, None, |slice| self.inner.drain(Some(slice)))
+        waiting::wait(py, |slice| self.inner.drain(Some(slice)))
     }
 
     /// Whether `region` is only the empty one that reserves a paged cache's name.
     fn is_cache(&self, py: Python<'_>, region: &ferrywire::RemoteRegion) -> PyResult<bool> {
-        if !region.is_empty() || region.is_writable() {
+        if !may_name_cache(region) {
             return Ok(false);
         }
         let mut lookup = py.detach(|| self.inner.start_pages_lookup(region.name()));
-        waiting::wait(py, None, |slice| match lookup.wait(Some(slice)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            found => found.map(|_| true),
-        })
+        waiting::wait(py, |slice| is_found(lookup.wait(Some(slice))))
     }
 
     pub fn region_names(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
@@ -199,17 +218,27 @@ impl Peer {
         self.inner.is_closed()
     }
 
+    /// Why the connection ended, as an exception, or `None` while it is open.
+    #[getter]
+    fn error(&self, py: Python<'_>) -> Option<Py<PyBaseException>> {
+        self.inner.error().map(|error| raise(error).into_value(py))
+    }
+
+    /// For asyncio: waits until the connection has ended, at either side, and gives `error`.
+    fn wait_closed(this: Py<Self>, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+        awaiting::coroutine(py, async move {
+            let why = this.get().inner.closed().await;
+            Ok(Box::new(|py: Python<'_>| raise(why).into_value(py).into_py_any(py)) as Finish)
+        })
+    }
+
     /// Asks the peer for its region of this name. Raises `NotFound` if it has none.
     fn region(&self, py: Python<'_>, name: &str) -> PyResult<RemoteRegion> {
         check_name(name)?;
         let lookup = py.detach(|| self.inner.start_lookup(name)).or_raise()?;
-        let region = waiting::wait(py, None, |slice| lookup.wait(Some(slice)))?;
+        let region = waiting::wait(py, |slice| lookup.wait(Some(slice)))?;
         if self.is_cache(py, &region)? {
-            let message = format!(
-                "{name:?} is a paged cache of peer {}, and no region: ask for it with peer.pages()",
-                self.address()
-            );
-            return Err(exception(ErrorKind::NotFound, message));
+            return Err(raise(not_a_region(&self.inner, name)));
         }
         Ok(RemoteRegion(region))
     }
@@ -218,7 +247,28 @@ impl Peer {
     fn pages(&self, py: Python<'_>, name: &str) -> PyResult<RemotePages> {
         check_name(name)?;
         let mut lookup = py.detach(|| self.inner.start_pages_lookup(name));
-        waiting::wait(py, None, |slice| lookup.wait(Some(slice))).map(RemotePages)
+        waiting::wait(py, |slice| lookup.wait(Some(slice))).map(RemotePages)
+    }
+
+    /// `region` for asyncio. Look-ups that are awaited together share a round trip.
+    fn region_async(this: Py<Self>, py: Python<'_>, name: String) -> PyResult<Bound<'_, PyAny>> {
+        check_name(&name)?;
+        awaiting::coroutine(py, async move {
+            let peer = &this.get().inner;
+            let region = peer.start_lookup(&name)?.await?;
+            if may_name_cache(&region) && is_found(peer.start_pages_lookup(&name).await)? {
+                return Err(not_a_region(peer, &name));
+            }
+            Ok(finish(RemoteRegion(region)))
+        })
+    }
+
+    /// `pages` for asyncio.
+    fn pages_async(this: Py<Self>, py: Python<'_>, name: String) -> PyResult<Bound<'_, PyAny>> {
+        check_name(&name)?;
+        awaiting::coroutine(py, async move {
+            Ok(finish(RemotePages(this.get().inner.start_pages_lookup(&name).await?)))
+        })
     }
 
     /// Starts copying blocks from `local` into `remote`.
@@ -371,6 +421,13 @@ impl Peer {
         Ok(Transfer::new(py, &self.engine, py.detach(|| self.inner.flush()).or_raise()?))
     }
 
+    /// A transfer that ends when this peer's queue is short.
+    ///
+    /// Wait for it after `QueueFull`, or before submitting, to keep pace with the link.
+    fn ready(&self, py: Python<'_>) -> PyResult<Transfer> {
+        Ok(Transfer::new(py, &self.engine, py.detach(|| self.inner.ready()).or_raise()?))
+    }
+
     /// This connection's counters and rails, as in `Engine.stats()["peers"]`. They outlast it.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         stats::peer(py, &py.detach(|| self.inner.stats()))
@@ -378,10 +435,28 @@ impl Peer {
 
     /// Ends the connection. Once this returns, no byte from it lands in this process.
     ///
-    /// Raises `Timeout` if the peer maps memory of this host and is frozen in a copy; call it again.
+    /// Raises `MemoryBusy` if the peer maps memory of this host and is frozen in a copy;
+    /// call it again.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let peer = self.inner.clone();
         waiting::offloaded(py, move || peer.close())
+    }
+
+    /// `close` for asyncio. If it is cancelled, it ends only once the closing has.
+    fn close_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::close(this)
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::enter(this)
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        exception: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::leave(this, exception)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

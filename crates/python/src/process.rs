@@ -52,7 +52,8 @@ fn drain(py: Python<'_>, engine: &ferrywire::Engine) -> PyResult<()> {
     // A daemon thread may go on posting for ever.
     let enough = before.0 + running;
     loop {
-        match waiting::wait(py, Some(EXIT_GRACE), |slice| engine.drain(Some(slice))) {
+        let attempt = |slice| engine.drain(Some(slice));
+        match waiting::wait_timeout(py, Some(EXIT_GRACE), attempt, |_, _| String::new()) {
             Err(error) if error.is_instance_of::<PyTimeoutError>(py) => {}
             outcome => return outcome,
         }

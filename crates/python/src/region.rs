@@ -1,7 +1,7 @@
 //! `ferrywire.Region` and `ferrywire.RemoteRegion`.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ferrywire::ErrorKind;
 use pyo3::exceptions::PyBufferError;
@@ -9,37 +9,12 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Offer};
 use crate::errors::{OrRaise, exception};
 use crate::integers::integer;
 use crate::memory::dlpack;
-use crate::{deferred, lock, waiting};
-
-/// The engine's handle on a region or a cache. Clearing it unpins the caller's objects.
-pub struct Handle<T>(Mutex<Option<T>>);
-
-impl<T: Clone> Handle<T> {
-    pub fn new(inner: T) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Some(inner))))
-    }
-
-    #[inline]
-    pub fn get(&self) -> Option<T> {
-        lock(&self.0).clone()
-    }
-}
-
-pub trait Clear: Send + Sync {
-    fn clear(&self);
-}
-
-impl<T: Send> Clear for Handle<T> {
-    fn clear(&self) {
-        // Dropped after the lock is released.
-        let inner = lock(&self.0).take();
-        drop(inner);
-    }
-}
+use crate::registry::{self, Clear, Handle, Shared};
+use crate::{awaiting, deferred, waiting};
 
 pub fn closed_error(name: &str) -> PyErr {
     exception(ErrorKind::Closed, format!("region {name:?} is closed"))
@@ -50,7 +25,7 @@ pub fn closed_error(name: &str) -> PyErr {
 /// An allocated region exports the buffer protocol and DLPack; its views outlive `close`.
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Region {
-    pub handle: Arc<Handle<ferrywire::Region>>,
+    handle: Arc<Handle<ferrywire::Region>>,
     /// The name by which peers ask for it.
     #[pyo3(get)]
     name: String,
@@ -58,17 +33,43 @@ pub struct Region {
     #[pyo3(get)]
     nbytes: u64,
     allocated: bool,
-    _engine: Py<Engine>,
+    warns_if_dropped: bool,
+    engine: Py<Engine>,
 }
 
 impl Region {
-    pub fn new(engine: &Bound<'_, Engine>, region: ferrywire::Region, allocated: bool) -> Self {
+    /// The object for a new registration.
+    pub fn new(
+        engine: &Bound<'_, Engine>,
+        region: ferrywire::Region,
+        allocated: bool,
+        offer: &Offer,
+    ) -> Self {
+        let (handle, registry) = (Handle::new(region.clone()), &engine.get().registry);
+        if !allocated {
+            registry.add_pin(&handle);
+        }
+        if offer.is_shared() {
+            registry.add_shared(&offer.name, Shared::Region { handle: handle.clone(), allocated });
+        }
+        let mut this = Self::of_handle(engine, &region, handle, allocated);
+        this.warns_if_dropped = offer.warns_if_dropped();
+        this
+    }
+
+    pub fn of_handle(
+        engine: &Bound<'_, Engine>,
+        region: &ferrywire::Region,
+        handle: Arc<Handle<ferrywire::Region>>,
+        allocated: bool,
+    ) -> Self {
         Self {
             name: region.name().into(),
             nbytes: region.len(),
-            handle: Handle::new(region),
+            handle,
             allocated,
-            _engine: engine.clone().unbind(),
+            warns_if_dropped: false,
+            engine: engine.clone().unbind(),
         }
     }
 
@@ -80,7 +81,7 @@ impl Region {
     /// Waits for this side's transfers that use it.
     pub fn drain(&self, py: Python<'_>) -> PyResult<()> {
         let Some(region) = self.handle.get() else { return Ok(()) };
-        waiting::wait(py, None, |slice| region.drain(Some(slice)))
+        waiting::wait(py, |slice| region.drain(Some(slice)))
     }
 
     fn exported(&self) -> PyResult<ferrywire::Region> {
@@ -108,17 +109,36 @@ impl Region {
 
     /// Withdraws the region. Once this returns, no peer's byte lands in it.
     ///
-    /// Raises `Timeout` if a peer on this host that maps it is frozen in a copy; call it again.
+    /// Raises `MemoryBusy` if a peer on this host that maps it is frozen in a copy;
+    /// call it again.
     pub fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(region) = self.handle.get() else { return Ok(()) };
         deferred::flush_after(py, || {
             waiting::offloaded(py, move || region.close())?;
+            self.engine.get().registry.remove_closed(&self.name);
             // Allocated memory must live as long as this object: `torch.frombuffer` holds only that.
             if !self.allocated {
                 self.handle.clear();
             }
             Ok(())
         })
+    }
+
+    /// `close` for asyncio. If it is cancelled, it ends only once the closing has.
+    fn close_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::close(this)
+    }
+
+    fn __aenter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::enter(this)
+    }
+
+    #[pyo3(signature = (*exception))]
+    fn __aexit__<'py>(
+        this: &Bound<'py, Self>,
+        exception: &Bound<'py, PyTuple>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        awaiting::leave(this, exception)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -169,6 +189,14 @@ impl Region {
     fn __repr__(&self) -> String {
         let state = if self.closed() { ", closed" } else { "" };
         format!("<ferrywire.Region {:?}, {} bytes{state}>", self.name, self.nbytes)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.warns_if_dropped && !self.closed() {
+            registry::warn_of_leak(&self.name);
+        }
     }
 }
 

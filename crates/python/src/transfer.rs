@@ -3,10 +3,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::awaiting::{Finish, Pending};
+use crate::awaiting::{Pending, finish};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::{lock, modules, text, waiting};
@@ -22,11 +21,15 @@ const SPIN_SLICE: Duration = Duration::from_micros(100);
 /// `asyncio.shield` to keep it running.
 #[pyclass(frozen, generic, module = "ferrywire")]
 pub struct Transfer {
-    inner: ferrywire::Transfer,
+    pub inner: ferrywire::Transfer,
     /// Only a receive and an atomic give a value. The others give `None`.
     has_value: bool,
     last_polled: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
+}
+
+pub fn still_running(peer: &str, limit: Duration) -> String {
+    format!("the transfer with peer {peer} is still running after {limit:?}")
 }
 
 impl Transfer {
@@ -56,7 +59,12 @@ impl Transfer {
         let timeout = waiting::seconds(timeout)?;
         match self.inner.outcome() {
             Some(outcome) => outcome.or_raise(),
-            None => waiting::wait(py, timeout, |slice| self.inner.wait_timeout(slice)),
+            None => waiting::wait_timeout(
+                py,
+                timeout,
+                |slice| self.inner.wait_timeout(slice),
+                |error, limit| still_running(error.peer().unwrap_or_default(), limit),
+            ),
         }
         .map(|value| self.has_value.then_some(value))
     }
@@ -84,7 +92,7 @@ impl Transfer {
     /// Cancels it and waits until it has ended, however that is. Its memory is then free for reuse.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.cancel(py);
-        waiting::wait(py, None, |slice| match self.inner.wait_timeout(slice) {
+        waiting::wait(py, |slice| match self.inner.wait_timeout(slice) {
             Err(error) if self.inner.outcome().is_none() => Err(error),
             _ => Ok(()),
         })
@@ -112,8 +120,7 @@ impl Transfer {
     fn _pending(this: Py<Self>) -> Pending {
         Pending::new(async move {
             let value = (&this.get().inner).await?;
-            let value = this.get().has_value.then_some(value);
-            Ok(Box::new(move |py: Python<'_>| value.into_py_any(py)) as Finish)
+            Ok(finish(this.get().has_value.then_some(value)))
         })
     }
 

@@ -3,12 +3,12 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use ferrywire::{ErrorKind, Result};
+use ferrywire::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::deferred;
-use crate::errors::{OrRaise, exception, invalid, system};
+use crate::errors::{OrRaise, exception, invalid, raise_as, system};
 
 /// How long a signal may go unnoticed.
 const SLICE: Duration = Duration::from_millis(100);
@@ -37,8 +37,19 @@ pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
 #[inline]
 pub fn wait<T: Send>(
     py: Python<'_>,
+    attempt: impl FnMut(Duration) -> Result<T> + Send,
+) -> PyResult<T> {
+    wait_timeout(py, None, attempt, |error, _| error.to_string())
+}
+
+/// As [`wait`], for at most `timeout`. `describe` then words the exception, as the last slice's
+/// error knows only of that slice.
+#[inline]
+pub fn wait_timeout<T: Send>(
+    py: Python<'_>,
     timeout: Option<Duration>,
     mut attempt: impl FnMut(Duration) -> Result<T> + Send,
+    describe: impl FnOnce(&Error, Duration) -> String,
 ) -> PyResult<T> {
     let limit = timeout.unwrap_or(Duration::MAX);
     let mut left = limit;
@@ -53,9 +64,7 @@ pub fn wait<T: Send>(
                 left = limit.saturating_sub(waited);
             }
             Err(error) if error.kind() == ErrorKind::Timeout => {
-                // The engine knows only of the last slice.
-                let (slice, limit) = (format!(" {left:?}"), format!(" {limit:?}"));
-                return Err(exception(error.kind(), error.to_string().replace(&slice, &limit)));
+                return Err(raise_as(&error, describe(&error, limit)));
             }
             outcome => return outcome.or_raise(),
         }

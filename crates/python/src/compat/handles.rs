@@ -19,6 +19,7 @@ use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
 use crate::peer::{Direction, payload};
 use crate::region::Region;
+use crate::transfer::still_running;
 use crate::waiting::{self, sized};
 
 /// Batches up to this size are planned with the GIL held: some tens of microseconds.
@@ -337,7 +338,12 @@ impl Request {
         let (link, timeout) = (self.link()?, waiting::seconds(timeout)?);
         let ended = match self.request.outcome(link) {
             Some(outcome) => outcome.or_raise(),
-            None => waiting::wait(py, timeout, |slice| self.request.wait(link, slice)),
+            None => waiting::wait_timeout(
+                py,
+                timeout,
+                |slice| self.request.wait(link, slice),
+                |_, limit| still_running(&link.target.address, limit),
+            ),
         };
         Ok(ended?.saturating_duration_since(self.request.spec.posted).as_secs_f64())
     }

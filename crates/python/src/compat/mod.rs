@@ -12,11 +12,10 @@ mod settings;
 mod table;
 mod work;
 
-use ferrywire::Access;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Offer};
 use crate::errors::OrRaise;
 use crate::integers::integer;
 use crate::memory::Pinned;
@@ -47,8 +46,8 @@ fn register_address(
 ) -> PyResult<Region> {
     let (address, len) = (integer(address, "the address")?, integer(length, "the length")?);
     let pinned = Pinned::at_address(engine.py(), address as usize, len)?;
-    let writable = !pinned.read_only;
-    Engine::register_pinned(engine, name, pinned, writable)
+    let offer = Offer::new(Some(name), !pinned.read_only, true)?;
+    Engine::register_pinned(engine, pinned, &offer)
 }
 
 /// Registers an object as `Engine.register` does. Peers may write it if this process may.
@@ -59,16 +58,17 @@ fn register_object(
     object: &Bound<'_, PyAny>,
 ) -> PyResult<Region> {
     let pinned = Pinned::new(object)?;
-    let writable = !pinned.read_only;
-    Engine::register_pinned(engine, name, pinned, writable)
+    let offer = Offer::new(Some(name), !pinned.read_only, true)?;
+    Engine::register_pinned(engine, pinned, &offer)
 }
 
 /// Publishes a name, as an empty region.
 #[pyfunction]
 fn register_name(engine: &Bound<'_, Engine>, name: &str) -> PyResult<Region> {
     let inner = &engine.get().inner;
-    let register = || inner.register(name, Vec::new(), Access::ReadOnly);
-    Ok(Region::new(engine, waiting::detached(engine.py(), register)?, false))
+    let offer = Offer::new(Some(name), false, true)?;
+    let register = || inner.register(name, Vec::new(), offer.access);
+    Ok(Region::new(engine, waiting::detached(engine.py(), register)?, false, &offer))
 }
 
 #[pyfunction]

@@ -10,6 +10,7 @@ use ferrywire_sys::sync::{lock, read};
 use super::link::{Link, is_transient};
 use super::work::{Cutoff, Work};
 use crate::peer::Direction;
+use crate::transfer::still_running;
 
 /// How long an abandoned transfer may take to drain before its connection is closed.
 const DRAIN: Duration = Duration::from_millis(500);
@@ -256,9 +257,7 @@ impl Request {
             }
             left = limit.saturating_sub(began.elapsed());
             if left.is_zero() {
-                let address = &link.target.address;
-                let message =
-                    format!("the transfer with peer {address} is still running after {limit:?}");
+                let message = still_running(&link.target.address, limit);
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
         }

@@ -3,16 +3,14 @@
 pub mod dlpack;
 pub mod dtype;
 
-use std::sync::Arc;
-
-use ferrywire::{Error, ErrorKind, RawMemory};
-use ferrywire_gpu::{self as gpu, DeviceMemory};
+use ferrywire::{Access, Error, ErrorKind, RawMemory};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
 use crate::deferred::Owner;
+use crate::engine::Offer;
 use crate::errors::{exception, invalid, type_name};
 use crate::{modules, waiting};
 
@@ -22,7 +20,6 @@ pub struct Pinned {
     pub shape: Vec<u64>,
     pub dtype: String,
     pub read_only: bool,
-    device: Option<Arc<dyn DeviceMemory>>,
     owner: Option<Owner>,
 }
 
@@ -82,19 +79,10 @@ impl Pinned {
 
     /// Memory that the caller keeps valid, as the drop-ins' callers do.
     pub fn at_address(py: Python<'_>, address: usize, len: u64) -> PyResult<Self> {
-        let device = locate(py, address, len)?;
-        let writable = device.is_some()
+        let writable = is_on_device(py, address, len)?
             || waiting::detached(py, || ferrywire::inspect_host_memory(address, len))?.is_writable;
         let dtype = "uint8".into();
-        Ok(Self {
-            address,
-            len,
-            shape: vec![len],
-            dtype,
-            read_only: !writable,
-            device,
-            owner: None,
-        })
+        Ok(Self { address, len, shape: vec![len], dtype, read_only: !writable, owner: None })
     }
 
     fn of_view(view: &Bound<'_, PyMemoryView>) -> PyResult<Self> {
@@ -115,15 +103,7 @@ impl Pinned {
         let buffer = PyUntypedBuffer::get(&flat)?;
         let (address, len) = (buffer.buf_ptr() as usize, buffer.len_bytes() as u64);
         let dtype = dtype::of_format(&format, view.getattr("itemsize")?.extract()?);
-        Ok(Self {
-            address,
-            len,
-            shape,
-            dtype,
-            read_only: buffer.readonly(),
-            device: None,
-            owner: None,
-        })
+        Ok(Self { address, len, shape, dtype, read_only: buffer.readonly(), owner: None })
     }
 
     fn of_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Self, Bound<'py, PyAny>)> {
@@ -133,12 +113,11 @@ impl Pinned {
         let (code, bits, lanes) = tensor.element;
         let dtype = dtype::of_dlpack(code, bits, lanes);
         let dlpack::Import { capsule, address, shape, read_only, .. } = tensor;
-        let device = locate(object.py(), address, len)?;
-        if needs_driver && device.is_none() {
+        if !is_on_device(object.py(), address, len)? && needs_driver {
             let message = "the tensor is on a GPU, but no CUDA or HIP driver library knows it";
             return Err(exception(ErrorKind::Unsupported, message));
         }
-        Ok((Self { address, len, shape, dtype, read_only, device, owner: None }, capsule))
+        Ok((Self { address, len, shape, dtype, read_only, owner: None }, capsule))
     }
 
     fn of_cuda_array(interface: &Bound<'_, PyAny>) -> PyResult<Self> {
@@ -156,8 +135,9 @@ impl Pinned {
         Ok(Self { shape, dtype, read_only: found.read_only || read_only, ..found })
     }
 
-    pub fn check_writable(&self, name: &str, writable: bool) -> PyResult<()> {
-        if writable && self.read_only {
+    pub fn check_writable(&self, offer: &Offer) -> PyResult<()> {
+        if offer.access == Access::ReadWrite && self.read_only {
+            let name = &offer.name;
             return Err(invalid(format!(
                 "the memory for {name:?} is read-only: register it with writable=False"
             )));
@@ -170,9 +150,6 @@ impl Pinned {
         if self.read_only {
             memory = memory.read_only();
         }
-        if let Some(device) = self.device {
-            memory = memory.device(device);
-        }
         if let Some(owner) = self.owner {
             memory = memory.owner(Box::new(owner));
         }
@@ -180,8 +157,9 @@ impl Pinned {
     }
 }
 
-fn locate(py: Python<'_>, address: usize, len: u64) -> PyResult<Option<Arc<dyn DeviceMemory>>> {
-    waiting::detached(py, || {
-        gpu::locate(address, len).map_err(|cause| Error::new(ErrorKind::Invalid, cause.to_string()))
+fn is_on_device(py: Python<'_>, address: usize, len: u64) -> PyResult<bool> {
+    waiting::detached(py, || match ferrywire_gpu::locate(address, len) {
+        Ok(device) => Ok(device.is_some()),
+        Err(cause) => Err(Error::new(ErrorKind::Invalid, cause.to_string())),
     })
 }

@@ -3,7 +3,7 @@
 //! Most launchers carry their store across the network in clear, even for a job on one host. So a
 //! token passes through a store only if that is [private](Channel::Private).
 
-use super::door::SecretSocket;
+use super::secret_socket::SecretSocket;
 use super::store::{Channel, Store};
 use super::{Deadline, key};
 use ferrywire::{Error, Result, Settings, random_token};
@@ -70,9 +70,9 @@ fn hand_over(store: &mut dyn Store, deadline: Deadline) -> Result<String> {
     let is_first = store.place().0 == 0;
     // The socket is bound before anyone else knows its name.
     let server = is_first.then(|| SecretSocket::start(&name, token.clone())).transpose()?;
-    store.publish("door", &name, deadline)?;
+    store.publish("secret-socket", &name, deadline)?;
     if !is_first {
-        let name = store.get(0, "door", deadline)?;
+        let name = store.get(0, "secret-socket", deadline)?;
         token = loop {
             if let Some(token) = SecretSocket::fetch(&name, deadline) {
                 break token;

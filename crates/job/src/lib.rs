@@ -28,11 +28,11 @@
 #![warn(missing_docs)]
 
 mod admission;
-mod door;
 mod key;
 mod launcher;
 #[doc(hidden)]
 pub mod pmi;
+mod secret_socket;
 mod store;
 mod tree;
 mod watch;

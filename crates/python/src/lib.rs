@@ -1,7 +1,7 @@
 //! `ferrywire._native`, the extension module of the Python package. Internal: no stable Rust API.
 //!
 //! Two rules keep it free of deadlocks. Engine threads never take the GIL: what they have for
-//! Python goes through [`deferred`] or [`awaiting`]. The other mutexes here are locked only with
+//! Python goes through `deferred` or `awaiting`. The other mutexes here are locked only with
 //! the GIL held and never across a call into Python, so a forked child finds them free.
 
 mod atomic;

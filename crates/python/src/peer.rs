@@ -193,7 +193,7 @@ impl Peer {
     pub fn region_names(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
         let peer = self.inner.clone();
         let prefix = prefix.to_owned();
-        waiting::offloaded(py, move || peer.region_names(&prefix))
+        waiting::offloaded(py, move || peer.list_regions(&prefix))
     }
 }
 

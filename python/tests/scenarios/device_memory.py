@@ -49,7 +49,7 @@ class Tensor:
         return capsule
 
 
-class Faces:
+class FrontEnds:
     def __init__(self, name, data):
         self.buffer = Buffer(data)
         address = self.buffer.address
@@ -69,7 +69,7 @@ class Faces:
 
 
 def serve(link):
-    own = Faces("target", bytes(SIZE))
+    own = FrontEnds("target", bytes(SIZE))
     link.send((own.engine.address, own.mooncake.get_rpc_port(), own.buffer.address))
     link.send((own.nixl.get_agent_metadata(), own.descs, own.mori.get_engine_desc(), own.memory))
     while link.recv():
@@ -88,7 +88,7 @@ def main():
     target.start()
     far_end.close()
     data = os.urandom(SIZE)
-    own = Faces("initiator", data)
+    own = FrontEnds("initiator", data)
     (address, port, base), (metadata, descs, engine_desc, memory) = link.recv(), link.recv()
 
     def report(route):

@@ -37,7 +37,7 @@ impl Peer {
     }
 
     /// The names that start with `prefix` and are longer, in order.
-    pub fn region_names(&self, prefix: &str) -> Result<Vec<String>> {
+    pub fn list_regions(&self, prefix: &str) -> Result<Vec<String>> {
         let mut names: Vec<String> = Vec::new();
         loop {
             let after = names.last().map_or(prefix, String::as_str);

@@ -57,8 +57,7 @@ impl<'a> Then<'a> {
 }
 
 /// The blocks of a transfer that lie in one pair of regions.
-#[doc(hidden)]
-pub struct Part {
+pub(super) struct Part {
     pub local: Region,
     pub remote: RemoteRegion,
     pub blocks: Vec<Block>,
@@ -340,7 +339,7 @@ impl Peer {
 
     /// One transfer over several pairs of regions, with `then` behind them all. If this call
     /// fails, nothing of it is still running.
-    pub fn transfer_parts(
+    pub(super) fn transfer_parts(
         &self,
         direction: Direction,
         parts: &[Part],

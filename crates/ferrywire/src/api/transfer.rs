@@ -72,6 +72,14 @@ impl Transfer {
         }
     }
 
+    /// Takes back a receive whose data has come another way. Unlike a cancelled one, it counts as
+    /// a success, of no bytes. Does nothing once a message has matched, or to other operations.
+    pub fn unpost(&self) {
+        if let (State::Submitted { connection, id, .. }, None) = (&self.0, self.outcome()) {
+            connection.with(|session| session.unpost(*id));
+        }
+    }
+
     /// The outcome if it has ended, without making progress.
     #[inline]
     pub fn outcome(&self) -> Option<Result<u64>> {

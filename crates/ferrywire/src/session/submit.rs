@@ -404,6 +404,15 @@ impl Session {
         self.operations.stop(id, &Error::new(ErrorKind::Cancelled, "the transfer was cancelled"));
     }
 
+    /// Ends a receive that no message has matched, as a success.
+    pub fn unpost(&mut self, id: OperationId) {
+        let Some(index) = self.operations.find(id) else { return };
+        if let Role::Posted { tag, key, .. } = self.operations[index].role {
+            self.messages.posted.remove(tag, key);
+            self.operations.finish(index, Ok(0));
+        }
+    }
+
     /// Asks for a wake-up when an operation ends. False if it has.
     pub fn wake_at_end(&mut self, id: OperationId, waker: &Waker) -> bool {
         self.operations.wake_at_end(id, waker)

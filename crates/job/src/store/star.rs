@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::{ARRIVALS, Channel, Store, unpublished};
-use crate::door::SecretSocket;
 use crate::launcher::{Root, Stated, is_loopback};
+use crate::secret_socket::SecretSocket;
 use crate::tree::Tree;
 use crate::{Deadline, key, label};
 use ferrywire::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings, random_token};

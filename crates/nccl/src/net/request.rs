@@ -86,7 +86,7 @@ impl Request {
                     return Err(truncated(part.tag, cause));
                 }
                 (Some(len), _) => {
-                    transfer.cancel();
+                    transfer.unpost();
                     len
                 }
                 (None, None) => {

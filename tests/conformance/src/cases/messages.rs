@@ -94,6 +94,18 @@ pub fn a_cancelled_receive_leaves_the_message_to_the_next(bed: &Bed) {
     assert!(all_blank(&abandoned));
 }
 
+pub fn a_receive_that_is_taken_back_is_no_failure(bed: &Bed) {
+    let Pair { b, ab, ba, .. } = &bed.pair();
+    let (abandoned, inbox) = (b.blank(64), b.blank(64));
+    let receive = ba.receive(1, &abandoned, 0, 64).unwrap();
+    receive.unpost();
+    assert_eq!(finish(Ok(receive)), 0);
+    finish(ab.send_bytes(1, &Pattern::new(4).bytes(0, 64)));
+    assert_eq!(finish(ba.receive(1, &inbox, 0, 64)), 64);
+    assert!(all_blank(&abandoned));
+    assert_eq!(ba.stats().counters.failures, 0);
+}
+
 pub fn a_cancelled_send_that_nobody_receives_ends(bed: &Bed) {
     let Pair { b, ab, ba, .. } = &bed.pair();
     let inbox = b.blank(2 * EAGER_LIMIT);

@@ -63,6 +63,7 @@ macro_rules! with_cases {
                 messages_match_by_peer_and_tag_in_order,
                 a_short_receive_takes_a_prefix_and_says_so,
                 a_cancelled_receive_leaves_the_message_to_the_next,
+                a_receive_that_is_taken_back_is_no_failure,
                 a_cancelled_send_that_nobody_receives_ends,
             ]
             regions: [

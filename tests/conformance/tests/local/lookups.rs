@@ -19,9 +19,9 @@ fn a_listing_shows_a_secret_name_only_to_one_who_knows_it() {
         owner.named(name, 1, Access::ReadOnly);
     }
     let peer = asker.engine.connect(owner.engine.address()).unwrap();
-    assert_eq!(peer.region_names("kv#").unwrap(), many);
-    assert_eq!(peer.region_names("").unwrap().len(), many.len() + 2);
-    assert_eq!(peer.region_names(&told).unwrap(), others[..1]);
+    assert_eq!(peer.list_regions("kv#").unwrap(), many);
+    assert_eq!(peer.list_regions("").unwrap().len(), many.len() + 2);
+    assert_eq!(peer.list_regions(&told).unwrap(), others[..1]);
     for guess in ["unnamed-", &format!("unnamed-{:032x}", 0)] {
         let page = peer.start_listing(guess).unwrap().wait(None).unwrap();
         assert!(page.iter().all(|name| !name.starts_with("unnamed")), "{page:?}");

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use ferrywire::{
-    Access, Atomic, AtomicOp, Block, Direction, ErrorKind, Part, RawMemory, Region, Result, Then,
-    secret_name,
+    Access, Atomic, AtomicOp, Block, ErrorKind, Plan, RawMemory, Region, Result, Then, secret_name,
 };
 use ferrywire_conformance::{Pair, Side, finish, kind_of, remote, stage, whole};
 use ferrywire_test_support::process::eventually;
@@ -155,12 +154,12 @@ fn a_transfer_over_several_regions_counts_as_one() {
         let Pair { a, b, ab, .. } = &bed(stage, path).pair();
         let lengths = [8, LEN, 9000];
         let targets = lengths.map(|len| b.blank(len));
-        let parts = targets.each_ref().map(|target| Part {
-            local: a.painted(Pattern::new(target.len()), target.len()),
-            remote: remote(ab, target),
-            blocks: whole(target.len()).to_vec(),
-        });
-        let start = || ab.transfer_parts(Direction::Write, &parts, Then::notify(b"all"));
+        let mut plan = Plan::new();
+        for target in &targets {
+            let source = a.painted(Pattern::new(target.len()), target.len());
+            plan.extend(&source, &remote(ab, target), &whole(target.len())).unwrap();
+        }
+        let start = || ab.write_plan(&plan, Then::notify(b"all"));
         let total = finish(start());
         for target in &targets {
             Landing::new(Pattern::new(target.len()), 0, 0, target.len()).check(target).unwrap();

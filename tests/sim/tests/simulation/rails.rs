@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrywire::{Access, Block, Direction, ErrorKind, Part, Region, RemoteRegion, Then, Transfer};
+use ferrywire::{Access, Block, ErrorKind, Plan, Region, RemoteRegion, Then, Transfer};
 use ferrywire_sim::{Condition, Layout, Path, PathId, World, port};
 use ferrywire_verify::Pattern;
 
@@ -259,14 +259,16 @@ fn lost_acknowledgements_fail_the_transfer_at_both_ends() {
 }
 
 #[test]
-fn a_join_that_waits_for_its_notification_ends_with_the_connection() {
+fn a_plan_that_waits_for_its_notification_ends_with_the_connection() {
     let Bench { mut world, source, remote, .. } = Bench::new(Layout::rails("tcp", 0), MIB);
     world.set(PathId::Socket(0), Condition::Silent);
-    let empty = || Part { local: source.clone(), remote: remote.clone(), blocks: Vec::new() };
-    let (parts, then) = ([empty(), empty()], Then::notify(b"lost"));
-    let joined = world.peers[0].transfer_parts(Direction::Write, &parts, then).unwrap();
+    let other = world.engines[0].allocate("other", 8, Access::Local).unwrap();
+    let mut plan = Plan::new();
+    plan.extend(&source, &remote, &[]).unwrap();
+    plan.extend(&other, &remote, &[]).unwrap();
+    let planned = world.peers[0].write_plan(&plan, Then::notify(b"lost")).unwrap();
     let flush = world.peers[0].flush().unwrap();
-    assert_eq!(world.wait(&joined).unwrap_err().kind(), ErrorKind::PeerLost);
+    assert_eq!(world.wait(&planned).unwrap_err().kind(), ErrorKind::PeerLost);
     assert_eq!(world.wait(&flush).unwrap_err().kind(), ErrorKind::PeerLost);
 }
 

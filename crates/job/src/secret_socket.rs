@@ -23,7 +23,7 @@ impl SecretSocket {
         let address = SocketAddr::from_abstract_name(&name).map_err(failed)?;
         let listener = Arc::new(UnixListener::bind_addr(&address).map_err(failed)?);
         let server = Self(listener.clone());
-        let thread = std::thread::Builder::new().name("ferrywire-door".into());
+        let thread = std::thread::Builder::new().name("ferrywire-job".into());
         thread.spawn(move || serve(&listener, &secret)).map_err(failed)?;
         Ok(server)
     }

@@ -178,6 +178,7 @@ impl Peer {
             has_follow_up: follow_up.is_some(),
             is_mapped: false,
             needs_staging: false,
+            is_remote_on_device: remote.description.is_on_device,
             is_registered: false,
         };
         match follow_up {
@@ -522,6 +523,7 @@ impl Checked<'_> {
             has_follow_up,
             is_mapped: self.remote.window.is_some(),
             needs_staging: self.local.needs_staging(),
+            is_remote_on_device: self.remote.description.is_on_device,
             is_registered: false,
         })
     }

@@ -35,6 +35,11 @@ impl RemoteRegion {
         self.core.description.writable
     }
 
+    /// Whether it is GPU memory. An engine of the first release does not tell.
+    pub fn is_on_device(&self) -> bool {
+        self.core.description.is_on_device
+    }
+
     /// Whether it is known to be closed, or its connection to have ended.
     pub fn is_closed(&self) -> bool {
         self.core.closed.load(Acquire)

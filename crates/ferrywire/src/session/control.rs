@@ -22,6 +22,10 @@ impl Session {
             Control::Region(description) => {
                 self.regions.described(description, &mut self.actions)?
             }
+            Control::DeviceRegion(mut description) => {
+                description.is_on_device = true;
+                self.regions.described(description, &mut self.actions)?
+            }
             Control::Revoke { region } => self.region_revoked(region),
             Control::Released { region } => {
                 self.regions.keyed.remove(&region);

@@ -52,7 +52,9 @@ impl Regions {
             self.keyed.insert(region.id);
         }
         self.served.insert(region.id, region);
-        ordered.tell(&Control::Region(description));
+        let message =
+            if description.is_on_device { Control::DeviceRegion } else { Control::Region };
+        ordered.tell(&message(description));
     }
 
     /// After this, and its actions, no stream reads or writes the region.

@@ -36,6 +36,8 @@ pub struct Facts {
     pub is_mapped: bool,
     /// The local region is on a GPU or in a file.
     pub needs_staging: bool,
+    /// The remote region is on a GPU, whose owner would have to call its driver.
+    pub is_remote_on_device: bool,
     /// A working rail's NIC has both regions registered.
     pub is_registered: bool,
 }
@@ -52,6 +54,7 @@ pub fn route(facts: Facts) -> Route {
             direction: Write,
             has_follow_up: true,
             needs_staging: false,
+            is_remote_on_device: false,
             bytes: 1..=EAGER_BYTES,
             blocks: ..=EAGER_BLOCKS,
             ..
@@ -75,6 +78,7 @@ mod tests {
             has_follow_up: false,
             is_mapped: false,
             needs_staging: false,
+            is_remote_on_device: false,
             is_registered: false,
         };
         let mapped = Facts { is_mapped: true, is_registered: true, has_follow_up: true, ..plain };
@@ -88,6 +92,7 @@ mod tests {
             (Facts { blocks: 257, ..followed }, Route::Native),
             (Facts { direction: Direction::Read, ..followed }, Route::Native),
             (Facts { needs_staging: true, ..followed }, Route::Native),
+            (Facts { is_remote_on_device: true, ..followed }, Route::Native),
             (Facts { has_follow_up: true, ..on_gpu }, Route::Staged),
             (Facts { direction: Direction::Read, ..on_gpu }, Route::Stream),
             (plain, Route::Stream),

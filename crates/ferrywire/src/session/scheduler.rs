@@ -215,6 +215,7 @@ impl Scheduler {
             has_follow_up: false,
             is_mapped: false,
             needs_staging: local.is_some_and(RegionCore::needs_staging),
+            is_remote_on_device: data.remote.description.is_on_device,
             is_registered: matches!(best, Rank::Native { .. }),
         });
 

@@ -33,6 +33,9 @@ pub struct Description {
     pub distances: Vec<u8>,
     /// The rail by which it can be mapped, and the ticket for that.
     pub ticket: Option<(RailId, Vec<u8>)>,
+    /// Told by the message that carries it. False if the owner is too old to tell.
+    #[serde(skip)]
+    pub is_on_device: bool,
 }
 
 impl Description {
@@ -122,6 +125,9 @@ pub enum Control {
     },
     AskPorts,
     Ports(Vec<Port>),
+
+    /// As `Region`, for GPU memory.
+    DeviceRegion(Description),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

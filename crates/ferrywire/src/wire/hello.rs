@@ -19,7 +19,10 @@ impl Features {
     pub const PARTIAL_MAPPINGS: Self = Self(1);
     /// It dials the addresses that a listener tells of later.
     pub const ADDRESS_UPDATES: Self = Self(2);
-    pub const OURS: Self = Self(Self::PARTIAL_MAPPINGS.0 | Self::ADDRESS_UPDATES.0);
+    /// It is told which regions are on a GPU, maps those by descriptor, and packs and unpacks them.
+    pub const DEVICE_REGIONS: Self = Self(4);
+    pub const OURS: Self =
+        Self(Self::PARTIAL_MAPPINGS.0 | Self::ADDRESS_UPDATES.0 | Self::DEVICE_REGIONS.0);
 
     pub fn shared_with(self, other: Self) -> Self {
         Self(self.0 & other.0)

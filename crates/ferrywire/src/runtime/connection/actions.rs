@@ -186,6 +186,8 @@ impl Locked<'_> {
                 .map(|registration| registration.distances())
                 .unwrap_or_default(),
             ticket: self.lend(region),
+            is_on_device: region.memory.device.is_some()
+                && self.connection.identity.features.has(Features::DEVICE_REGIONS),
         };
         self.core.session.handle_described(region.clone(), description);
     }

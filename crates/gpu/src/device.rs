@@ -15,7 +15,7 @@ pub(super) const CAPTURE_RELAXED: c_int = 2;
 
 /// What the process keeps about a GPU, for its whole life.
 pub struct Device {
-    ordinal: c_int,
+    pub ordinal: c_int,
     pub handle: c_int,
     name: String,
     pci_address: Option<String>,

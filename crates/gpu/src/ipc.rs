@@ -1,6 +1,7 @@
 //! Mapping the GPU memory of another process on this host.
 
 use std::ffi::c_uint;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::driver::IpcHandle;
 use super::range::{Range, Reach};
 use super::{Gpu, Vendor, library};
-use crate::{DeviceMemory, Error, ErrorKind, Result};
+use crate::{DeviceMemory, Error, ErrorKind, Export, Result};
 use ferrywire_sys::fork;
 
 pub(super) const LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
@@ -23,25 +24,31 @@ struct Ticket {
     offset: usize,
 }
 
-pub(super) fn export(range: &Range) -> Result<Vec<u8>> {
+pub(super) fn export(range: &Range) -> Result<Option<Export>> {
     let gpu = range.gpu;
     let _entered = gpu.enter()?;
     let (start, len) = gpu.allocation_of(range.address)?;
     let offset = range.address - start;
-    if offset + range.len > len {
-        return Err(Error::failed(format!("{}: the region spans allocations", gpu.describe())));
+    if offset != 0 || range.len != len {
+        return Ok(None);
     }
     let mut handle = IpcHandle([0; 64]);
     // SAFETY: the call writes one handle.
     gpu.check("making an IPC handle", unsafe { (gpu.driver.calls.export)(&mut handle, start) })?;
     let (vendor, pci_address) = (gpu.vendor(), gpu.pci_address());
     postcard::to_stdvec(&Ticket { vendor, pci_address, handle: handle.0.to_vec(), offset })
+        .map(|ticket| Some(Export { ticket, file: None }))
         .map_err(|cause| Error::failed(cause.to_string()))
 }
 
 /// Opens another process's [`DeviceMemory::export`] of `len` bytes, and gives its address here.
 /// It is opened on a GPU that this process already uses, the owner's if possible.
-pub fn import(handle: &[u8], len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+pub fn import(
+    handle: &[u8],
+    _file: Option<BorrowedFd<'_>>,
+    len: u64,
+    near: Option<&dyn DeviceMemory>,
+) -> Result<(usize, Arc<dyn DeviceMemory>)> {
     let malformed = || Error::failed("the peer's handle for GPU memory is malformed");
     let ticket: Ticket = postcard::from_bytes(handle).map_err(|_| malformed())?;
     let handle = IpcHandle(ticket.handle.as_slice().try_into().map_err(|_| malformed())?);
@@ -49,6 +56,7 @@ pub fn import(handle: &[u8], len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)>
     let gpus = running.find(|driver| driver.vendor == ticket.vendor).map(|driver| driver.gpus());
     let gpu = (gpus.transpose()?.into_iter().flatten())
         .filter(|gpu| gpu.driver.dialect.has_context(gpu.device.handle))
+        .filter(|gpu| near.is_none_or(|near| near.pci_address() == gpu.pci_address()))
         .min_by_key(|gpu| gpu.pci_address() != ticket.pci_address)
         .ok_or_else(|| {
             Error::new(ErrorKind::Absent, format!("this process uses no {} GPU", ticket.vendor))
@@ -66,7 +74,17 @@ pub fn import(handle: &[u8], len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)>
         return Err(Error::failed("the peer's GPU memory is shorter than it claims"));
     }
     let address = start + ticket.offset;
-    Ok((address, Arc::new(Range { gpu, address, len, reach: Reach::Usual, _import: Some(import) })))
+    Ok((
+        address,
+        Arc::new(Range {
+            gpu,
+            address,
+            len,
+            reach: Reach::Usual,
+            _import: Some(import),
+            _buffer: None,
+        }),
+    ))
 }
 
 pub struct Import {

@@ -22,7 +22,7 @@ pub use buffer::Buffer;
 pub use device::Gpu;
 pub use driver::Vendor;
 pub use ipc::import;
-pub use memory::{DeviceMemory, DeviceRoute, Staging};
+pub use memory::{DeviceMemory, DeviceRoute, Event, Export, Place, Staging};
 pub use route::{RouteKind, peer_memory_module};
 
 use ferrywire_sys::{Error, ErrorKind, Move, Result};
@@ -51,6 +51,31 @@ pub fn list() -> Result<Vec<Gpu>> {
 /// Asks the drivers whose memory a range is. `None` is host memory.
 pub fn locate(address: usize, len: u64) -> Result<Option<Arc<dyn DeviceMemory>>> {
     Ok(Range::find(address, len)?.map(|range| Arc::new(range) as _))
+}
+
+/// As [`locate`], but [`DeviceMemory::check_mapping`] passes with no driver call.
+pub fn locate_unchecked(address: usize, len: u64) -> Result<Option<Arc<dyn DeviceMemory>>> {
+    locate(address, len)
+}
+
+/// Zeroed memory on a GPU, and its address. It can always be exported, and is freed when the last
+/// `Arc` is dropped. This loads and initialises the drivers, as [`list`] does.
+pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+    let gpus = list()?;
+    let gpu = gpus.get(ordinal).ok_or_else(|| {
+        let message = format!("there is no GPU {ordinal}: this process sees {}", gpus.len());
+        Error::new(ErrorKind::Absent, message)
+    })?;
+    Range::allocate(*gpu, len)
+}
+
+/// GPU memory of another engine in this process, as `near`'s GPU reaches it.
+pub fn adopt(
+    address: usize,
+    len: u64,
+    _near: Option<&dyn DeviceMemory>,
+) -> Result<Arc<dyn DeviceMemory>> {
+    Ok(Arc::new(on_a_gpu(address, len)?))
 }
 
 /// GPU memory whose first byte is `offset` bytes into the caller's own dma-buf. The descriptor is

@@ -1,8 +1,11 @@
 //! GPU memory as the engine and the providers see it.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use ferrywire_sys::{Move, Pages, Result};
+use ferrywire_sys::{Error, Move, Pages, Result};
+
+use crate::Vendor;
 
 /// How a NIC is to reach GPU memory.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +31,29 @@ unsafe impl Staging for Pages {
     }
 }
 
-/// A range of one GPU's memory.
+/// The kind of memory on one side of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Device,
+    /// Host memory from [`DeviceMemory::staging`].
+    Pinned,
+    /// Any other host memory.
+    Pageable,
+}
+
+/// What another process on this host needs for [`crate::import`].
+pub struct Export {
+    pub ticket: Vec<u8>,
+    pub file: Option<OwnedFd>,
+}
+
+/// A point in a stream's work.
+pub trait Event: Send {
+    /// Sleeps until the stream has passed it.
+    fn wait(&self) -> Result<()>;
+}
+
+/// A range of one GPU's memory. The methods' defaults describe memory that only a NIC touches.
 pub trait DeviceMemory: Send + Sync {
     /// Names the GPU, for errors.
     fn describe(&self) -> String;
@@ -36,18 +61,52 @@ pub trait DeviceMemory: Send + Sync {
     /// The GPU's PCI address, as in `0000:1b:00.0`.
     fn pci_address(&self) -> Option<String>;
 
-    /// Makes the copies, and returns once they are visible to every reader.
+    fn vendor(&self) -> Vendor {
+        Vendor::Nvidia
+    }
+
+    /// The GPU's number in its vendor's driver, in this process.
+    fn ordinal(&self) -> usize {
+        0
+    }
+
+    /// Equal for the ranges of one GPU in this process, and for no others.
+    fn gpu_id(&self) -> usize {
+        0
+    }
+
+    /// Makes the copies on this range's GPU, in no set order, and returns once they are visible to
+    /// every reader. They may lie in any memory that this GPU reaches.
     ///
     /// # Safety
-    /// Every source is readable and every destination writable.
-    unsafe fn copy(&self, moves: &[Move]) -> Result<()>;
+    /// Every source is readable memory of the kind `from`, and every destination writable memory
+    /// of the kind `to`.
+    unsafe fn copy(&self, moves: &[Move], from: Place, to: Place) -> Result<()>;
 
     fn staging(&self, len: usize) -> Result<Box<dyn Staging>>;
 
-    /// Calls `attempt` with each route that this GPU may use until one succeeds, and keeps the
-    /// GPU to that route for the life of the process. If none does, the error has every cause.
+    /// Calls `attempt` with each route that this GPU may use until one succeeds. If none does, the
+    /// error has every cause. An AMD GPU keeps to its first route for the life of the process.
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()>;
 
-    /// An IPC handle for [`crate::import`] in another process on this host.
-    fn export(&self) -> Result<Vec<u8>>;
+    /// `None` if a peer could map a byte outside this range with it.
+    fn export(&self) -> Result<Option<Export>> {
+        Ok(None)
+    }
+
+    /// As [`crate::allocate`], on this range's GPU.
+    fn allocate_beside(&self, _len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        Err(Error::failed(format!("{} cannot allocate memory", self.describe())))
+    }
+
+    /// An event behind the work now queued on `stream`, a raw handle of any GPU of this vendor.
+    /// `None` if there is no such work. It does not wait.
+    fn record(&self, _stream: usize) -> Result<Option<Box<dyn Event>>> {
+        Ok(None)
+    }
+
+    /// Fails if the memory behind the range's addresses has been unmapped or replaced.
+    fn check_mapping(&self) -> Result<()> {
+        Ok(())
+    }
 }

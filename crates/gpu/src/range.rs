@@ -1,10 +1,11 @@
 //! A range of one GPU's memory.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use super::ipc::{self, Import};
 use super::{Gpu, RouteKind, library, route};
-use crate::{DeviceMemory, DeviceRoute, Error, Move, Result, Staging};
+use crate::{DeviceMemory, DeviceRoute, Error, Export, Move, Place, Result, Staging};
 use ferrywire_sys::Fd;
 
 /// How NICs are to reach a range.
@@ -36,6 +37,7 @@ pub struct Range {
     pub reach: Reach,
     /// Keeps another process's memory mapped.
     pub _import: Option<Import>,
+    pub _buffer: Option<crate::Buffer>,
 }
 
 impl Range {
@@ -58,9 +60,17 @@ impl Range {
             }
             let len = len as usize;
             let reach = Reach::Usual;
-            return Ok(Some(Self { gpu, address, len, reach, _import: None }));
+            return Ok(Some(Self { gpu, address, len, reach, _import: None, _buffer: None }));
         }
         Ok(None)
+    }
+
+    pub fn allocate(gpu: Gpu, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let buffer = gpu.allocate(len)?;
+        buffer.write(0, &vec![0; len as usize])?;
+        let (address, len, reach) = (buffer.address() as usize, len as usize, Reach::Usual);
+        let range = Self { gpu, address, len, reach, _import: None, _buffer: Some(buffer) };
+        Ok((address, Arc::new(range)))
     }
 
     fn try_route(
@@ -95,7 +105,23 @@ impl DeviceMemory for Range {
         self.gpu.pci_address()
     }
 
-    unsafe fn copy(&self, moves: &[Move]) -> Result<()> {
+    fn vendor(&self) -> crate::Vendor {
+        self.gpu.vendor()
+    }
+
+    fn ordinal(&self) -> usize {
+        self.gpu.device.ordinal as usize
+    }
+
+    fn gpu_id(&self) -> usize {
+        std::ptr::from_ref(self.gpu.device).addr()
+    }
+
+    fn allocate_beside(&self, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        Self::allocate(self.gpu, len)
+    }
+
+    unsafe fn copy(&self, moves: &[Move], _: Place, _: Place) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.gpu.copy(moves) }
     }
@@ -116,7 +142,7 @@ impl DeviceMemory for Range {
         }
     }
 
-    fn export(&self) -> Result<Vec<u8>> {
+    fn export(&self) -> Result<Option<Export>> {
         ipc::export(self)
     }
 }

@@ -18,7 +18,7 @@ pub mod verbs;
 use std::sync::Arc;
 
 pub use blocks::{Block, Position, Slices};
-pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Staging};
+pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Place, Staging};
 pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};
 pub use memory::Memory;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferrywire_sys::checked_copy::{self, Suspect};
 use ferrywire_sys::copy::{copy, gather, stream};
 use ferrywire_sys::sync::lock;
-use ferrywire_transport::{Block, DeviceMemory, Direction, Move, Position, Slices, Window};
+use ferrywire_transport::{Block, DeviceMemory, Direction, Move, Place, Position, Slices, Window};
 
 use crate::error::Error;
 use crate::memory::{Batch, RegionCore};
@@ -68,8 +68,11 @@ pub(crate) unsafe fn copy_blocks(
         let device = imported.map(|it| it.1).or_else(|| local.memory.device.clone());
         let device = device.ok_or(Interruption::Unmapped)?;
         let moves: Vec<_> = moves.filter(|piece| piece.len > 0).collect();
+        let place = |is_on_device| if is_on_device { Place::Device } else { Place::Pageable };
+        let (here, there) = (place(local.memory.device.is_some()), place(window.is_on_device()));
+        let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
         // SAFETY: as above.
-        unsafe { device.copy(&moves) }
+        unsafe { device.copy(&moves, from, to) }
             .map_err(|cause| Interruption::Failed(Error::system(&device.describe(), cause)))?;
     } else if total >= BYPASS_CACHE_FROM {
         // SAFETY: as above.

@@ -215,10 +215,14 @@ impl RegionCore {
             to: to.expose_provenance(),
             len,
         });
+        let (from, to) = match side {
+            Suspect::Source => (transport::Place::Device, transport::Place::Pageable),
+            _ => (transport::Place::Pageable, transport::Place::Device),
+        };
         // SAFETY: the contract of `gather` or `scatter`.
         unsafe {
             match &self.memory.device {
-                Some(device) => device.copy(&moves.collect::<Vec<_>>()),
+                Some(device) => device.copy(&moves.collect::<Vec<_>>(), from, to),
                 None => checked_copy::copy(moves, side),
             }
         }

@@ -68,7 +68,10 @@ impl Sharing {
     fn try_share(&mut self, memory: &Memory) -> Result<Option<(Vec<u8>, Grant)>> {
         let (file, source) = match (&memory.segment, &memory.device) {
             // An IPC handle cannot be made read-only.
-            (_, Some(device)) if memory.writable => (None, Source::Device(device.export()?)),
+            (_, Some(device)) if memory.writable => match device.export()? {
+                Some(export) if export.file.is_none() => (None, Source::Device(export.ticket)),
+                _ => return Ok(None),
+            },
             (Some(segment), None) if memory.writable <= segment.peers_may_write() => {
                 let offset = (memory.address - segment.range().start) as u64;
                 let source = match memory.len == segment.len {

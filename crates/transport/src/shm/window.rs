@@ -96,7 +96,7 @@ impl Window {
         };
         let mut import = lock(import);
         if let Import::Unopened { handle } = &*import {
-            let opened = ferrywire_gpu::import(handle, self.len);
+            let opened = ferrywire_gpu::import(handle, None, self.len, None);
             let (address, memory) = opened.inspect_err(|_| self.gate().close())?;
             *import = Import::Open { address, memory };
         }

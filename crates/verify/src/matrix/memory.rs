@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ferrywire::{Access, Engine, RawMemory, Region};
-use ferrywire_gpu::{self as gpu, Gpu, RouteKind, Vendor};
+use ferrywire_gpu::{self as gpu, Event, Export, Gpu, Place, RouteKind, Vendor};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{DeviceMemory, DeviceRoute, Move, Result, Staging};
 
@@ -175,16 +175,40 @@ impl DeviceMemory for RouteRecorder {
         self.device.pci_address()
     }
 
-    unsafe fn copy(&self, moves: &[Move]) -> Result<()> {
+    unsafe fn copy(&self, moves: &[Move], from: Place, to: Place) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.device.copy(moves) }
+        unsafe { self.device.copy(moves, from, to) }
     }
 
     fn staging(&self, len: usize) -> Result<Box<dyn Staging>> {
         self.device.staging(len)
     }
 
-    fn export(&self) -> Result<Vec<u8>> {
+    fn export(&self) -> Result<Option<Export>> {
         self.device.export()
+    }
+
+    fn vendor(&self) -> Vendor {
+        self.device.vendor()
+    }
+
+    fn ordinal(&self) -> usize {
+        self.device.ordinal()
+    }
+
+    fn gpu_id(&self) -> usize {
+        self.device.gpu_id()
+    }
+
+    fn allocate_beside(&self, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        self.device.allocate_beside(len)
+    }
+
+    fn record(&self, stream: usize) -> Result<Option<Box<dyn Event>>> {
+        self.device.record(stream)
+    }
+
+    fn check_mapping(&self) -> Result<()> {
+        self.device.check_mapping()
     }
 }

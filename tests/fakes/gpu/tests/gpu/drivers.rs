@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use ferrywire_gpu as gpu;
 use ferrywire_test_gpu::{Count, Driver};
-use ferrywire_transport::Move;
+use ferrywire_transport::{Move, Place};
 use ferrywire_verify::Pattern;
 
 use crate::{assert_says, first_gpu};
@@ -78,7 +78,11 @@ fn a_batch_of_copies_has_landed_when_it_returns() {
     let moves = moves.map(|(a, b, len)| Move { from: from + a, to: start + b, len });
     // From a thread on which no GPU is current.
     // SAFETY: every move lies within `source` and `buffer`.
-    std::thread::scope(|scope| drop(scope.spawn(|| unsafe { memory.copy(&moves) }.unwrap())));
+    std::thread::scope(|scope| {
+        drop(
+            scope.spawn(|| unsafe { memory.copy(&moves, Place::Pageable, Place::Device) }.unwrap()),
+        )
+    });
     let mut found = vec![0; 3000];
     buffer.read(0, &mut found).unwrap();
     assert_eq!(found, [&source[1001..], &source[..1001]].concat());
@@ -118,9 +122,15 @@ fn a_failed_call_names_the_gpu_and_the_cause(driver: Driver) {
 
 fn a_malformed_ipc_handle_is_an_error() {
     let buffer = first_gpu().allocate(4096).unwrap();
-    let handle = gpu::locate(buffer.address() as usize, 4096).unwrap().unwrap().export().unwrap();
+    let handle = gpu::locate(buffer.address() as usize, 4096)
+        .unwrap()
+        .unwrap()
+        .export()
+        .unwrap()
+        .unwrap()
+        .ticket;
     for len in 0..handle.len() {
-        assert_says(gpu::import(&handle[..len], 4096).err().unwrap(), &["malformed"]);
+        assert_says(gpu::import(&handle[..len], None, 4096, None).err().unwrap(), &["malformed"]);
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ferrywire_transport::Direction::{Read, Write};
 use ferrywire_transport::{
-    Block, DeviceMemory, DeviceRoute, Error, ErrorKind, Memory, Move, Options, Position, Result,
-    Slices, Staging, Transport,
+    Block, DeviceMemory, DeviceRoute, Error, ErrorKind, Memory, Move, Options, Place, Position,
+    Result, Slices, Staging, Transport,
 };
 
 use crate::harness::*;
@@ -36,15 +36,11 @@ impl DeviceMemory for Gpu {
         })
     }
 
-    unsafe fn copy(&self, _: &[Move]) -> Result<()> {
+    unsafe fn copy(&self, _: &[Move], _: Place, _: Place) -> Result<()> {
         Err(Error::failed("only a NIC touches it"))
     }
 
     fn staging(&self, _: usize) -> Result<Box<dyn Staging>> {
-        Err(Error::failed("only a NIC touches it"))
-    }
-
-    fn export(&self) -> Result<Vec<u8>> {
         Err(Error::failed("only a NIC touches it"))
     }
 }

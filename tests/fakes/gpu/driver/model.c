@@ -28,6 +28,7 @@ typedef struct {
 
 _Atomic uint64_t counts[COUNTS];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t hold_changed = PTHREAD_COND_INITIALIZER;
 static _Atomic pid_t owner;
 static int arena_fd;
 static char *arena, *arena_view;
@@ -123,7 +124,8 @@ int allocate(int gpu, uintptr_t *address, size_t len) {
         if (at + len <= taken->address) break;
         at = (taken->address + taken->len + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     }
-    if (at + len <= end) insert((allocation){NULL, at, arena_bytes(arena_offset(at)), len, gpu, false});
+    if (at + len <= end)
+        insert((allocation){NULL, at, arena_bytes(arena_offset(at)), len, gpu, .imported = false});
     pthread_mutex_unlock(&mutex);
     *address = at;
     return at + len <= end ? OK : OUT_OF_MEMORY;
@@ -199,10 +201,43 @@ int start_copy(uintptr_t to, uintptr_t from, size_t len, void *handle) {
     return OK;
 }
 
+void test_gpu_hold(uintptr_t address, bool held) {
+    pthread_mutex_lock(&mutex);
+    for (allocation *at = allocations; at; at = at->next)
+        if (at->address == address) at->held = held;
+    pthread_cond_broadcast(&hold_changed);
+    pthread_mutex_unlock(&mutex);
+}
+
+bool test_gpu_has_blocked(uintptr_t address) {
+    allocation found;
+    return find(address, 1, &found) && found.has_blocked;
+}
+
+static allocation *holder_of(const stream *queue) {
+    for (allocation *at = allocations; at; at = at->next) {
+        for (size_t i = 0; at->held && i < queue->count; i++) {
+            uintptr_t to = (uintptr_t)queue->copies[i].to, from = (uintptr_t)queue->copies[i].from;
+            if (to - (uintptr_t)at->bytes < at->len || from - (uintptr_t)at->bytes < at->len) return at;
+        }
+    }
+    return NULL;
+}
+
+static void wait_while_held(const stream *queue) {
+    pthread_mutex_lock(&mutex);
+    for (allocation *holder; (holder = holder_of(queue));) {
+        holder->has_blocked = true;
+        pthread_cond_wait(&hold_changed, &mutex);
+    }
+    pthread_mutex_unlock(&mutex);
+}
+
 int finish_stream(void *handle) {
     stream *queue = handle;
     /* The wait that would break another thread's graph capture. */
     if (capture_mode != CAPTURE_RELAXED) return NOT_SUPPORTED;
+    wait_while_held(queue);
     for (size_t i = 0; i < queue->count; i++)
         memmove(queue->copies[i].to, queue->copies[i].from, queue->copies[i].len);
     counts[COPIES] += queue->count;
@@ -249,7 +284,7 @@ int import_ipc(int gpu, uintptr_t *address, ipc_handle handle, unsigned flags) {
     if (bytes == MAP_FAILED) return INVALID_HANDLE;
     *address = (uintptr_t)reserve(fields.len);
     pthread_mutex_lock(&mutex);
-    insert((allocation){NULL, *address, bytes + lead, fields.len, gpu, true});
+    insert((allocation){NULL, *address, bytes + lead, fields.len, gpu, .imported = true});
     pthread_mutex_unlock(&mutex);
     counts[IMPORTS]++;
     return OK;

@@ -37,6 +37,7 @@ typedef struct allocation {
     size_t len;
     int gpu;
     bool imported;
+    bool held, has_blocked; /* see test_gpu_hold */
 } allocation;
 
 /* Whether a NIC that has had a block by dma-buf spoils it for peer memory. */
@@ -76,6 +77,9 @@ int export_dmabuf(uintptr_t start, size_t len, int *fd);
 void forget_dmabuf_use(uintptr_t address, size_t len);
 
 uint64_t test_gpu_count(int what);
+/* While an allocation is held, a stream that copies to or from it does not finish. */
+void test_gpu_hold(uintptr_t address, bool held);
+bool test_gpu_has_blocked(uintptr_t address);
 bool test_gpu_owns(uintptr_t address);
 void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len);
 void *test_gpu_dma_by_address(uintptr_t address, size_t len);

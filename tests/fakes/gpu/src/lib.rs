@@ -38,6 +38,40 @@ pub enum Count {
     DmaByAddress,
 }
 
+/// Blocks the copies to and from one allocation until it is dropped, as a busy GPU would.
+pub struct Hold {
+    driver: Driver,
+    address: usize,
+}
+
+impl Hold {
+    /// `address` is the start of an allocation.
+    pub fn new(driver: Driver, address: *mut u8) -> Self {
+        let hold = Self { driver, address: address as usize };
+        hold.set(true);
+        hold
+    }
+
+    /// Whether a copy has had to wait.
+    pub fn has_blocked(&self) -> bool {
+        type Call = extern "C" fn(usize) -> bool;
+        // SAFETY: the signature is the one in `model.h`.
+        unsafe { self.driver.function::<Call>(c"test_gpu_has_blocked")(self.address) }
+    }
+
+    fn set(&self, is_held: bool) {
+        type Call = extern "C" fn(usize, bool);
+        // SAFETY: the signature is the one in `model.h`.
+        unsafe { self.driver.function::<Call>(c"test_gpu_hold")(self.address, is_held) }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.set(false);
+    }
+}
+
 /// With this in `LD_PRELOAD`, a real verbs device such as Soft-RoCE registers the stand-ins'
 /// memory by both routes.
 pub fn nic_library() -> PathBuf {

@@ -52,6 +52,7 @@ macro_rules! on_every_gpu {
     )*};
 }
 
+mod blocked;
 mod drivers;
 mod routes;
 mod transfers;

@@ -4,11 +4,11 @@ use std::any::Any;
 use std::collections::VecDeque;
 
 use ferrywire_transport::{
-    Capabilities, Direction, Error, ErrorKind, Link, Local, Post, RemoteKey, Result, Sleep, Slices,
-    Span, Standing,
+    Capabilities, Direction, Error, ErrorKind, Grant, Link, Local, Memory, Post, RemoteKey, Result,
+    Sleep, Slices, Span, Standing, Window,
 };
 
-use super::network::{Condition, Packet, PathId, Run, Shared, gather, scatter};
+use super::network::{Call, Condition, Packet, PathId, Run, Shared, gather, scatter};
 use super::provider::Registered;
 
 /// One end of a cable.
@@ -28,6 +28,17 @@ impl Plug {
             chunk: limits.chunk,
             window: limits.window,
             copy_below: 64,
+        }
+    }
+
+    /// Panics if this call has been chosen to.
+    fn note(&self, call: Call) {
+        let mut network = self.network.lock();
+        let panics = &mut network.end(self.cable, self.side).panics;
+        match *panics {
+            Some((chosen, 0)) if chosen == call => panic!("a simulated bug in {call:?}"),
+            Some((chosen, left)) if chosen == call => *panics = Some((call, left - 1)),
+            _ => {}
         }
     }
 
@@ -92,11 +103,19 @@ pub struct ReliableLink {
     can: Capabilities,
     /// How many blocks each unreported post has.
     posts: VecDeque<usize>,
+    mapper: Option<Box<dyn Link>>,
 }
 
 impl ReliableLink {
     pub fn boxed(plug: Plug, stream: bool, rma: bool) -> Box<dyn Link> {
-        Box::new(Self { can: plug.capabilities(stream, rma), plug, posts: VecDeque::new() })
+        let can = plug.capabilities(stream, rma);
+        Box::new(Self { can, plug, posts: VecDeque::new(), mapper: None })
+    }
+
+    /// A stream whose ends map each other's memory. `mapper` is one end of a real `shm` link, which
+    /// carries the mappings and no bytes.
+    pub fn mapping(plug: Plug, mapper: Option<Box<dyn Link>>) -> Box<dyn Link> {
+        Box::new(Self { can: plug.capabilities(true, false), plug, posts: VecDeque::new(), mapper })
     }
 }
 
@@ -112,6 +131,7 @@ unsafe impl Link for ReliableLink {
 
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {
         assert!(self.can.stream, "a frame was sent on a link with no stream");
+        self.plug.note(Call::Send);
         let (mut network, Plug { cable, side, .. }) = (self.plug.network.lock(), &self.plug);
         let room = network.limits.stream_buffer - network.end(*cable, *side).unread;
         if room == 0 || network.end(*cable, *side).error.is_some() {
@@ -126,6 +146,7 @@ unsafe impl Link for ReliableLink {
     }
 
     unsafe fn receive(&mut self, body: &[Span], spill: &mut [u8]) -> Result<usize> {
+        self.plug.note(Call::Receive);
         let (mut network, Plug { cable, side, .. }) = (self.plug.network.lock(), &self.plug);
         let end = network.end(*cable, *side);
         if end.arrived.is_empty() {
@@ -153,6 +174,7 @@ unsafe impl Link for ReliableLink {
     }
 
     unsafe fn post(&mut self, post: Post<'_>, slices: &mut Slices<'_>) -> Result<()> {
+        self.plug.note(Call::Post);
         let mut network = self.plug.network.lock();
         let base = match post.local {
             Local::Inline(bytes) => bytes.as_ptr().expose_provenance(),
@@ -190,6 +212,7 @@ unsafe impl Link for ReliableLink {
     }
 
     fn poll(&mut self) -> Result<usize> {
+        self.plug.note(Call::Poll);
         let mut network = self.plug.network.lock();
         let end = network.end(self.plug.cable, self.plug.side);
         let completed = std::mem::take(&mut end.completed);
@@ -210,6 +233,14 @@ unsafe impl Link for ReliableLink {
         } else {
             Standing::Acknowledged(0)
         })
+    }
+
+    fn share(&mut self, memory: &Memory) -> Result<Option<(Vec<u8>, Grant)>> {
+        self.mapper.as_mut().map_or(Ok(None), |mapper| mapper.share(memory))
+    }
+
+    fn map(&mut self, ticket: &[u8]) -> Result<Window> {
+        self.mapper.as_mut().expect("only a link that shares gives tickets").map(ticket)
     }
 
     fn prepare_sleep(&mut self, _sending: bool, _sleep: &mut Sleep) -> Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::verbs::uc::Header;
-use ferrywire_transport::{Error, ErrorKind, Memory, Port};
+use ferrywire_transport::{Error, ErrorKind, Link, Memory, Port};
 
 use ferrywire_test_support::Random;
 
@@ -97,6 +97,15 @@ pub enum Packet {
     Refused,
 }
 
+/// A method of a reliable link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Send,
+    Receive,
+    Post,
+    Poll,
+}
+
 #[derive(Default)]
 pub struct End {
     pub is_dropped: bool,
@@ -111,6 +120,10 @@ pub struct End {
     /// On their way to this end, in no order.
     pub datagrams: Vec<(Duration, Header, Vec<u8>)>,
     pub alarm: Option<Duration>,
+    /// The method that is to panic, and after how many more calls.
+    pub panics: Option<(Call, u32)>,
+    /// For a link that is yet to be made at this end: see `ReliableLink::mapping`.
+    pub mapper: Option<Box<dyn Link>>,
 }
 
 pub struct Cable {

@@ -4,11 +4,16 @@
 //! reuses it would; a byte that lands late shows at the end.
 
 use std::collections::BTreeSet;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 
 use ferrywire::{
-    Access, Atomic, AtomicOp, Block, ErrorKind, Region, RemoteRegion, Result, Then, Transfer,
+    Access, Atomic, AtomicOp, Block, ErrorKind, Notification, Region, RemoteRegion, Result, Then,
+    Transfer,
 };
 
+use super::memory::Backing;
+use super::schedule::Tally;
 use super::world::World;
 use ferrywire_test_support::Random;
 use ferrywire_verify::{FILL, Pattern};
@@ -16,6 +21,8 @@ use ferrywire_verify::{FILL, Pattern};
 pub const OPERATIONS: usize = 24;
 const SLOT: u64 = 24 << 10;
 const REGION: u64 = OPERATIONS as u64 * SLOT;
+/// With each of its blocks this many times, a transfer of a slot is a mapped copy of three steps.
+const REPEATS: usize = 24;
 const REUSED: u8 = 0x5a;
 /// The counter's offset in `words`. Each operation's signal word is at 8 times its number.
 const COUNTER: u64 = OPERATIONS as u64 * 8;
@@ -66,15 +73,30 @@ struct Host {
 pub struct Oracle {
     hosts: [Host; 2],
     operations: Vec<Operation>,
+    /// The numbers of those that started as mapped copies of several steps.
+    long_copies: Vec<usize>,
     /// Whether anything has happened that may end the connection, or a region.
     pub may_lose_peer: bool,
     region_was_closed: bool,
+    pub tally: Tally,
 }
 
 fn read(region: &Region, offset: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len as usize];
     region.read_at(offset, &mut bytes).expect("in range");
     bytes
+}
+
+fn take_notification(world: &World, host: usize) -> Option<Notification> {
+    let engine = &world.engines[host];
+    if world.peers[host].transport() != "shm" {
+        return engine.try_notification().ok()?;
+    }
+    // Unlike that call, this takes no step of a mapped copy behind the schedule's back.
+    match Pin::new(&mut engine.next_notification()).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(notification) => notification.ok(),
+        Poll::Pending => None,
+    }
 }
 
 fn source_bytes() -> &'static [u8] {
@@ -84,16 +106,15 @@ fn source_bytes() -> &'static [u8] {
 }
 
 impl Oracle {
-    pub fn new(world: &mut World) -> Result<Self> {
+    /// `backings` are those of each host's source, target and words.
+    pub fn new(world: &mut World, backings: [[Backing; 3]; 2]) -> Result<Self> {
         let regions = |host: usize| {
             let engine = &world.engines[host];
-            let source = engine.register("source", source_bytes().to_vec(), Access::ReadOnly)?;
-            let target =
-                engine.register("target", vec![FILL; REGION as usize], Access::ReadWrite)?;
+            let [source, target, words] = backings[host];
             Ok([
-                source,
-                target,
-                engine.register("words", vec![0; COUNTER as usize + 8], Access::ReadWrite)?,
+                source.region(engine, "source", source_bytes().to_vec(), Access::ReadOnly)?,
+                target.region(engine, "target", vec![FILL; REGION as usize], Access::ReadWrite)?,
+                words.region(engine, "words", vec![0; COUNTER as usize + 8], Access::ReadWrite)?,
             ])
         };
         let (first, second) = (regions(0)?, regions(1)?);
@@ -109,8 +130,10 @@ impl Oracle {
         Ok(Self {
             hosts: [host(0, first)?, host(1, second)?],
             operations: Vec::new(),
+            long_copies: Vec::new(),
             may_lose_peer: false,
             region_was_closed: false,
+            tally: Tally::default(),
         })
     }
 
@@ -140,11 +163,20 @@ impl Oracle {
             )
         };
         let blocks: Vec<_> = (0..count).map(block).collect();
-        let reversed: Vec<_> =
-            blocks.iter().map(|block| Block::new(block.remote, block.local, block.len)).collect();
 
         let (peer, Host { source, target, remote: [far_source, far_target, far_words], .. }) =
             (&world.peers[host], &self.hosts[host]);
+        let is_mapped = match kind {
+            Kind::Write => far_target.is_mapped(),
+            Kind::Read => far_source.is_mapped(),
+            _ => false,
+        };
+        let is_long = is_mapped && size == SLOT && random.percent(70);
+        let repeats = if is_long { REPEATS } else { 1 };
+        let listed: Vec<_> =
+            blocks.iter().flat_map(|&block| std::iter::repeat_n(block, repeats)).collect();
+        let reversed: Vec<_> =
+            listed.iter().map(|block| Block::new(block.remote, block.local, block.len)).collect();
         let (note, add) = ([number as u8], Atomic::u64(AtomicOp::Add(1)));
         let then = match after {
             After::Nothing => Then::nothing(),
@@ -152,7 +184,7 @@ impl Oracle {
             After::Signal => Then::signal(far_words, number as u64 * 8, add),
         };
         let (transfer, after) = match kind {
-            Kind::Write => (peer.write_then(source, far_target, &blocks, then), after),
+            Kind::Write => (peer.write_then(source, far_target, &listed, then), after),
             Kind::Read => (peer.read_then(target, far_source, &reversed, then), after),
             Kind::Put => {
                 (peer.put_then(&source_bytes()[..size as usize], far_target, slot, then), after)
@@ -163,6 +195,9 @@ impl Oracle {
             Kind::Notify => (peer.notify(&note), After::Notify),
             Kind::Add => (peer.atomic(far_words, COUNTER, add), After::Nothing),
         };
+        let is_done = transfer.as_ref().is_ok_and(|it| matches!(it.outcome(), Some(Ok(1..))));
+        self.tally.direct_copies += u64::from(is_mapped && is_done);
+        self.long_copies.extend(is_long.then_some(number));
         let blocks = if matches!(kind, Kind::Notify | Kind::Add) { Vec::new() } else { blocks };
         if kind == Kind::Send {
             let receive = world.peers[1 - host].receive(
@@ -252,7 +287,7 @@ impl Oracle {
     /// Checks what has happened since the last look. True once every operation has ended.
     pub fn observe(&mut self, world: &World) -> bool {
         for host in (0..2).filter(|&host| !world.frozen[host]) {
-            while let Ok(Some(note)) = world.engines[host].try_notification() {
+            while let Some(note) = take_notification(world, host) {
                 self.notified(host, note.data()[0].into());
             }
         }
@@ -321,7 +356,7 @@ impl Oracle {
     fn ended(&mut self, world: &World, index: usize, outcome: Result<u64>) {
         if self.operations[index].after == After::Notify {
             let host = 1 - self.operations[index].host;
-            while let Ok(Some(note)) = world.engines[host].try_notification() {
+            while let Some(note) = take_notification(world, host) {
                 self.notified(host, note.data()[0].into());
             }
         }
@@ -355,6 +390,7 @@ impl Oracle {
                     "{kind:?} {number} failed for no reason: {error}\n{:?}",
                     world.peers[host].stats().rails
                 );
+                self.tally.interrupted_copies += u64::from(self.long_copies.contains(&number));
                 let is_cancelled = error.kind() == ErrorKind::Cancelled;
                 assert!(
                     !(is_cancelled && operation.was_announced),

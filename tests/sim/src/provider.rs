@@ -1,4 +1,4 @@
-//! One host's simulated NICs, as the transport `rc` or `uc`.
+//! One host's simulated NICs, as the transport `rc`, `uc` or `shm`.
 
 use std::net::IpAddr;
 
@@ -26,10 +26,19 @@ pub fn port(name: &str, addresses: &[(&str, &str)]) -> Port {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// With native remote access.
+    Reliable,
+    Lossy,
+    /// A reliable stream, and mappings of allocated memory.
+    Mapping,
+}
+
 pub struct Nics {
     pub network: Shared,
     pub side: usize,
-    pub is_reliable: bool,
+    pub kind: Kind,
     /// False as when notifications are switched off.
     pub has_streams: bool,
     /// From every region to each port.
@@ -48,11 +57,27 @@ struct Half(Box<dyn Link>);
 impl Nics {
     fn link(&self, cable: u64, route: &Route) -> Box<dyn Link> {
         let plug = Plug { network: self.network.clone(), cable, side: self.side };
-        if self.is_reliable {
-            ReliableLink::boxed(plug, self.has_streams && route.lane == 0, true)
-        } else {
-            LossyLink::boxed(plug)
+        match self.kind {
+            Kind::Reliable => ReliableLink::boxed(plug, self.has_streams && route.lane == 0, true),
+            Kind::Lossy => LossyLink::boxed(plug),
+            Kind::Mapping => ReliableLink::mapping(plug, self.mapper(cable, route)),
         }
+    }
+
+    /// The dialler makes both ends, and leaves one with the cable.
+    fn mapper(&self, cable: u64, route: &Route) -> Option<Box<dyn Link>> {
+        if self.side == 1 {
+            return self.network.lock().end(cable, 1).mapper.take();
+        }
+        let both = || {
+            let shm = ferrywire_transport::open("shm", &Default::default())?;
+            let (half, offer) = shm.offer(route)?;
+            let (theirs, answer) = shm.answer(route, &offer)?;
+            Result::Ok((half.complete(&answer)?, theirs))
+        };
+        let (ours, theirs) = both().expect("this host has shared memory");
+        self.network.lock().end(cable, 1).mapper = Some(theirs);
+        Some(ours)
     }
 
     fn check(&self, route: &Route) -> Result<()> {
@@ -71,7 +96,7 @@ impl Transport for Nics {
     }
 
     fn register(&self, memory: &Memory) -> Result<Option<Box<dyn Registration>>> {
-        if !self.is_reliable {
+        if self.kind != Kind::Reliable {
             return Ok(None);
         }
         let mut network = self.network.lock();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::memory::Backing;
 use super::network::{Condition, Limits, Path, PathId};
 use super::oracle::{OPERATIONS, Oracle};
 use super::world::{Layout, World};
@@ -9,13 +10,40 @@ use ferrywire_test_support::Random;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Runs the schedule of this seed, and returns how many rails failed over in it.
+/// What happened in schedules, to show that they reach what they are meant to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub failovers: u64,
+    /// Transfers that the submitting call copied through a mapping.
+    pub direct_copies: u64,
+    /// Steps of longer mapped copies, and how many such copies were cancelled or failed.
+    pub copy_steps: u64,
+    pub interrupted_copies: u64,
+    /// The copier's jobs for files, where nothing is mapped.
+    pub staged_copies: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.failovers += other.failovers;
+        self.direct_copies += other.direct_copies;
+        self.copy_steps += other.copy_steps;
+        self.interrupted_copies += other.interrupted_copies;
+        self.staged_copies += other.staged_copies;
+    }
+}
+
+/// Runs the schedule of this seed.
 ///
 /// # Panics
 /// If a guarantee is broken.
-pub fn run_schedule(seed: u64) -> u64 {
+pub fn run_schedule(seed: u64) -> Tally {
     let random = &mut Random(seed);
-    let layout = draw_layout(random);
+    let (transports, backings) = draw_memory(random);
+    let mut layout = draw_layout(random, transports);
+    if backings != [[Backing::Heap; 3]; 2] {
+        layout.task_delay = Duration::from_micros(random.pick(&[20, 300, 5000]));
+    }
     let mut paths: Vec<_> = layout.paths.keys().copied().collect();
     // In most schedules some paths are spared, and then no transfer may fail.
     let is_harsh = random.percent(25);
@@ -27,7 +55,7 @@ pub fn run_schedule(seed: u64) -> u64 {
     let may_close_region =
         is_harsh || !layout.transports.contains("rc") || !paths.contains(&PathId::Socket(0));
     let mut world = World::new(seed, layout).expect("a sound network connects");
-    let mut oracle = Oracle::new(&mut world).expect("a sound network finds regions");
+    let mut oracle = Oracle::new(&mut world, backings).expect("a sound network finds regions");
     oracle.may_lose_peer = is_harsh;
     world.run_for(Duration::from_millis(if is_harsh { 0 } else { 50 }));
 
@@ -50,6 +78,7 @@ pub fn run_schedule(seed: u64) -> u64 {
             32 if may_close_region && !world.frozen[host] => oracle.close(&world, host, false),
             33..35 if is_harsh && !world.frozen[host] => oracle.close(&world, host, true),
             35..40 if is_harsh => world.frozen[host] = random.percent(50),
+            40..46 => world.stalled[host] = random.percent(50),
             _ => {}
         }
         if random.percent(12) {
@@ -58,6 +87,7 @@ pub fn run_schedule(seed: u64) -> u64 {
     }
 
     world.frozen = [false; 2];
+    world.stalled = [false; 2];
     if random.percent(50) {
         assert!(
             world.run_until(TIMEOUT * 5, |world| oracle.observe(world)),
@@ -68,12 +98,28 @@ pub fn run_schedule(seed: u64) -> u64 {
     assert!(world.run_until(TIMEOUT * 5, |world| oracle.observe(world)), "a transfer hangs");
     oracle.watch(&mut world, Duration::from_millis(200));
     oracle.finish();
-    world.peers.iter().map(|peer| peer.stats().counters.failovers).sum()
+    Tally {
+        failovers: world.peers.iter().map(|peer| peer.stats().counters.failovers).sum(),
+        copy_steps: world.copy_steps,
+        staged_copies: if transports.contains("shm") { 0 } else { world.tasks },
+        ..oracle.tally
+    }
 }
 
-fn draw_layout(random: &mut Random) -> Layout {
-    let transports = random.pick(&["rc", "rc", "rc,tcp", "tcp", "uc", "uc,tcp"]);
-    let rails = random.within(1..4) as usize;
+/// The transports, and what backs each host's regions.
+fn draw_memory(random: &mut Random) -> (&'static str, [[Backing; 3]; 2]) {
+    use Backing::{Allocated, File, Heap};
+    let networks = &["rc", "rc", "rc,tcp", "tcp", "uc", "uc,tcp"];
+    let (transports, backings): (&[_], &[_]) = match random.within(0..100) {
+        0..12 => (&["shm", "shm,tcp"], &[Allocated, Allocated, Allocated, Allocated, File, Heap]),
+        12..22 => (networks, &[File, File, Heap]),
+        _ => (networks, &[Heap]),
+    };
+    (random.pick(transports), [(); 2].map(|()| [(); 3].map(|()| random.pick(backings))))
+}
+
+fn draw_layout(random: &mut Random, transports: &'static str) -> Layout {
+    let rails = if transports.contains("shm") { 1 } else { random.within(1..4) as usize };
     let mut layout = Layout::rails(transports, if transports == "tcp" { 0 } else { rails });
     if transports == "tcp" {
         layout.paths.extend((1..rails).map(|index| (PathId::Socket(index), Path::default())));

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ferrywire::{Engine, Peer, RemoteRegion, Result, Settings, Transfer, simulation};
+use ferrywire_test_support::Random;
 use ferrywire_transport::{self as transport, Link, Port, Transport};
 
 use super::link::{Plug, ReliableLink};
-use super::network::{Condition, Limits, Path, PathId, Shared};
-use super::provider::{Nics, port};
+use super::network::{Call, Condition, Limits, Path, PathId, Shared};
+use super::provider::{Kind, Nics, port};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -29,6 +30,8 @@ pub struct Layout {
     pub rdma_streams: bool,
     /// From host 0's memory to each of its ports.
     pub distances: Vec<u8>,
+    /// The longest wait for the next task or step of a copy. With none, they run at once.
+    pub task_delay: Duration,
 }
 
 impl Layout {
@@ -49,6 +52,7 @@ impl Layout {
             paths: paths.map(|id| (id, Path::default())).collect(),
             rdma_streams: true,
             distances: Vec::new(),
+            task_delay: Duration::ZERO,
         }
     }
 }
@@ -58,6 +62,16 @@ pub struct World {
     pub peers: [Peer; 2],
     /// A frozen host's engine does nothing. Its NICs carry on.
     pub frozen: [bool; 2],
+    /// The hosts whose tasks and copies wait, while their engines carry on.
+    pub stalled: [bool; 2],
+    /// How many steps of mapped copies have been taken, and how many tasks of the pools have run.
+    pub copy_steps: u64,
+    pub tasks: u64,
+    /// A second connection's ends, and its first cable.
+    bystanders: Option<([Peer; 2], u64)>,
+    task_delay: Duration,
+    next_task: Option<Duration>,
+    random: Random,
     network: Shared,
     clock: Arc<AtomicU64>,
     tick: Duration,
@@ -87,10 +101,15 @@ impl World {
                     return transport::open(name, &Default::default());
                 }
                 let distances = if side == 0 { layout.distances.clone() } else { Vec::new() };
+                let kind = match name {
+                    "rc" => Kind::Reliable,
+                    "uc" => Kind::Lossy,
+                    _ => Kind::Mapping,
+                };
                 let nics = Nics {
                     network: network.clone(),
                     side,
-                    is_reliable: name == "rc",
+                    kind,
                     has_streams: layout.rdma_streams,
                     distances,
                 };
@@ -104,6 +123,13 @@ impl World {
             engines,
             peers,
             frozen: [false; 2],
+            stalled: [false; 2],
+            copy_steps: 0,
+            tasks: 0,
+            bystanders: None,
+            task_delay: layout.task_delay,
+            next_task: None,
+            random: Random(!seed),
             network,
             clock,
             tick,
@@ -114,6 +140,25 @@ impl World {
         });
         connecting.try_wait().expect("connecting neither succeeded nor failed")?;
         Ok(world)
+    }
+
+    /// Makes a second connection between the engines. It dials no further sockets.
+    pub fn connect_bystanders(&mut self) -> [Peer; 2] {
+        let first_cable = self.network.lock().next_id();
+        let (engines, links) = (self.engines.each_ref(), socket(&self.network, 0));
+        let (connecting, peers) = simulation::connect(engines, links, Vec::new()).expect("open");
+        self.bystanders = Some((peers.clone(), first_cable));
+        self.run_until(Duration::from_secs(600), |_| connecting.try_wait().is_some());
+        connecting.try_wait().expect("connecting hangs").expect("a sound network connects");
+        peers
+    }
+
+    /// Makes each of a host's links of the first connection panic in `call`, `after` more calls.
+    pub fn plant_bug(&mut self, host: usize, call: Call, after: u32) {
+        let end = self.bystanders.as_ref().map_or(u64::MAX, |(_, first_cable)| *first_cable);
+        for (_, cable) in self.network.lock().cables.range_mut(..end) {
+            cable.ends[host].panics = Some((call, after));
+        }
     }
 
     pub fn now(&self) -> Duration {
@@ -169,8 +214,8 @@ impl World {
                 return false;
             }
             let mut network = self.network.lock();
-            network.now =
-                network.next_event().unwrap_or(end).min(end).min(self.next_tick).max(network.now);
+            let events = network.next_event().into_iter().chain(self.next_task);
+            network.now = events.fold(end.min(self.next_tick), Duration::min).max(network.now);
             self.clock.store(network.now.as_nanos() as u64, Ordering::Relaxed);
         }
     }
@@ -190,25 +235,62 @@ impl World {
     /// Does all that is due now.
     fn settle(&mut self) {
         self.network.lock().deliver();
-        let awake = || {
-            self.peers.iter().zip(self.frozen).filter(|(_, frozen)| !frozen).map(|(peer, _)| peer)
-        };
-        let mut turns = 0;
-        let run_tasks = || {
-            let engines = self.engines.iter().zip(self.frozen).filter(|(_, frozen)| !frozen);
-            engines.fold(false, |ran, (engine, _)| simulation::run_task(engine) | ran)
-        };
-        while awake().fold(run_tasks(), |moved, peer| simulation::turn(peer) | moved) {
-            turns += 1;
-            assert!(turns < 1_000_000, "the engines are busy for ever");
-        }
+        self.turn_until_idle();
         if self.now() >= self.next_tick {
-            awake().for_each(simulation::tick);
+            self.awake().for_each(simulation::tick);
             self.next_tick = self.now() + self.tick;
+        }
+        if !self.task_delay.is_zero() {
+            self.run_due_task();
         }
         for (rail, to) in simulation::dials(&self.engines[0]) {
             self.dial(rail, to.port().into());
         }
+    }
+
+    fn awake(&self) -> impl Iterator<Item = &Peer> {
+        let bystanders = self.bystanders.iter().flat_map(|(peers, _)| peers);
+        let peers = self.peers.iter().chain(bystanders).zip(self.frozen.into_iter().cycle());
+        peers.filter(|(_, frozen)| !frozen).map(|(peer, _)| peer)
+    }
+
+    fn turn_until_idle(&mut self) {
+        for _ in 0..1_000_000 {
+            let ran = self.task_delay.is_zero() && self.run_task();
+            if !self.awake().fold(ran, |moved, peer| simulation::turn(peer) | moved) {
+                return;
+            }
+        }
+        panic!("the engines are busy for ever");
+    }
+
+    /// Anything that happens may leave a task, so it is followed by a look for one.
+    fn run_due_task(&mut self) {
+        let now = self.now();
+        if self.next_task.take_if(|at| *at <= now).is_some() {
+            if !self.run_task() {
+                return;
+            }
+            self.turn_until_idle();
+        }
+        self.next_task.get_or_insert_with(|| now + self.random.up_to(self.task_delay));
+    }
+
+    /// Runs one task, or one step of a copy, on either host. False if there is none.
+    fn run_task(&mut self) -> bool {
+        let first = self.random.below(4);
+        (first..first + 4).any(|choice| {
+            let host = choice % 2;
+            if self.frozen[host] || self.stalled[host] {
+                return false;
+            }
+            let (ran, count) = match choice / 2 % 2 {
+                0 => (simulation::run_task(&self.engines[host]), &mut self.tasks),
+                _ => (simulation::copy_step(&self.peers[host]), &mut self.copy_steps),
+            };
+            *count += u64::from(ran);
+            ran
+        })
     }
 
     fn dial(&self, rail: u32, index: usize) {

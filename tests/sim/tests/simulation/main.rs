@@ -1,5 +1,7 @@
 //! The guarantees on a simulated network. `SEEDS=7` replays one schedule, and `SEEDS=0..200000` runs many.
 
+mod copies;
+mod panics;
 mod patience;
 mod rails;
 mod speed;
@@ -7,7 +9,7 @@ mod speed;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use ferrywire_sim::run_schedule;
+use ferrywire_sim::{Tally, run_schedule};
 
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SEEDS") else { return 0..2000 };
@@ -18,10 +20,11 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn the_guarantees_hold_on_every_schedule() {
-    let (mut failovers, mut failed) = (0, Vec::new());
+    let mut tally = Tally::default();
+    let mut failed = Vec::new();
     for seed in seeds() {
         match catch_unwind(|| run_schedule(seed)) {
-            Ok(count) => failovers += count,
+            Ok(its) => tally += its,
             Err(_) => {
                 eprintln!("replay this with SEEDS={seed}");
                 failed.push(seed);
@@ -30,8 +33,15 @@ fn the_guarantees_hold_on_every_schedule() {
         }
     }
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-    println!("{failovers} failovers in {} schedules", seeds().count());
-    assert!(failovers >= seeds().count() as u64 / 2, "the schedules hardly fail over");
+    let count = seeds().count() as u64;
+    println!("{tally:?} in {count} schedules");
+    // A few schedules need not reach everything.
+    let hundreds = count / 100;
+    assert!(tally.failovers >= 50 * hundreds, "the schedules hardly fail over");
+    assert!(tally.direct_copies >= 10 * hundreds, "callers hardly copy through mappings");
+    assert!(tally.copy_steps >= 10 * hundreds, "there are hardly any long mapped copies");
+    assert!(tally.interrupted_copies >= hundreds / 2, "those are hardly ever interrupted");
+    assert!(tally.staged_copies >= 50 * hundreds, "hardly anything is staged");
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 mod addresses;
 mod containers;
+mod errors;
+mod futures;
 mod hosts;
 mod liar;
 mod limits;
@@ -10,9 +12,11 @@ mod lookups;
 mod mappings;
 mod pages;
 mod rails;
+mod registering;
 mod scale;
 mod strangers;
 mod users;
+mod workers;
 
 use ferrywire_conformance::{Bed, Memory, Provider, Side, Stage, suite, vm_suite};
 

@@ -1,25 +1,25 @@
-//! Device memory that ferrywire allocates itself, to check a GPU with.
+//! A plain allocation of device memory.
 
 use super::Gpu;
-use crate::{Error, Move, Result};
-use ferrywire_sys::fork;
+use super::copy::copy;
+use super::device::Holder;
+use crate::{Error, Move, Place, Result};
 
 pub struct Buffer {
-    gpu: Gpu,
+    holder: Holder,
     address: usize,
     len: u64,
-    epoch: u64,
 }
 
 impl Buffer {
     pub(super) fn new(gpu: Gpu, len: u64) -> Result<Self> {
-        fork::watch();
         let _entered = gpu.enter()?;
         let mut address = 0;
         // SAFETY: the call writes one address. CUDA refuses a length of 0.
         let status = unsafe { (gpu.driver.calls.allocate)(&mut address, len.max(1) as usize) };
         gpu.check(&format!("allocating {len} bytes"), status)?;
-        Ok(Self { gpu, address, len, epoch: fork::epoch() })
+        gpu.note_our_memory();
+        Ok(Self { holder: Holder::new(gpu), address, len })
     }
 
     /// A device address, which the CPU must not touch.
@@ -37,14 +37,16 @@ impl Buffer {
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.at(offset, bytes.len())?;
+        let moves = [Move { from: bytes.as_ptr() as usize, to, len: bytes.len() }];
         // SAFETY: the source is a slice, and the destination lies in this buffer.
-        unsafe { self.gpu.copy(&[Move { from: bytes.as_ptr() as usize, to, len: bytes.len() }]) }
+        unsafe { copy(self.holder.gpu, &moves, Place::Pageable, Place::Device) }
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let from = self.at(offset, into.len())?;
+        let moves = [Move { from, to: into.as_mut_ptr() as usize, len: into.len() }];
         // SAFETY: the source lies in this buffer, and the destination is a mutable slice.
-        unsafe { self.gpu.copy(&[Move { from, to: into.as_mut_ptr() as usize, len: into.len() }]) }
+        unsafe { copy(self.holder.gpu, &moves, Place::Device, Place::Pageable) }
     }
 
     fn at(&self, offset: u64, len: usize) -> Result<usize> {
@@ -60,12 +62,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // A forked child may not call its parent's driver.
-        if self.epoch == fork::epoch()
-            && let Ok(_entered) = self.gpu.enter()
-        {
+        if let Some(_entered) = self.holder.enter_to_release() {
             // SAFETY: the address is this buffer's own allocation.
-            unsafe { (self.gpu.driver.calls.free)(self.address) };
+            unsafe { (self.holder.gpu.driver.calls.free)(self.address) };
         }
     }
 }

@@ -1,16 +1,18 @@
-//! One GPU: its identity, its copies and its staging buffers.
+//! One GPU: its identity, and making it the thread's current one.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
+use super::copy::CopyState;
 use super::driver::{Driver, Status, Stream, Vendor};
+use super::pinned::PinnedPool;
 use super::{Buffer, RouteKind};
-use crate::{Error, Move, Result, Staging};
+use crate::{DeviceMemory, Error, Result, library};
+use ferrywire_sys::fork;
 use ferrywire_sys::sync::lock;
 
-/// Both drivers give these the same values.
-pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
-pub(super) const PINNED_PORTABLE: c_uint = 1;
+/// Both drivers give it the same value.
 pub(super) const CAPTURE_RELAXED: c_int = 2;
 
 /// What the process keeps about a GPU, for its whole life.
@@ -22,10 +24,10 @@ pub struct Device {
     /// CUDA's primary context.
     pub context: OnceLock<usize>,
     pub route: Mutex<Option<RouteKind>>,
-    idle_streams: Mutex<Vec<Stream>>,
-    /// Addresses and lengths. Freeing pinned memory would wait for every running kernel, such as
-    /// a collective that is itself waiting for ferrywire.
-    idle_staging: Mutex<Vec<(usize, usize)>>,
+    /// Whether ferrywire has located or allocated memory of this process on it.
+    pub holds_our_memory: AtomicBool,
+    pub copies: CopyState,
+    pub pinned: PinnedPool,
 }
 
 impl Device {
@@ -47,8 +49,9 @@ impl Device {
             pci_address: text(driver.calls.pci_address).map(|text| text.to_ascii_lowercase()),
             context: OnceLock::new(),
             route: Mutex::default(),
-            idle_streams: Mutex::default(),
-            idle_staging: Mutex::default(),
+            holds_our_memory: AtomicBool::new(false),
+            copies: CopyState::default(),
+            pinned: PinnedPool::default(),
         })
     }
 }
@@ -70,6 +73,22 @@ impl Gpu {
         Self { driver, device }
     }
 
+    /// The GPU that `memory` is on.
+    pub(super) fn of(memory: &dyn DeviceMemory) -> Result<Self> {
+        let gpus = library::running_gpus(memory.vendor())?;
+        gpus.into_iter().find(|gpu| gpu.id() == memory.gpu_id()).ok_or_else(|| {
+            Error::failed(format!("no GPU driver of this process knows {}", memory.describe()))
+        })
+    }
+
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self.device).addr()
+    }
+
+    pub(super) fn note_our_memory(&self) {
+        self.device.holds_our_memory.store(true, Ordering::Relaxed);
+    }
+
     /// As in "CUDA GPU 0 (NVIDIA H100)".
     pub fn describe(&self) -> String {
         format!("{} GPU {} ({})", self.driver.vendor, self.device.ordinal, self.device.name)
@@ -87,7 +106,7 @@ impl Gpu {
         self.driver.dialect.supports_dmabuf(self.device.handle)
     }
 
-    /// The route that this GPU keeps to, once a registration has succeeded.
+    /// The route of the first registration that succeeded. An AMD GPU keeps to it.
     pub fn route(&self) -> Option<RouteKind> {
         *lock(&self.device.route)
     }
@@ -101,7 +120,7 @@ impl Gpu {
         if status == 0 { Ok(()) } else { Err(self.failure(doing, status)) }
     }
 
-    fn failure(&self, doing: &str, status: Status) -> Error {
+    pub(super) fn failure(&self, doing: &str, status: Status) -> Error {
         let cause = self.driver.dialect.explain(status);
         Error::failed(format!("{}: {doing}: {cause}", self.describe()))
     }
@@ -110,11 +129,7 @@ impl Gpu {
     pub(super) fn enter(&self) -> Result<Entered> {
         let before = self.driver.dialect.enter(self.device);
         let before = before.map_err(|status| self.failure("selecting it", status))?;
-        // In the default mode a wait here would break a graph that any other thread is capturing.
-        let mut capture_mode = CAPTURE_RELAXED;
-        // SAFETY: the call swaps one integer.
-        unsafe { (self.driver.calls.swap_capture_mode)(&mut capture_mode) };
-        Ok(Entered { driver: self.driver, before, capture_mode })
+        Ok(Entered::new(self.driver, before))
     }
 
     /// The start and length of the allocation that holds `address`. The GPU must be entered.
@@ -125,43 +140,29 @@ impl Gpu {
         self.check("finding an allocation", status).map(|()| (start, len))
     }
 
-    /// Copies on a stream that waits for no other, so neither kernels nor other copies delay it.
-    ///
-    /// # Safety
-    /// Every source is readable and every destination writable.
-    pub(super) unsafe fn copy(&self, moves: &[Move]) -> Result<()> {
-        let _entered = self.enter()?;
-        let mut stream = lock(&self.device.idle_streams).pop().unwrap_or(0);
-        if stream == 0 {
-            // SAFETY: the call writes one handle.
-            let status =
-                unsafe { (self.driver.calls.create_stream)(&mut stream, STREAM_NON_BLOCKING) };
-            self.check("creating a stream", status)?;
-        }
-        let started = moves.iter().filter(|copy| copy.len > 0).try_for_each(|copy| {
-            // SAFETY: the caller's promise; the stream is finished below whatever happens.
-            self.check("copying", unsafe { self.driver.dialect.start_copy(copy, stream) })
-        });
-        // SAFETY: the stream is this call's alone.
-        let status = unsafe { (self.driver.calls.finish_stream)(stream) };
-        lock(&self.device.idle_streams).push(stream);
-        started.and(self.check("finishing a copy", status))
+    /// As [`Self::enter`], for the GPU of a stream that the application created.
+    pub(super) fn enter_stream(&self, stream: Stream) -> Result<Entered> {
+        let before = self.driver.dialect.enter_stream(stream);
+        let before = before.map_err(|status| self.failure("finding a stream's GPU", status))?;
+        Ok(Entered::new(self.driver, before))
+    }
+}
+
+/// A GPU, as something that must be given back to its driver holds it.
+pub struct Holder {
+    pub gpu: Gpu,
+    epoch: u64,
+}
+
+impl Holder {
+    pub fn new(gpu: Gpu) -> Self {
+        fork::watch();
+        Self { gpu, epoch: fork::epoch() }
     }
 
-    pub(super) fn staging(&self, len: usize) -> Result<Box<dyn Staging>> {
-        let len = len.checked_next_power_of_two().unwrap_or(len);
-        let mut idle = lock(&self.device.idle_staging);
-        let found = idle.iter().position(|&(_, known)| known == len);
-        let mut address = found.map_or(0, |index| idle.swap_remove(index).0);
-        drop(idle);
-        if address == 0 {
-            let _entered = self.enter()?;
-            // SAFETY: the call writes one address.
-            let status =
-                unsafe { (self.driver.calls.allocate_pinned)(&mut address, len, PINNED_PORTABLE) };
-            self.check(&format!("pinning {len} bytes to stage through"), status)?;
-        }
-        Ok(Box::new(Pinned { device: self.device, address, len }))
+    /// `None` in a forked child, which may not call its parent's driver.
+    pub fn enter_to_release(&self) -> Option<Entered> {
+        (self.epoch == fork::epoch()).then(|| self.gpu.enter().ok())?
     }
 }
 
@@ -171,29 +172,20 @@ pub struct Entered {
     capture_mode: c_int,
 }
 
+impl Entered {
+    fn new(driver: &'static Driver, before: c_int) -> Self {
+        // In the default mode a wait here would break a graph that any other thread is capturing.
+        let mut capture_mode = CAPTURE_RELAXED;
+        // SAFETY: the call swaps one integer.
+        unsafe { (driver.calls.swap_capture_mode)(&mut capture_mode) };
+        Self { driver, before, capture_mode }
+    }
+}
+
 impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: the call swaps one integer.
         unsafe { (self.driver.calls.swap_capture_mode)(&mut self.capture_mode) };
         self.driver.dialect.leave(self.before);
-    }
-}
-
-struct Pinned {
-    device: &'static Device,
-    address: usize,
-    len: usize,
-}
-
-// SAFETY: pinned memory is never freed, and has one holder at a time.
-unsafe impl Staging for Pinned {
-    fn address(&self) -> *mut u8 {
-        self.address as *mut u8
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        lock(&self.device.idle_staging).push((self.address, self.len));
     }
 }

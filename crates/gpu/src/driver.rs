@@ -1,6 +1,6 @@
 //! What ferrywire needs of a GPU driver: calls that CUDA and HIP share, and a trait for the rest.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 
 use super::device::{Device, Gpu};
+use super::virtual_memory::VirtualCalls;
 use crate::{Error, Move, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +25,17 @@ impl fmt::Display for Vendor {
 
 /// A driver's result code; 0 is success.
 pub type Status = c_int;
+
+// Both drivers give these the same values.
+pub const INVALID_VALUE: Status = 1;
+pub const NOT_READY: Status = 600;
+pub const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
+pub const NOT_SUPPORTED: Status = 801;
+pub const CAPTURE_IMPLICIT: Status = 906;
+
+pub fn succeeded(status: Status) -> std::result::Result<(), Status> {
+    if status == 0 { Ok(()) } else { Err(status) }
+}
 
 /// A stream, which like a context or a device address is one word.
 pub type Stream = usize;
@@ -42,18 +54,57 @@ pub struct Calls {
     pub free: unsafe extern "C" fn(usize) -> Status,
     pub allocate_pinned: unsafe extern "C" fn(*mut usize, usize, c_uint) -> Status,
     pub allocation_of: unsafe extern "C" fn(*mut usize, *mut usize, usize) -> Status,
-    pub create_stream: unsafe extern "C" fn(*mut Stream, c_uint) -> Status,
+    pub fill: unsafe extern "C" fn(usize, u8, usize, Stream) -> Status,
+    pub can_reach: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> Status,
+    pub create_stream: unsafe extern "C" fn(*mut Stream, c_uint, c_int) -> Status,
+    pub query_stream: unsafe extern "C" fn(Stream) -> Status,
+    pub is_capturing: unsafe extern "C" fn(Stream, *mut c_int) -> Status,
     pub finish_stream: unsafe extern "C" fn(Stream) -> Status,
     pub swap_capture_mode: unsafe extern "C" fn(*mut c_int) -> Status,
+    pub create_event: unsafe extern "C" fn(*mut usize, c_uint) -> Status,
+    pub record_event: unsafe extern "C" fn(usize, Stream) -> Status,
+    pub finish_event: unsafe extern "C" fn(usize) -> Status,
+    pub destroy_event: unsafe extern "C" fn(usize) -> Status,
+    pub load_module: unsafe extern "C" fn(*mut usize, *const u8) -> Status,
+    pub find_kernel: unsafe extern "C" fn(*mut usize, usize, *const c_char) -> Status,
+    pub launch: Launch,
     pub export: unsafe extern "C" fn(*mut IpcHandle, usize) -> Status,
     pub import: unsafe extern "C" fn(*mut usize, IpcHandle, c_uint) -> Status,
     pub close_import: unsafe extern "C" fn(usize) -> Status,
+    pub virtual_memory: VirtualCalls,
+}
+
+pub type Launch = unsafe extern "C" fn(
+    kernel: usize,
+    blocks_x: c_uint,
+    blocks_y: c_uint,
+    blocks_z: c_uint,
+    threads_x: c_uint,
+    threads_y: c_uint,
+    threads_z: c_uint,
+    shared_bytes: c_uint,
+    stream: Stream,
+    arguments: *mut *mut c_void,
+    extra: *mut *mut c_void,
+) -> Status;
+
+/// Tells the physical memory behind an address from any that is mapped there later.
+pub type MappingId = [u64; 2];
+
+/// What a GPU's virtual-memory allocations can do.
+#[derive(Clone, Copy)]
+pub struct VirtualSupport {
+    /// Whether to ask for memory that a NIC can register.
+    pub asks_for_rdma: bool,
 }
 
 /// Where the drivers differ in more than names. A `device` is the driver's handle for a GPU.
 pub trait Dialect: Send + Sync {
     /// Words for a failure, which the driver then forgets.
     fn explain(&self, status: Status) -> String;
+
+    /// Forgets a status that was expected, so that the application does not find it.
+    fn forget_error(&self) {}
 
     fn initialise(&self) -> Status;
 
@@ -66,24 +117,61 @@ pub trait Dialect: Send + Sync {
     /// The ordinal of the GPU whose memory holds `address`, on a running driver.
     fn owner(&self, address: usize) -> Result<Option<usize>>;
 
-    /// Whether work on the GPU needs no new context, which takes hundreds of megabytes of it.
-    fn has_context(&self, device: c_int) -> bool;
+    /// Whether this process is known to work on the GPU. A first use takes hundreds of megabytes.
+    fn is_in_use(&self, device: &Device) -> bool;
 
     /// Makes the GPU this thread's current one, and returns what `leave` needs to undo that.
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status>;
 
+    /// As `enter`, for the GPU of a stream that the application created.
+    fn enter_stream(&self, stream: Stream) -> std::result::Result<c_int, Status>;
+
     fn leave(&self, before: c_int);
+
+    /// Lets the current GPU reach the plain allocations of `peer`.
+    fn enable_peer_access(&self, peer: &Device) -> Status;
+
+    /// The copy kernel, in the form that the driver loads.
+    fn kernel_image(&self) -> &'static [u8];
 
     /// # Safety
     /// The source stays readable and the destination writable until `stream` is finished.
     unsafe fn start_copy(&self, copy: &Move, stream: Stream) -> Status;
+
+    fn has_batch_call(&self) -> bool {
+        false
+    }
+
+    /// Starts many copies with one call.
+    ///
+    /// # Safety
+    /// As for `start_copy`.
+    unsafe fn start_batch(&self, _copies: &mut dyn Iterator<Item = Move>, _: Stream) -> Status {
+        NOT_SUPPORTED
+    }
+
+    /// Whether the application may put other memory behind `address` without freeing it. Such
+    /// memory has no IPC handle.
+    fn is_virtual(&self, address: usize, device: c_int) -> bool;
+
+    /// `None` if nothing is mapped at `address`.
+    fn mapping_id(&self, address: usize) -> Option<MappingId>;
+
+    /// Whether a descriptor for virtual memory can be imported.
+    fn imports_descriptors(&self) -> bool {
+        true
+    }
+
+    /// `None` unless the GPU's virtual memory can be exported by descriptor, and can be registered
+    /// with a NIC if its plain memory can.
+    fn virtual_support(&self, device: &Device) -> Option<VirtualSupport>;
 
     fn supports_dmabuf(&self, device: c_int) -> bool;
 
     /// A dma-buf that covers the range, and the offset in it of the range's first byte.
     fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String>;
 
-    /// Readies memory for a NIC.
+    /// Readies memory of the current GPU for a NIC.
     fn expose(&self, _address: usize) {}
 }
 

@@ -1,19 +1,27 @@
 //! GPU memory, through the CUDA and HIP driver libraries, found at run time.
 //!
-//! Only [`list`] loads or initialises a driver. Everything else uses one that the process has.
+//! Only [`list`] and [`allocate`] load or initialise a driver. Everything else uses one that the
+//! process has.
 
+mod allocation;
 mod buffer;
+mod copy;
 mod cuda;
 mod device;
 mod driver;
+mod event;
 #[cfg(test)]
 mod headers;
 mod hip;
 mod ipc;
 mod library;
+mod mappings;
 mod memory;
+mod peer_access;
+mod pinned;
 mod range;
 mod route;
+mod virtual_memory;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -50,36 +58,55 @@ pub fn list() -> Result<Vec<Gpu>> {
 
 /// Asks the drivers whose memory a range is. `None` is host memory.
 pub fn locate(address: usize, len: u64) -> Result<Option<Arc<dyn DeviceMemory>>> {
-    Ok(Range::find(address, len)?.map(|range| Arc::new(range) as _))
+    let range = Range::find(address, len)?.map(Range::watched).transpose()?;
+    Ok(range.map(|range| Arc::new(range) as _))
 }
 
 /// As [`locate`], but [`DeviceMemory::check_mapping`] passes with no driver call.
 pub fn locate_unchecked(address: usize, len: u64) -> Result<Option<Arc<dyn DeviceMemory>>> {
-    locate(address, len)
+    Ok(Range::find(address, len)?.map(|range| Arc::new(range) as _))
 }
 
 /// Zeroed memory on a GPU, and its address. It can always be exported, and is freed when the last
-/// `Arc` is dropped. This loads and initialises the drivers, as [`list`] does.
+/// `Arc` is dropped.
+///
+/// `ordinal` counts the GPUs of the driver that the process uses. If it uses none, this loads and
+/// initialises the installed ones, and takes the first that has a GPU.
 pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
-    let gpus = list()?;
+    let mut gpus = library::running_gpus(Vendor::Nvidia)?;
+    if gpus.is_empty() {
+        gpus = library::running_gpus(Vendor::Amd)?;
+    }
+    if gpus.is_empty() {
+        gpus = list()?;
+        let vendor = gpus.first().map(Gpu::vendor);
+        gpus.retain(|gpu| Some(gpu.vendor()) == vendor);
+    }
     let gpu = gpus.get(ordinal).ok_or_else(|| {
-        let message = format!("there is no GPU {ordinal}: this process sees {}", gpus.len());
+        let message = format!("there is no GPU {ordinal}: this process sees {} GPUs", gpus.len());
         Error::new(ErrorKind::Absent, message)
     })?;
     Range::allocate(*gpu, len)
 }
 
-/// GPU memory of another engine in this process, as `near`'s GPU reaches it.
+/// GPU memory of another engine in this process, which needs no handle. The result copies on
+/// `near`'s GPU, or with no `near` on the memory's own. It does not keep the memory alive.
 pub fn adopt(
     address: usize,
     len: u64,
-    _near: Option<&dyn DeviceMemory>,
+    near: Option<&dyn DeviceMemory>,
 ) -> Result<Arc<dyn DeviceMemory>> {
-    Ok(Arc::new(on_a_gpu(address, len)?))
+    let mut range = on_a_gpu(address, len)?.watched()?;
+    if let Some(near) = near {
+        let gpu = Gpu::of(near)?;
+        peer_access::enable(gpu, &range)?;
+        range.gpu = gpu;
+    }
+    Ok(Arc::new(range))
 }
 
 /// GPU memory whose first byte is `offset` bytes into the caller's own dma-buf. The descriptor is
-/// duplicated, and goes unused on a GPU that already registers by peer memory.
+/// duplicated, and goes unused on an AMD GPU that already registers by peer memory.
 pub fn from_dmabuf(
     address: usize,
     len: u64,

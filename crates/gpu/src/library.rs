@@ -7,7 +7,7 @@ use ferrywire_sys::library::{Library, generation};
 
 use super::driver::Driver;
 use super::{cuda, hip};
-use crate::{Error, Result};
+use crate::{Error, Gpu, Result, Vendor};
 
 const REMEDY: &str = "update the GPU driver";
 
@@ -57,6 +57,12 @@ pub fn loaded() -> impl Iterator<Item = Result<&'static Driver>> {
         SEARCHED_AT.store(generation, Ordering::Release);
     }
     KINDS.iter().filter_map(|kind| Some(kind.driver.get()?.as_ref().map_err(Error::clone)))
+}
+
+/// The GPUs of a vendor's driver, or none unless the process has initialised it.
+pub fn running_gpus(vendor: Vendor) -> Result<Vec<Gpu>> {
+    let driver = loaded().flatten().find(|driver| driver.vendor == vendor);
+    driver.filter(|driver| driver.dialect.is_running()).map_or(Ok(Vec::new()), Driver::gpus)
 }
 
 /// Loads the installed drivers of which the process has no copy yet.

@@ -100,12 +100,14 @@ pub trait DeviceMemory: Send + Sync {
     }
 
     /// An event behind the work now queued on `stream`, a raw handle of any GPU of this vendor.
+    /// The default streams 0, 1 and 2 are those of this range's GPU, and 2 is the calling thread's.
     /// `None` if there is no such work. It does not wait.
     fn record(&self, _stream: usize) -> Result<Option<Box<dyn Event>>> {
         Ok(None)
     }
 
-    /// Fails if the memory behind the range's addresses has been unmapped or replaced.
+    /// Fails if the memory behind the range's addresses has been unmapped or replaced. Call it
+    /// before `copy`, as a kernel that touches unmapped memory ends all of the process's GPU work.
     fn check_mapping(&self) -> Result<()> {
         Ok(())
     }

@@ -3,14 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::ipc::{self, Import};
-use super::{Gpu, RouteKind, library, route};
-use crate::{DeviceMemory, DeviceRoute, Error, Export, Move, Place, Result, Staging};
+use super::allocation::Allocation;
+use super::mappings::Mappings;
+use super::pinned::Pinned;
+use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route};
+use crate::{DeviceMemory, DeviceRoute, Error, Event, Export, Move, Place, Result, Staging};
 use ferrywire_sys::Fd;
 
 /// How NICs are to reach a range.
 pub enum Reach {
-    /// By its GPU's one route.
+    /// By the route that works, or that its GPU keeps to.
     Usual,
     /// The same, but with this dma-buf and offset in place of the driver's.
     Given(Fd, u64),
@@ -30,17 +32,33 @@ impl Reach {
     }
 }
 
+/// Whose memory a range is.
+pub enum Backing {
+    /// The application's, which keeps it alive.
+    Borrowed,
+    Own(Allocation),
+    /// Another process's, until this is dropped.
+    Peer {
+        _mapping: Box<dyn Send + Sync>,
+    },
+}
+
 pub struct Range {
+    /// The GPU that copies. It holds the memory too, unless that is a peer's.
     pub gpu: Gpu,
     pub address: usize,
-    pub len: usize,
+    len: usize,
     pub reach: Reach,
-    /// Keeps another process's memory mapped.
-    pub _import: Option<Import>,
-    pub _buffer: Option<crate::Buffer>,
+    backing: Backing,
+    /// Set for virtual memory that is watched for remapping.
+    pub mappings: Option<Mappings>,
 }
 
 impl Range {
+    pub fn new(gpu: Gpu, address: usize, len: usize, backing: Backing) -> Self {
+        Self { gpu, address, len, reach: Reach::Usual, backing, mappings: None }
+    }
+
     pub fn find(address: usize, len: u64) -> Result<Option<Self>> {
         if len == 0 {
             return Ok(None);
@@ -58,19 +76,22 @@ impl Range {
                     gpu.describe()
                 )));
             }
-            let len = len as usize;
-            let reach = Reach::Usual;
-            return Ok(Some(Self { gpu, address, len, reach, _import: None, _buffer: None }));
+            gpu.note_our_memory();
+            return Ok(Some(Self::new(gpu, address, len as usize, Backing::Borrowed)));
         }
         Ok(None)
     }
 
+    /// Notes what is mapped now, for [`DeviceMemory::check_mapping`].
+    pub fn watched(self) -> Result<Self> {
+        Ok(Self { mappings: Mappings::of(self.gpu, self.address, self.len)?, ..self })
+    }
+
     pub fn allocate(gpu: Gpu, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
-        let buffer = gpu.allocate(len)?;
-        buffer.write(0, &vec![0; len as usize])?;
-        let (address, len, reach) = (buffer.address() as usize, len as usize, Reach::Usual);
-        let range = Self { gpu, address, len, reach, _import: None, _buffer: Some(buffer) };
-        Ok((address, Arc::new(range)))
+        let allocation = Allocation::new(gpu, len)?;
+        let ((address, _), reach) = (allocation.extent(), allocation.reach(gpu)?);
+        let range = Self::new(gpu, address, len as usize, Backing::Own(allocation));
+        Ok((address, Arc::new(Self { reach, ..range })))
     }
 
     fn try_route(
@@ -105,7 +126,7 @@ impl DeviceMemory for Range {
         self.gpu.pci_address()
     }
 
-    fn vendor(&self) -> crate::Vendor {
+    fn vendor(&self) -> Vendor {
         self.gpu.vendor()
     }
 
@@ -114,20 +135,20 @@ impl DeviceMemory for Range {
     }
 
     fn gpu_id(&self) -> usize {
-        std::ptr::from_ref(self.gpu.device).addr()
+        self.gpu.id()
     }
 
     fn allocate_beside(&self, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
         Self::allocate(self.gpu, len)
     }
 
-    unsafe fn copy(&self, moves: &[Move], _: Place, _: Place) -> Result<()> {
+    unsafe fn copy(&self, moves: &[Move], from: Place, to: Place) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.copy(moves) }
+        unsafe { copy::copy(self.gpu, moves, from, to) }
     }
 
     fn staging(&self, len: usize) -> Result<Box<dyn Staging>> {
-        self.gpu.staging(len)
+        Ok(Box::new(Pinned::take(self.gpu, len)?))
     }
 
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
@@ -138,11 +159,23 @@ impl DeviceMemory for Range {
                 let message = format!("{}: registering by {route}: {cause}", self.describe());
                 Error::new(cause.kind(), message)
             }),
-            _ => route::keep_to_one(self.gpu, |route| self.try_route(route, attempt)),
+            _ => route::choose(self.gpu, |route| self.try_route(route, attempt)),
         }
     }
 
     fn export(&self) -> Result<Option<Export>> {
-        ipc::export(self)
+        match &self.backing {
+            Backing::Borrowed => ipc::export_exactly(self.gpu, self.address, self.len),
+            Backing::Own(allocation) => allocation.export(self.gpu).map(Some),
+            Backing::Peer { .. } => Ok(None),
+        }
+    }
+
+    fn record(&self, stream: usize) -> Result<Option<Box<dyn Event>>> {
+        event::record(self.gpu, stream)
+    }
+
+    fn check_mapping(&self) -> Result<()> {
+        self.mappings.as_ref().map_or(Ok(()), Mappings::check)
     }
 }

@@ -1,4 +1,4 @@
-//! The two ways for a NIC to reach GPU memory, and keeping each GPU to one of them.
+//! The two ways for a NIC to reach GPU memory, and the choice between them.
 
 use std::fmt;
 use std::path::Path;
@@ -48,14 +48,16 @@ pub fn peer_memory_module(sysfs: &Path, vendor: Vendor) -> Option<String> {
     modules.iter().find(is_loaded).map(|name| (*name).to_owned())
 }
 
-/// Registers by the GPU's route or, while it has none, by the first that works.
+/// Registers by the first route that works, or by the one that an AMD GPU has settled on.
 ///
 /// On AMD, memory once registered by dma-buf receives nothing through peer memory. The driver
 /// reuses freed memory, so the rule has to cover the GPU and the whole life of the process.
-pub(super) fn keep_to_one(
-    gpu: Gpu,
-    mut attempt: impl FnMut(RouteKind) -> Result<()>,
-) -> Result<()> {
+pub(super) fn choose(gpu: Gpu, mut attempt: impl FnMut(RouteKind) -> Result<()>) -> Result<()> {
+    if gpu.vendor() == Vendor::Nvidia {
+        let route = first_that_works(gpu, attempt)?;
+        settle(gpu, &mut lock(&gpu.device.route), route);
+        return Ok(());
+    }
     // Held through the first attempts, so that two threads cannot settle on different routes.
     let mut kept = lock(&gpu.device.route);
     if let Some(route) = *kept {
@@ -66,14 +68,25 @@ pub(super) fn keep_to_one(
             Error::new(cause.kind(), message)
         });
     }
+    settle(gpu, &mut kept, first_that_works(gpu, attempt)?);
+    Ok(())
+}
+
+fn settle(gpu: Gpu, first: &mut Option<RouteKind>, route: RouteKind) {
+    if first.is_none() {
+        tracing::info!("{} registers its memory by {route}", gpu.describe());
+        *first = Some(route);
+    }
+}
+
+fn first_that_works(
+    gpu: Gpu,
+    mut attempt: impl FnMut(RouteKind) -> Result<()>,
+) -> Result<RouteKind> {
     let mut causes = String::new();
     for route in [RouteKind::DmaBuf, RouteKind::PeerMemory] {
         match attempt(route) {
-            Ok(()) => {
-                tracing::info!("{} registers its memory by {route}", gpu.describe());
-                *kept = Some(route);
-                return Ok(());
-            }
+            Ok(()) => return Ok(route),
             Err(cause) => causes += &format!("By {route}: {cause}. "),
         }
     }

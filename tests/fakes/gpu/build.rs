@@ -3,11 +3,27 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+/// Where the kernel's source is, which the drivers run.
+const KERNEL: &str = "../../../crates/gpu/kernel";
+/// What both drivers are made of.
+const MODEL: [&str; 9] = [
+    "copies.c",
+    "dma.c",
+    "ipc.c",
+    "kernel.c",
+    "memory.c",
+    "model.c",
+    "module.c",
+    "stream.c",
+    "virtual.c",
+];
+
 fn main() {
     println!("cargo::rerun-if-changed=driver");
+    println!("cargo::rerun-if-changed={KERNEL}/copy.c");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
-    build(&out, "cuda", "libcuda.so.1", &["model.c", "dma.c", "cuda.c"]);
-    build(&out, "hip", "libamdhip64.so", &["model.c", "dma.c", "hip.c"]);
+    build(&out, "cuda", "libcuda.so.1", &[&MODEL[..], &["cuda.c"]].concat());
+    build(&out, "hip", "libamdhip64.so", &[&MODEL[..], &["hip.c"]].concat());
     build(&out, "nic", "libtest-gpu-nic.so", &["nic.c"]);
 }
 
@@ -16,6 +32,8 @@ fn build(out: &Path, folder: &str, name: &str, sources: &[&str]) {
     let mut compiler = cc::Build::new().get_compiler().to_command();
     compiler
         .args(["-shared", "-D_GNU_SOURCE", "-Wall", "-Wl,-Bsymbolic"])
+        // Tests move gigabytes through the kernel, which reads memory as words of several widths.
+        .args(["-O2", "-fno-strict-aliasing", "-I", KERNEL])
         .arg(format!("-Wl,-soname,{name}"))
         .args(sources.iter().map(|source| Path::new("driver").join(source)))
         .args(["-pthread", "-ldl", "-o"])

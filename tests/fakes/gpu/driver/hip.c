@@ -1,7 +1,8 @@
 /* The HIP runtime, which any call initialises, and the HSA calls that ferrywire finds through it. */
 #include "model.h"
 
-enum { DEVICE = 2, COPY_DEFAULT = 4, VERSION = 60342134 };
+enum { HOST = 1, DEVICE = 2, COPY_DEFAULT = 4, BUFFER_ID = 7, READ_WRITE = 3 };
+enum { VERSION_6_3 = 60342134, VERSION_7_1 = 70125424 };
 enum { HSA_VERSION_MAJOR = 0, HSA_DMABUF_SUPPORTED = 0x204 };
 enum { HSA_ERROR = 0x1000, HSA_INVALID_ALLOCATION = 0x1003, HSA_NOT_INITIALIZED = 0x100b };
 
@@ -12,7 +13,7 @@ typedef struct {
     unsigned flags;
 } pointer_attributes;
 
-const bool has_amd_fault = true;
+const bool is_amd = true;
 
 static __thread int current, last_error;
 
@@ -24,8 +25,11 @@ static int remember(int status) {
 #define CALL(result) remember(initialise() ? NOT_INITIALIZED : (result))
 
 int hipInit(unsigned flags) { return CALL(flags ? INVALID_VALUE : OK); }
-int hipRuntimeGetVersion(int *version) { return CALL((*version = VERSION, OK)); }
 const char *hipGetErrorString(int status) { return error_words(status); }
+
+int hipRuntimeGetVersion(int *version) {
+    return CALL((*version = enabled("TEST_GPU_VIRTUAL") ? VERSION_7_1 : VERSION_6_3, OK));
+}
 
 int hipGetLastError(void) {
     int status = last_error;
@@ -40,11 +44,15 @@ int hipDeviceGetPCIBusId(char *id, int len, int gpu) { return CALL(gpu_pci_addre
 int hipGetDevice(int *gpu) { return CALL((*gpu = current, OK)); }
 int hipSetDevice(int gpu) { return CALL(gpu < 0 || gpu >= GPUS ? INVALID_DEVICE : (current = gpu, OK)); }
 
+int hipDeviceCanAccessPeer(int *can, int gpu, int peer) { return CALL((*can = can_reach(gpu, peer), OK)); }
+int hipDeviceEnablePeerAccess(int peer, unsigned flags) { return CALL(enable_peer_access(current, peer, flags)); }
+
 static int describe(pointer_attributes *attributes, uintptr_t address) {
+    counts[POINTER_QUERIES]++;
     allocation found;
     *attributes = (pointer_attributes){.device = -2};
     if (find(address, 1, &found))
-        *attributes = (pointer_attributes){DEVICE, found.gpu, address, 0, 0, 0};
+        *attributes = (pointer_attributes){found.kind == PINNED_HOST ? HOST : DEVICE, found.gpu, address, 0, 0, 0};
     return address ? OK : INVALID_VALUE;
 }
 
@@ -52,11 +60,21 @@ int hipPointerGetAttributes(pointer_attributes *attributes, uintptr_t address) {
     return CALL(describe(attributes, address));
 }
 
+static int buffer_id(uint32_t *id, uintptr_t address) {
+    counts[POINTER_QUERIES]++;
+    allocation found;
+    return find(address, 1, &found) ? (*id = found.id, OK) : INVALID_VALUE;
+}
+
+int hipPointerGetAttribute(void *answer, int attribute, uintptr_t address) {
+    return CALL(attribute == BUFFER_ID ? buffer_id(answer, address) : INVALID_VALUE);
+}
+
 int hipMalloc(uintptr_t *address, size_t len) {
     return CALL((use_gpu(current), allocate(current, address, len)));
 }
 
-int hipFree(uintptr_t address) { return CALL(release(address, false)); }
+int hipFree(uintptr_t address) { return CALL(release(address)); }
 
 int hipHostMalloc(void **address, size_t len, unsigned flags) {
     return CALL(flags > 7 ? INVALID_VALUE : allocate_pinned(address, len));
@@ -66,8 +84,82 @@ int hipMemGetAddressRange(uintptr_t *start, size_t *len, uintptr_t address) {
     return CALL(allocation_of(start, len, address));
 }
 
-int hipStreamCreateWithFlags(void **stream, unsigned flags) { return CALL(create_stream(stream, flags)); }
-int hipStreamSynchronize(void *stream) { return CALL(finish_stream(stream)); }
+int hipMemGetAllocationGranularity(size_t *unit, const properties *wanted, int option) {
+    return CALL(granularity(unit, wanted, option));
+}
+
+int hipMemCreate(void **handle, size_t len, const properties *wanted, uint64_t flags) {
+    return CALL(create_physical(handle, len, wanted, flags));
+}
+
+int hipMemAddressReserve(uintptr_t *address, size_t len, size_t alignment, uintptr_t hint, uint64_t flags) {
+    (void)hint;
+    return CALL(reserve_virtual(address, len, alignment, flags));
+}
+
+int hipMemMap(uintptr_t address, size_t len, size_t offset, void *handle, uint64_t flags) {
+    return CALL(map_virtual(address, len, offset, handle, flags));
+}
+
+int hipMemSetAccess(uintptr_t address, size_t len, const access_rights *rights, size_t count) {
+    return CALL(set_access(address, len, rights, count));
+}
+
+int hipMemUnmap(uintptr_t address, size_t len) { return CALL(unmap_virtual(address, len)); }
+int hipMemAddressFree(uintptr_t address, size_t len) { return CALL(free_addresses(address, len)); }
+int hipMemRelease(void *handle) { return CALL(release_physical(handle)); }
+
+int hipMemExportToShareableHandle(int *fd, void *handle, int type, uint64_t flags) {
+    return CALL(export_physical(fd, handle, type, flags));
+}
+
+int hipMemImportFromShareableHandle(void **handle, intptr_t fd, int type) {
+    /* Before 7.1, it takes a pointer to the descriptor. */
+    return CALL(import_physical(handle, enabled("TEST_GPU_VIRTUAL") ? fd : *(volatile int *)fd, type));
+}
+
+static int access_of(uint64_t *flags, const location *place, uintptr_t address) {
+    allocation found;
+    if (!find(address, 1, &found) || found.kind != MAPPING) return INVALID_VALUE;
+    *flags = kernel_reaches(&found, place->id) ? READ_WRITE : 0;
+    return OK;
+}
+
+int hipMemGetAccess(uint64_t *flags, const location *place, uintptr_t address) {
+    return CALL(access_of(flags, place, address));
+}
+
+int hipStreamCreateWithFlags(void **stream, unsigned flags) { return CALL(create_stream(current, stream, flags)); }
+int hipStreamGetDevice(void *stream, int *gpu) { return CALL(stream_gpu(current, stream, gpu)); }
+
+int hipStreamCreateWithPriority(void **stream, unsigned flags, int priority) {
+    (void)priority;
+    return CALL(create_stream(current, stream, flags));
+}
+
+int hipStreamQuery(void *stream) { return CALL(query_stream(current, stream)); }
+int hipStreamSynchronize(void *stream) { return CALL(finish_stream(current, stream)); }
+int hipStreamIsCapturing(void *stream, int *status) { return CALL(is_capturing(current, stream, status)); }
+int hipEventCreateWithFlags(void **event, unsigned flags) { return CALL(create_event(current, event, flags)); }
+int hipEventRecord(void *event, void *stream) { return CALL(record_event(current, event, stream)); }
+int hipEventSynchronize(void *event) { return CALL(finish_event(event)); }
+int hipEventDestroy(void *event) { return CALL(destroy_event(event)); }
+int hipModuleLoadData(void **module, const char *image) { return CALL(load_module(current, module, image)); }
+
+int hipModuleGetFunction(void **kernel, void *module, const char *name) {
+    return CALL(find_kernel(kernel, module, name));
+}
+
+int hipModuleLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                          unsigned z, unsigned shared, void *stream, void **arguments, void **extra) {
+    unsigned grid[] = {grid_x, grid_y, grid_z}, block[] = {x, y, z};
+    return CALL(launch(current, kernel, grid, block, shared, stream, arguments, extra));
+}
+
+int hipMemsetD8Async(uintptr_t to, unsigned char byte, size_t len, void *stream) {
+    return CALL(start_fill(current, to, byte, len, stream));
+}
+
 int hipThreadExchangeStreamCaptureMode(int *mode) { return CALL(swap_capture_mode(mode)); }
 
 int hipMemcpy(uintptr_t to, uintptr_t from, size_t len, int kind) {
@@ -75,7 +167,7 @@ int hipMemcpy(uintptr_t to, uintptr_t from, size_t len, int kind) {
 }
 
 int hipMemcpyAsync(uintptr_t to, uintptr_t from, size_t len, int kind, void *stream) {
-    return CALL(kind != COPY_DEFAULT ? INVALID_VALUE : start_copy(to, from, len, stream));
+    return CALL(kind != COPY_DEFAULT ? INVALID_VALUE : start_copies(current, &to, &from, &len, 1, stream));
 }
 
 int hipIpcGetMemHandle(ipc_handle *handle, uintptr_t address) { return CALL(export_ipc(handle, address)); }
@@ -84,7 +176,7 @@ int hipIpcOpenMemHandle(uintptr_t *address, ipc_handle handle, unsigned flags) {
     return CALL(import_ipc(current, address, handle, flags));
 }
 
-int hipIpcCloseMemHandle(uintptr_t address) { return CALL(release(address, true)); }
+int hipIpcCloseMemHandle(uintptr_t address) { return CALL(close_ipc(address)); }
 
 int hsa_system_get_info(int attribute, void *value) {
     if (!initialised()) return HSA_NOT_INITIALIZED;
@@ -98,7 +190,7 @@ int hsa_system_get_info(int attribute, void *value) {
 int hsa_amd_portable_export_dmabuf(uintptr_t address, size_t len, int *fd, uint64_t *offset) {
     allocation found;
     if (!initialised()) return HSA_NOT_INITIALIZED;
-    if (!find(address, len, &found) || found.imported) return HSA_INVALID_ALLOCATION;
+    if (!find(address, len, &found) || found.kind != PLAIN) return HSA_INVALID_ALLOCATION;
     uintptr_t start = found.address / BLOCK * BLOCK;
     uintptr_t end = (found.address + found.len + BLOCK - 1) / BLOCK * BLOCK;
     *offset = address - start;

@@ -1,22 +1,33 @@
 //! Stand-ins for the CUDA and HIP drivers. Internal to ferrywire: for tests only.
 //!
-//! Each has two GPUs, at `0000:1b:00.0` and `0000:9b:00.0`. The CPU faults on their memory, copies
-//! happen only when their stream is waited for, and IPC handles work between processes.
+//! Each has three GPUs, at `0000:1b:00.0`, `0000:9b:00.0` and `0000:db:00.0`. The CPU faults on
+//! their memory, and work happens only when its stream is waited for. They run the copy kernel's
+//! real source, and a kernel that touches what its GPU cannot reach ends that GPU's work for good.
+//! IPC handles work between the processes of one PID namespace, and descriptors between any.
 //!
 //! | Variable | Effect |
 //! | --- | --- |
 //! | `TEST_GPU_START=0` | The driver fails to initialise. |
 //! | `TEST_GPU_DMABUF=0` | The driver exports no dma-buf. |
 //! | `TEST_GPU_PEER_MEMORY=0` | No NIC reaches memory by its address. |
-//! | `TEST_GPU_IPC=0` | IPC handles cannot be made. |
-//! | `TEST_GPU_COPIES=0` | Copies fail. |
+//! | `TEST_GPU_IPC=0` | IPC handles cannot be made, nor descriptors of virtual memory. |
+//! | `TEST_GPU_COPIES=0` | Copies and launches fail. |
+//! | `TEST_GPU_KERNEL=0` | The kernel cannot be loaded. |
+//! | `TEST_GPU_BATCH=0` | CUDA has no batch call. HIP never has. |
+//! | `TEST_GPU_CUDA_13=0` | CUDA has only the batch call of 12.8. |
+//! | `TEST_GPU_VIRTUAL=0` | Only [`VirtualMemory`] makes virtual memory, and HIP is 6.3, not 7.1. |
+//! | `TEST_GPU_PEER_ACCESS=0` | No GPU reaches another's memory. |
 //! | `HSA_DISABLE_FRAGMENT_ALLOCATOR=1` | HIP forgets, on a free, that memory went by dma-buf. |
+
+mod hooks;
 
 use std::ffi::{CStr, CString, c_int};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+pub use hooks::{HeldWrite, Hold, Spin, Stream, VirtualMemory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Driver {
@@ -28,49 +39,31 @@ pub enum Driver {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Count {
     Initialisations,
+    /// Asynchronous copy calls. A batch call is one, and a launch is none.
     Copies,
     PinnedAllocations,
-    /// IPC handles that are open now.
+    /// IPC handles and descriptors that are open now.
     OpenImports,
     /// GPUs on which the process has done work.
     Contexts,
     DmaByDescriptor,
     DmaByAddress,
+    Launches,
+    /// Calls that block the host until a stream or an event is reached.
+    Waits,
+    /// The most blocks of a launch that has touched host memory other than its list.
+    LargestHostGrid,
+    PinnedBytes,
+    ModuleLoads,
+    /// Waits for an event that would spin.
+    BusyEventWaits,
+    /// Questions about whose memory an address is, or what is mapped there.
+    PointerQueries,
 }
 
-/// Blocks the copies to and from one allocation until it is dropped, as a busy GPU would.
-pub struct Hold {
-    driver: Driver,
-    address: usize,
-}
-
-impl Hold {
-    /// `address` is the start of an allocation.
-    pub fn new(driver: Driver, address: *mut u8) -> Self {
-        let hold = Self { driver, address: address as usize };
-        hold.set(true);
-        hold
-    }
-
-    /// Whether a copy has had to wait.
-    pub fn has_blocked(&self) -> bool {
-        type Call = extern "C" fn(usize) -> bool;
-        // SAFETY: the signature is the one in `model.h`.
-        unsafe { self.driver.function::<Call>(c"test_gpu_has_blocked")(self.address) }
-    }
-
-    fn set(&self, is_held: bool) {
-        type Call = extern "C" fn(usize, bool);
-        // SAFETY: the signature is the one in `model.h`.
-        unsafe { self.driver.function::<Call>(c"test_gpu_hold")(self.address, is_held) }
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.set(false);
-    }
-}
+/// Where the counters for each GPU start, as in `model.h`.
+const IMPORTS_ON: usize = 32;
+const COPIES_ON: usize = 40;
 
 /// With this in `LD_PRELOAD`, a real verbs device such as Soft-RoCE registers the stand-ins'
 /// memory by both routes.
@@ -101,6 +94,20 @@ impl Driver {
     }
 
     pub fn count(self, what: Count) -> u64 {
+        self.counter(what as usize)
+    }
+
+    /// The imports that have ever been opened on one GPU.
+    pub fn imports_on(self, gpu: usize) -> u64 {
+        self.counter(IMPORTS_ON + gpu)
+    }
+
+    /// The copy calls and launches on one GPU.
+    pub fn copies_on(self, gpu: usize) -> u64 {
+        self.counter(COPIES_ON + gpu)
+    }
+
+    fn counter(self, what: usize) -> u64 {
         // SAFETY: the signature is the one in `model.h`.
         unsafe { self.function::<extern "C" fn(c_int) -> u64>(c"test_gpu_count")(what as c_int) }
     }

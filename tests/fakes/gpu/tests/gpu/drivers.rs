@@ -1,12 +1,14 @@
 //! Finding drivers, telling whose memory a range is, and copying.
 
 use std::ffi::c_int;
+use std::os::fd::AsFd;
 
 use ferrywire_gpu as gpu;
 use ferrywire_test_gpu::{Count, Driver};
 use ferrywire_transport::{Move, Place};
 use ferrywire_verify::Pattern;
 
+use crate::memory::{MIB, assert_no_error_is_left};
 use crate::{assert_says, first_gpu};
 
 on_every_gpu!(
@@ -113,24 +115,18 @@ fn a_failed_call_names_the_gpu_and_the_cause(driver: Driver) {
     assert_says(gpu.allocate(1 << 50).err().unwrap(), &["GPU 0 (Test GPU A)", "out of memory"]);
     let error = gpu.allocate(8).unwrap().write(0, &[0; 8]).unwrap_err();
     assert_says(error, &["Test GPU A", "copying", "illegal memory access", "700"]);
-    if driver == Driver::Hip {
-        // SAFETY: that is its signature.
-        let last_error = unsafe { driver.function::<extern "C" fn() -> c_int>(c"hipGetLastError") };
-        assert_eq!(last_error(), 0, "the application would find ferrywire's error");
-    }
+    assert_no_error_is_left(driver);
 }
 
 fn a_malformed_ipc_handle_is_an_error() {
-    let buffer = first_gpu().allocate(4096).unwrap();
-    let handle = gpu::locate(buffer.address() as usize, 4096)
-        .unwrap()
-        .unwrap()
-        .export()
-        .unwrap()
-        .unwrap()
-        .ticket;
-    for len in 0..handle.len() {
-        assert_says(gpu::import(&handle[..len], None, 4096, None).err().unwrap(), &["malformed"]);
+    let buffer = first_gpu().allocate(2 * MIB as u64).unwrap();
+    let plain = gpu::locate(buffer.address() as usize, buffer.len()).unwrap().unwrap();
+    for memory in [plain.allocate_beside(4096).unwrap().1, plain] {
+        let gpu::Export { ticket, file } = memory.export().unwrap().unwrap();
+        for len in 0..ticket.len() {
+            let imported = gpu::import(&ticket[..len], file.as_ref().map(AsFd::as_fd), 4096, None);
+            assert_says(imported.err().unwrap(), &["malformed"]);
+        }
     }
 }
 

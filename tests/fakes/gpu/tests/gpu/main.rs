@@ -53,8 +53,14 @@ macro_rules! on_every_gpu {
 }
 
 mod blocked;
+mod copies;
 mod drivers;
+mod memory;
+mod refusals;
+mod remapping;
 mod routes;
+mod sharing;
+mod streams;
 mod transfers;
 
 /// Runs the calling test again in a new process, as drivers and routes last as long as one does.

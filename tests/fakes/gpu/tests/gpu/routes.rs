@@ -7,6 +7,7 @@ use ferrywire_gpu::{self as gpu, Buffer, RouteKind};
 use ferrywire_test_gpu::Driver;
 use ferrywire_transport::{DeviceMemory, DeviceRoute, Error, Result};
 
+use crate::memory::Memory;
 use crate::{alone, assert_says, first_gpu};
 
 const BOTH: &[RouteKind] = &[RouteKind::DmaBuf, RouteKind::PeerMemory];
@@ -18,12 +19,32 @@ on_stand_ins!(
     dmabuf_comes_first_and_has_the_true_offset,
     peer_memory_serves_a_driver_without_dmabuf without "TEST_GPU_DMABUF",
     with_no_route_the_error_has_both_causes without "TEST_GPU_DMABUF",
-    a_gpu_keeps_its_route_across_a_free_and_a_new_allocation,
-    each_gpu_has_a_route_of_its_own,
-    racing_threads_settle_on_one_route,
+    allocated_memory_is_registered_by_dmabuf,
+    allocated_memory_is_registered_by_peer_memory without "TEST_GPU_DMABUF",
     a_callers_dmabuf_is_used_with_its_offset_after_the_caller_closes_it,
-    a_callers_dmabuf_gives_way_to_the_gpus_route,
 );
+
+/// Only an AMD GPU keeps to one route.
+mod on_amd {
+    use ferrywire_test_gpu::Driver;
+
+    macro_rules! tests {
+        ($($name:ident),* $(,)?) => {$(
+            #[test]
+            fn $name() {
+                crate::alone(Some(Driver::Hip), &[], || super::$name(Driver::Hip));
+            }
+        )*};
+    }
+
+    tests!(
+        a_gpu_keeps_its_route_across_a_free_and_a_new_allocation,
+        each_gpu_has_a_route_of_its_own,
+        racing_threads_settle_on_one_route,
+        a_callers_dmabuf_gives_way_to_the_gpus_route,
+        memory_allocated_later_can_take_the_gpus_route,
+    );
+}
 
 fn buffer() -> Buffer {
     let buffer = first_gpu().allocate(AT + LEN as u64).unwrap();
@@ -168,6 +189,54 @@ fn a_callers_dmabuf_gives_way_to_the_gpus_route(driver: Driver) {
     let memory = gpu::from_dmabuf(part(&second), LEN as u64, fd.as_fd(), offset).unwrap();
     assert_eq!(receive(driver, &second, &*memory, BOTH).unwrap(), RouteKind::PeerMemory);
     assert!(has_received(&second));
+}
+
+#[test]
+fn an_nvidia_gpu_finds_a_route_for_each_range() {
+    alone(Some(Driver::Cuda), &[], || {
+        for (taken, route) in [(&BOTH[1..], 1), (BOTH, 0), (&BOTH[1..], 1)] {
+            let buffer = buffer();
+            assert_eq!(
+                receive(Driver::Cuda, &buffer, &*located(&buffer), taken).unwrap(),
+                BOTH[route]
+            );
+            assert!(has_received(&buffer));
+        }
+    });
+}
+
+/// Writes through a NIC that takes `route` to memory from `allocate`.
+fn receive_in_allocated_memory(driver: Driver, route: RouteKind) {
+    let memory = Memory::allocate(0, LEN);
+    let mut write = |offered: DeviceRoute<'_>| {
+        let target = match (offered, route) {
+            (DeviceRoute::DmaBuf { fd, offset }, RouteKind::DmaBuf) => {
+                driver.dma_by_descriptor(fd, offset, LEN)
+            }
+            (DeviceRoute::PeerMemory, RouteKind::PeerMemory) => {
+                driver.dma_by_address(memory.address as *mut u8, LEN)
+            }
+            _ => None,
+        };
+        // SAFETY: the model gives `LEN` writable bytes.
+        target.map(|target| unsafe { target.write_bytes(1, LEN) }).ok_or(Error::failed("refused"))
+    };
+    memory.device.register(&mut write).unwrap();
+    assert_eq!(memory.read(), [1; LEN]);
+}
+
+fn allocated_memory_is_registered_by_dmabuf(driver: Driver) {
+    receive_in_allocated_memory(driver, RouteKind::DmaBuf);
+}
+
+fn allocated_memory_is_registered_by_peer_memory(driver: Driver) {
+    receive_in_allocated_memory(driver, RouteKind::PeerMemory);
+}
+
+fn memory_allocated_later_can_take_the_gpus_route(driver: Driver) {
+    let first = buffer();
+    receive(driver, &first, &*located(&first), &[RouteKind::PeerMemory]).unwrap();
+    receive_in_allocated_memory(driver, RouteKind::PeerMemory);
 }
 
 /// Whether freed dma-buf memory, allocated anew, receives through forced peer memory.

@@ -14,6 +14,8 @@ const PER_CHECK: usize = 32;
 pub struct Mapping {
     pub address: usize,
     pub len: usize,
+    /// The first address that is in the range too, and what was mapped there.
+    probe: usize,
     id: MappingId,
 }
 
@@ -40,15 +42,15 @@ impl Mappings {
                 Error::failed(format!("{name}: the {len} bytes at {address:#x} are not all mapped"))
             };
             let (start, len) = gpu.allocation_of(at).map_err(|_| hole())?;
-            let id = gpu.driver.dialect.mapping_id(start).ok_or_else(hole)?;
-            all.push(Mapping { address: start, len, id });
+            let id = gpu.driver.dialect.mapping_id(at).ok_or_else(hole)?;
+            all.push(Mapping { address: start, len, probe: at, id });
             at = Some(start + len).filter(|&end| end > at).ok_or_else(hole)?;
         }
         Ok(Some(Self { gpu, all, next: AtomicUsize::new(0), have_changed: AtomicBool::new(false) }))
     }
 
     pub fn check(&self) -> Result<()> {
-        let is_same = |it: &Mapping| self.gpu.driver.dialect.mapping_id(it.address) == Some(it.id);
+        let is_same = |it: &Mapping| self.gpu.driver.dialect.mapping_id(it.probe) == Some(it.id);
         let is_intact = match &self.all[..] {
             _ if self.have_changed.load(Relaxed) => false,
             [first, middle @ .., last] if middle.len() > PER_CHECK => {

@@ -4,8 +4,8 @@ use std::thread;
 
 use ferrywire_gpu::{self as gpu, Place, Staging};
 use ferrywire_test_gpu::{Count, Driver, Spin};
+use ferrywire_test_support::Random;
 use ferrywire_test_support::process::eventually;
-use ferrywire_test_support::random::Random;
 use ferrywire_transport::Move;
 use ferrywire_verify::Pattern;
 
@@ -238,7 +238,8 @@ fn pageable_memory_goes_through_two_bounded_buffers(driver: Driver) {
     let bytes = Pattern::new(5).bytes(0, gpu.len as u64);
     let mut back = vec![0u8; gpu.len];
     let up = reversed(bytes.as_ptr() as usize, gpu.address, gpu.len / 4096, 4096);
-    let down = reversed(gpu.address, back.as_mut_ptr() as usize, gpu.len / 4096, 4096);
+    let down = reversed(back.as_mut_ptr() as usize, gpu.address, gpu.len / 4096, 4096);
+    let down: Vec<_> = down.iter().map(|it| Move { from: it.to, to: it.from, ..*it }).collect();
     assert_eq!(cost(driver, &gpu, &up, Place::Pageable, Place::Device), [0, 5, 5]);
     assert_eq!(cost(driver, &gpu, &down, Place::Device, Place::Pageable), [0, 5, 5]);
     assert!(back == bytes && gpu.read() == in_reverse(&bytes, 4096));

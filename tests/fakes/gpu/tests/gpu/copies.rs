@@ -23,6 +23,7 @@ on_stand_ins!(
     small_blocks_take_one_launch_and_one_wait,
     adjacent_moves_take_one_plain_copy,
     a_gibibyte_of_blocks_takes_one_launch,
+    a_full_list_is_waited_for_before_it_is_given_back,
     pageable_memory_goes_through_two_bounded_buffers,
     many_threads_pin_a_bounded_amount,
     nothing_but_a_list_of_copies_loads_the_kernel,
@@ -204,6 +205,12 @@ fn a_gibibyte_of_blocks_takes_one_launch(driver: Driver) {
     let moves = reversed(from.address, to.address, from.len / 4096, 4096).repeat(32);
     assert_eq!(cost(driver, &to, &moves, Place::Device, Place::Device), [0, 1, 1]);
     assert!(to.read() == in_reverse(&bytes, 4096));
+}
+
+fn a_full_list_is_waited_for_before_it_is_given_back(driver: Driver) {
+    let [from, to] = [(); 2].map(|()| Memory::allocate(0, 2 * MIB));
+    let moves = reversed(from.address, to.address, MIB + 2, 1);
+    assert_eq!(cost(driver, &to, &moves, Place::Device, Place::Device), [0, 2, 2]);
 }
 
 /// Six large moves, which must land.

@@ -78,13 +78,10 @@ fn a_batch_of_copies_has_landed_when_it_returns() {
     let from = source.as_ptr() as usize;
     let moves = [(0, 1999, 1001), (1001, 0, 1999), (5, 5, 0)];
     let moves = moves.map(|(a, b, len)| Move { from: from + a, to: start + b, len });
-    // From a thread on which no GPU is current.
     // SAFETY: every move lies within `source` and `buffer`.
-    std::thread::scope(|scope| {
-        drop(
-            scope.spawn(|| unsafe { memory.copy(&moves, Place::Pageable, Place::Device) }.unwrap()),
-        )
-    });
+    let copy = || unsafe { memory.copy(&moves, Place::Pageable, Place::Device) }.unwrap();
+    // From a thread on which no GPU is current.
+    std::thread::scope(|scope| drop(scope.spawn(copy)));
     let mut found = vec![0; 3000];
     buffer.read(0, &mut found).unwrap();
     assert_eq!(found, [&source[1001..], &source[..1001]].concat());

@@ -418,7 +418,7 @@ impl Peer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(
         &self,
         action: impl FnOnce(&mut Session) -> Result<Ticket>,
@@ -426,7 +426,7 @@ impl Peer {
         Ok(self.submit_and_tell(action)?.0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit_timed(
         &self,
         is_timed: bool,
@@ -442,7 +442,7 @@ impl Peer {
     }
 
     /// Also tells whether every frame has left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit_and_tell(
         &self,
         action: impl FnOnce(&mut Session) -> Result<Ticket>,
@@ -539,7 +539,7 @@ impl Checked<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn to_part(self) -> Result<session::Part> {
         Ok(session::Part {
             direction: self.direction,

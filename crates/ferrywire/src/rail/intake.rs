@@ -53,7 +53,7 @@ impl Intake {
     }
 
     /// Reads from the link once, and returns the count of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&mut self, link: &mut dyn Link) -> transport::Result<usize> {
         if self.start > 0 {
             if self.start < self.end {
@@ -95,7 +95,7 @@ impl Intake {
     }
 
     /// The next whole frame's header, and where its inline bytes are in the buffer.
-    #[inline]
+    #[inline(always)]
     pub fn next_frame(&mut self) -> Result<Option<(Header, std::ops::Range<usize>)>, Violation> {
         let Some(first) = self.buffer[self.start..self.end].first_chunk() else { return Ok(None) };
         let header = Header::decode(first)?;
@@ -151,7 +151,14 @@ impl Intake {
     }
 
     /// Moves bulk that was read into the buffer to its place.
+    #[inline]
     pub fn place_read_ahead(&mut self) {
+        if self.bulk.is_some() {
+            self.place_bulk();
+        }
+    }
+
+    fn place_bulk(&mut self) {
         let Some(bulk) = &mut self.bulk else { return };
         let count = bulk.left.min(self.end - self.start);
         let mut from = self.buffer[self.start..].as_ptr();

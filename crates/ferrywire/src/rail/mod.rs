@@ -27,6 +27,8 @@ use crate::wire::frame::{Header, Kind, MAX_PIECES, Table, Verdict};
 /// After this many requests in a row that the caller answered at once, acknowledgements wait to
 /// ride on its next frame.
 const PROMPT_STREAK: u8 = 8;
+/// The bytes of a few small frames.
+const FEW_FRAMES: usize = 1024;
 /// How often a link that is not being read gets to do its own work.
 const SUSPENDED_POLL: Duration = Duration::from_millis(2);
 
@@ -137,7 +139,7 @@ impl Rail {
     }
 
     /// Reads the stream once, and gives the count of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self) -> usize {
         if !self.has_stream || self.is_suspended || self.intake.has_news() {
             return 0;
@@ -174,10 +176,25 @@ impl Rail {
         sent
     }
 
+    /// Whether a flush is so short that the session may stay locked for it.
+    #[inline]
+    pub fn is_quick_to_flush(&self) -> bool {
+        !self.is_socket && self.outbox.bytes() <= FEW_FRAMES
+    }
+
+    /// Whether it has nothing to send, to finish receiving or to report.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.outbox.bytes() == 0
+            && !self.intake.is_in_bulk()
+            && !self.is_awaited
+            && self.failure.is_none()
+    }
+
     /// Whether what was just sent is more than a few small frames.
     #[inline]
     pub fn was_bulk(&self, sent: usize) -> bool {
-        sent > 1024 || (sent > 0 && self.outbox.bytes() > 0)
+        sent > FEW_FRAMES || (sent > 0 && self.outbox.bytes() > 0)
     }
 
     /// Call once a turn, before [`Self::flush`]. A caller that answers each request at once saves

@@ -67,8 +67,11 @@ impl Session {
     }
 
     /// The next chunk. Answer with `handle_chunk_*` or `handle_rail_congested`.
-    #[inline]
+    #[inline(always)]
     pub fn poll_chunk(&mut self) -> Option<Assignment> {
+        if self.scheduler.is_idle() {
+            return None;
+        }
         self.scheduler.next(&mut self.operations, &self.rails, self.transports.selected()?)
     }
 

@@ -49,7 +49,7 @@ impl Session {
     }
 
     /// An error is for [`Self::handle_violation`].
-    #[inline]
+    #[inline(always)]
     pub fn handle_frame<'a>(
         &mut self,
         index: RailIndex,
@@ -107,7 +107,7 @@ impl Session {
             || (header.kind == Kind::Control && is_early_fence())
     }
 
-    #[inline]
+    #[inline(always)]
     fn ordered_arrived<'a>(
         &mut self,
         header: Header,
@@ -145,7 +145,7 @@ impl Session {
     }
 
     /// The write at the front of an ordered frame has this verdict.
-    #[inline]
+    #[inline(always)]
     pub fn handle_written<'a>(
         &mut self,
         kind: Kind,
@@ -279,7 +279,7 @@ impl Session {
 }
 
 /// A table, its payload, and what comes after them.
-#[inline]
+#[inline(always)]
 fn split_write(mut bytes: &[u8]) -> Result<(Table<'_>, &[u8], &[u8]), Violation> {
     let table = Table::take(&mut bytes)?;
     let (payload, rest) = bytes.split_at_checked(table.total as usize).ok_or("a short payload")?;

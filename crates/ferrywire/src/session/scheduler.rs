@@ -119,7 +119,7 @@ impl Scheduler {
     }
 
     /// The next chunk that can go. Report what became of it with [`Self::started`].
-    #[inline]
+    #[inline(always)]
     pub fn next(
         &mut self,
         operations: &mut Operations,
@@ -127,11 +127,15 @@ impl Scheduler {
         transport: &Choice,
     ) -> Option<Assignment> {
         let first_is_small = self.large.is_empty() || !self.was_small;
-        self.next_of(first_is_small, operations, rails, transport)
-            .or_else(|| self.next_of(!first_is_small, operations, rails, transport))
+        for is_small in [first_is_small, !first_is_small] {
+            if let Some(assignment) = self.next_of(is_small, operations, rails, transport) {
+                return Some(assignment);
+            }
+        }
+        None
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_of(
         &mut self,
         is_small: bool,
@@ -185,7 +189,7 @@ impl Scheduler {
     }
 
     /// Chooses the rail for an operation's next chunk. `None` means that it has to wait.
-    #[inline]
+    #[inline(always)]
     fn assign(
         &self,
         operations: &Operations,

@@ -60,7 +60,7 @@ impl Session {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transfer(&mut self, part: Part, follow_up: Option<FollowUp>) -> Result<Ticket> {
         self.check_open(part.local.as_deref(), Some(&part.remote))?;
         let footprint = part.footprint() + follow_up.as_ref().map_or(0, FollowUp::footprint);
@@ -114,7 +114,7 @@ impl Session {
     }
 
     /// Sets an operation's data moving: through the mapping if there is one, else over the rails.
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, index: OperationIndex, part: Part) {
         let Part { direction, local, bytes, remote, mut blocks, total } = part;
         let mut left = total;

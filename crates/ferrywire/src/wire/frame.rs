@@ -124,7 +124,7 @@ impl Header {
         packed.to_le_bytes()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(bytes: &[u8; HEADER]) -> Result<Self, Violation> {
         let packed = u128::from_le_bytes(*bytes);
         let header = Self {
@@ -144,7 +144,7 @@ impl Header {
 }
 
 /// Takes the first `N` bytes off the front.
-#[inline]
+#[inline(always)]
 pub fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Violation> {
     let (first, rest) = bytes.split_first_chunk().ok_or("a truncated frame")?;
     *bytes = rest;
@@ -188,7 +188,7 @@ impl<'a> Table<'a> {
         (count, total)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(bytes: &mut &'a [u8]) -> Result<Self, Violation> {
         let region = take_u64(bytes)?;
         let count = u32::from_le_bytes(take(bytes)?) as usize;

@@ -85,9 +85,7 @@ impl Locked<'_> {
             Action::Unmap(remote) => {
                 let unmapping = Unmapping(remote.window.iter().cloned().collect());
                 let node = node.clone();
-                self.later.push(Box::new(move || {
-                    node.blocking.start(Queue::Mappings, || drop(unmapping))
-                }));
+                self.defer(move || node.blocking.start(Queue::Mappings, || drop(unmapping)));
             }
 
             Action::StartCopy(transfer) => self.start_mapped_copy(transfer),
@@ -348,21 +346,19 @@ impl Locked<'_> {
                 connection.post(call(&provider));
             }
         };
-        self.later.push(Box::new(move || {
-            if may_block { node.blocking.start(queue, task) } else { task() }
-        }));
+        self.defer(move || if may_block { node.blocking.start(queue, task) } else { task() });
     }
 
     fn established(&mut self, transport: &'static str) {
         let connection = self.connection.clone();
         let _ = connection.transport.set(transport);
-        self.wakers.extend(connection.node.subscribers.publish(&connection, &Change::Connected));
+        self.wake_later(connection.node.subscribers.publish(&connection, &Change::Connected));
         if let Some(attempt) = self.core.attempt.take() {
-            self.later.push(Box::new(move || {
+            self.defer(move || {
                 if !attempt.resolve(Ok(connection.clone())) {
                     connection.give_up();
                 }
-            }));
+            });
         }
     }
 
@@ -375,16 +371,16 @@ impl Locked<'_> {
         connection.node.loans.revoke(Scope::Connection(connection.identity.id));
         self.core.offers.clear();
         self.core.parked.clear();
-        self.wakers.extend(connection.end_wakers.take());
+        self.wake_later(connection.end_wakers.take());
         if connection.transport.get().is_some() {
-            self.wakers.extend(
+            self.wake_later(
                 connection.node.subscribers.publish(connection, &Change::Ended(why.clone())),
             );
         }
         if let Some(attempt) = self.core.attempt.take() {
-            self.later.push(Box::new(move || {
+            self.defer(move || {
                 attempt.resolve(Err(why));
-            }));
+            });
         }
     }
 }

@@ -53,13 +53,14 @@ impl Connection {
     }
 
     /// Starts an operation. Also says whether every frame has left.
-    #[inline]
+    #[inline(always)]
     pub fn submit<T>(
         self: &Arc<Self>,
         action: impl FnOnce(&mut Session) -> Result<T>,
     ) -> Result<(T, bool)> {
         let (submitted, found) = self.enter(|found| {
-            let mut locked = self.lock(found);
+            let mut locked = self.locked(lock(&self.core), None, found);
+            locked.prepare();
             let core = &mut *locked.core;
             let submitted = action(&mut core.session);
             core.submissions = core.submissions.wrapping_add(1);
@@ -142,7 +143,7 @@ impl Connection {
     }
 
     /// If it `insists`, it waits for rails that another thread has.
-    #[inline]
+    #[inline(always)]
     fn take_turn(self: &Arc<Self>, foreground: bool, insists: bool, found: &mut Found) {
         let chores =
             self.handover.take(chore::SESSION | chore::INPUTS | chore::SWEEP | chore::TICK);
@@ -153,12 +154,16 @@ impl Connection {
         for index in self.slots.indices() {
             if turn.sweep || self.slots.get(index).is_polled() {
                 // A second read follows at once when the first has only opened a frame.
-                let _ = self.poll_rail(index, turn, insists, found)
-                    && self.poll_rail(index, Turn { sweep: false, ..turn }, insists, found);
+                for sweep in [turn.sweep, false] {
+                    if !self.poll_rail(index, Turn { sweep, ..turn }, insists, found) {
+                        break;
+                    }
+                }
             }
         }
     }
 
+    #[inline(never)]
     fn do_chores(self: &Arc<Self>, chores: u32, found: &mut Found) {
         let mut locked = self.lock(found);
         locked.core.session.handle_late_acks();
@@ -179,7 +184,7 @@ impl Connection {
     }
 
     /// True if it has read the start of a frame's bulk.
-    #[inline]
+    #[inline(always)]
     fn poll_rail(
         self: &Arc<Self>,
         index: RailIndex,
@@ -208,10 +213,30 @@ impl Connection {
             self.flush(index, rail, Occasion::Poll(index, turn), found);
             return false;
         }
-        let mut locked = self.lock_with(index, guard, found);
+        self.handle_news(index, guard, turn, found)
+    }
+
+    #[inline(never)]
+    fn handle_news(
+        self: &Arc<Self>,
+        index: RailIndex,
+        rail: RailGuard<'_>,
+        turn: Turn,
+        found: &mut Found,
+    ) -> bool {
+        // The rail stays locked if the session is free. Otherwise the locks are taken in their order.
+        let mut held = Some((index, rail));
+        let core = self.core.try_lock().unwrap_or_else(|busy| {
+            drop(busy);
+            held = None;
+            lock(&self.core)
+        });
+        let mut locked = self.locked(core, held, found);
+        locked.prepare();
         locked.take_in(index);
         let is_in_bulk = locked.rails.hold(index).is_some_and(|rail| rail.intake.is_in_bulk());
-        locked.finish(Occasion::Poll(index, turn));
+        let occasion = locked.answer_ahead(index, turn);
+        locked.finish(occasion);
         is_in_bulk
     }
 
@@ -285,7 +310,7 @@ impl Connection {
     }
 
     /// Runs `work`, contains its panic, and tells the workers what it found.
-    #[inline]
+    #[inline(always)]
     fn enter<T>(self: &Arc<Self>, work: impl FnOnce(&mut Found) -> T) -> (Option<T>, Found) {
         let mut found = Found::default();
         let value = catch_unwind(AssertUnwindSafe(|| work(&mut found))).ok();
@@ -301,27 +326,14 @@ impl Connection {
         (value, found)
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock<'a>(self: &'a Arc<Self>, found: &'a mut Found) -> Locked<'a> {
-        self.locked(lock(&self.core), None, found)
+        let mut locked = self.locked(lock(&self.core), None, found);
+        locked.prepare();
+        locked
     }
 
-    /// Keeps the rail locked if the session is free. Otherwise it takes the locks in their order.
-    #[inline]
-    fn lock_with<'a>(
-        self: &'a Arc<Self>,
-        index: RailIndex,
-        rail: RailGuard<'a>,
-        found: &'a mut Found,
-    ) -> Locked<'a> {
-        if let Ok(core) = self.core.try_lock() {
-            return self.locked(core, Some((index, rail)), found);
-        }
-        drop(rail);
-        self.lock(found)
-    }
-
-    #[inline]
+    #[inline(always)]
     fn locked<'a>(
         self: &'a Arc<Self>,
         core: MutexGuard<'a, Core>,
@@ -329,15 +341,7 @@ impl Connection {
         found: &'a mut Found,
     ) -> Locked<'a> {
         let rails = RailAccess::new(&self.slots, held);
-        let mut locked =
-            Locked { connection: self, core, rails, found, wakers: Vec::new(), later: Vec::new() };
-        if self.core.is_poisoned() {
-            self.abandon(&mut locked);
-        }
-        if locked.core.session.needs_time() {
-            locked.core.session.set_time(self.node.clock.now());
-        }
-        locked
+        Locked { connection: self, core, rails, found, deferred: None }
     }
 
     #[cold]
@@ -375,5 +379,19 @@ impl Connection {
         let peer = &self.identity.address;
         let message = format!("the connection to peer {peer} failed; this is a bug in ferrywire");
         Error::new(ErrorKind::PeerLost, message).because(Cause::Bug).about(peer)
+    }
+}
+
+impl Locked<'_> {
+    /// The first step of every hold. It is apart from `locked`, as moving a hold costs nanoseconds.
+    #[inline(always)]
+    fn prepare(&mut self) {
+        let connection = self.connection;
+        if connection.core.is_poisoned() {
+            connection.abandon(self);
+        }
+        if self.core.session.needs_time() {
+            self.core.session.set_time(connection.node.clock.now());
+        }
     }
 }

@@ -34,19 +34,21 @@ type Next<'a> = Option<Step<'a>>;
 
 impl Locked<'_> {
     /// Tells the session all that a rail has to report.
-    #[inline]
+    #[inline(always)]
     pub fn take_in(&mut self, index: RailIndex) {
         let Some(rail) = self.rails.hold(index) else { return };
-        let completed = std::mem::take(&mut rail.completed);
-        let failure = rail.failure.take();
-        if completed > 0 {
-            self.note_work();
-            self.core.session.handle_posts_completed(index, completed);
-            self.run_actions();
-        }
-        if let Some(cause) = failure {
-            self.found.activity = true;
-            return self.core.session.handle_rail_failed(index, cause.into());
+        if rail.completed > 0 || rail.failure.is_some() {
+            let completed = std::mem::take(&mut rail.completed);
+            let failure = rail.failure.take();
+            if completed > 0 {
+                self.note_work();
+                self.core.session.handle_posts_completed(index, completed);
+                self.run_actions();
+            }
+            if let Some(cause) = failure {
+                self.found.activity = true;
+                return self.core.session.handle_rail_failed(index, cause.into());
+            }
         }
         if self.connection.is_tick_overdue() {
             self.hold_after_pause();
@@ -139,7 +141,7 @@ impl Locked<'_> {
     }
 
     /// False if the copier has the frame.
-    #[inline]
+    #[inline(always)]
     fn perform(&mut self, via: Via, header: Header, mut step: Step<'_>) -> Result<bool, Violation> {
         loop {
             // A fence must hold before it is acknowledged.
@@ -207,7 +209,7 @@ impl Locked<'_> {
         Some(Step::Done)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write<'a>(
         &mut self,
         via: Via,
@@ -244,7 +246,7 @@ impl Locked<'_> {
         .map(Some)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<'a>(&mut self, via: Via, header: Header, table: Table<'_>) -> Next<'a> {
         let region = match self.core.session.admit(&table, false) {
             Ok(region) => region,
@@ -272,7 +274,7 @@ impl Locked<'_> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn land_data<'a>(&mut self, via: Via, header: Header, payload: Option<&[u8]>) -> Next<'a> {
         let Some(index) = via.index else { return Some(Step::Done) };
         let staging = &self.connection.node.copier.staging;
@@ -336,7 +338,7 @@ impl Locked<'_> {
         Some(Step::Done)
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply<'a>(&mut self, via: Via, header: Header, word: Word) -> Next<'a> {
         let Word { offset, atomic, .. } = word;
         let verdict = match self.core.session.admit_word(&word) {
@@ -365,9 +367,8 @@ impl Locked<'_> {
         let kept = try_copy(data)
             .ok()
             .and_then(|data| self.connection.node.inbox.push(self.connection, data).ok());
-        let verdict = kept
-            .map(|wakers| self.wakers.extend(wakers))
-            .map_or(Err(Refusal::INBOX_FULL), |()| Ok(0));
+        let verdict =
+            kept.map(|wakers| self.wake_later(wakers)).map_or(Err(Refusal::INBOX_FULL), |()| Ok(0));
         self.core.session.handle_notified(data.len(), verdict)
     }
 

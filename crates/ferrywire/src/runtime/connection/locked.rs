@@ -30,9 +30,15 @@ pub struct Locked<'a> {
     pub core: MutexGuard<'a, Core>,
     pub rails: RailAccess<'a>,
     pub found: &'a mut Found,
-    /// For once the locks are released.
+    /// Boxed, as most holds defer nothing.
+    pub deferred: Option<Box<Deferred>>,
+}
+
+/// What is done once the locks are released.
+#[derive(Default)]
+pub struct Deferred {
+    pub tasks: Vec<Box<dyn FnOnce()>>,
     pub wakers: Vec<Waker>,
-    pub later: Vec<Box<dyn FnOnce()>>,
 }
 
 impl Locked<'_> {
@@ -40,6 +46,17 @@ impl Locked<'_> {
     pub fn note_work(&mut self) {
         self.found.activity = true;
         self.found.work = true;
+    }
+
+    pub fn defer(&mut self, task: impl FnOnce() + 'static) {
+        self.deferred.get_or_insert_default().tasks.push(Box::new(task));
+    }
+
+    #[inline]
+    pub fn wake_later(&mut self, wakers: Vec<Waker>) {
+        if !wakers.is_empty() {
+            self.deferred.get_or_insert_default().wakers.extend(wakers);
+        }
     }
 
     /// Starts a job of the copier, whose outcome comes back as `input`.
@@ -82,12 +99,17 @@ impl<'a> RailAccess<'a> {
     }
 
     /// Makes this the rail that stays locked. Not while a frame of another is being handled.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, index: RailIndex) -> Option<&mut Rail> {
         if !self.holds(index) {
-            self.switch_to(index, self.slots.get(index).lock());
+            self.lock(index);
         }
         self.held.as_mut()?.1.as_deref_mut()
+    }
+
+    #[inline(never)]
+    fn lock(&mut self, index: RailIndex) {
+        self.switch_to(index, self.slots.get(index).lock());
     }
 
     /// As [`Self::hold`], unless another thread has the rail.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferrywire_transport::Slices;
 
 use super::handover::chore;
-use super::locked::{Found, Locked};
+use super::locked::{Deferred, Found, Locked};
 use super::state::{Connection, Input};
 use crate::copier::{self, Job};
 use crate::error::Error;
@@ -31,8 +31,36 @@ pub enum Occasion {
 
 impl Locked<'_> {
     /// Does all that the session has to do, and then unlocks it and sends.
-    #[inline]
+    #[inline(always)]
     pub fn finish(mut self, occasion: Occasion) {
+        self.run_session(occasion);
+        let Self { connection, core, rails, found, deferred } = self;
+        drop(core);
+        if let Some((index, mut rail)) = rails.held {
+            rail.iter_mut().for_each(|rail| connection.flush(index, rail, occasion, found));
+        }
+        if !rails.touched.is_empty() || deferred.is_some() {
+            connection.follow_up(&rails.touched, deferred, occasion, found);
+        }
+    }
+
+    /// Sends a turn's few answers before the session's own work, as the peer is waiting for them.
+    /// Gives the occasion for [`Self::finish`].
+    #[inline(always)]
+    pub fn answer_ahead(&mut self, index: RailIndex, turn: Turn) -> Occasion {
+        let occasion = Occasion::Poll(index, turn);
+        // A fence must hold before it is acknowledged.
+        let is_settled = !self.core.session.has_faults() && !self.core.session.has_actions();
+        let Some(rail) =
+            self.rails.hold(index).filter(|rail| is_settled && rail.is_quick_to_flush())
+        else {
+            return occasion;
+        };
+        self.connection.flush(index, rail, occasion, self.found);
+        Occasion::Other
+    }
+
+    fn run_session(&mut self, occasion: Occasion) {
         loop {
             self.run_actions();
             if self.core.session.has_faults() {
@@ -43,35 +71,16 @@ impl Locked<'_> {
                 self.send_ordered();
             }
             if self.core.session.has_chunks() {
-                self.send_chunks();
+                self.send_chunks(occasion);
             }
             if !self.core.session.has_actions() && !self.core.session.has_faults() {
                 break;
             }
         }
         self.publish();
-
-        let Self { connection, core, rails, found, wakers, later } = self;
-        found.has_unsent |= !core.session.has_sent_all_ordered();
-        if core.session.has_late_acks() {
-            connection.request(chore::SESSION);
-        }
-        drop(core);
-        if let Some((index, mut rail)) = rails.held {
-            rail.iter_mut().for_each(|rail| connection.flush(index, rail, occasion, found));
-        }
-        for index in rails.touched {
-            match connection.slots.get(index).try_lock() {
-                Some(mut rail) => {
-                    rail.iter_mut().for_each(|rail| connection.flush(index, rail, occasion, found))
-                }
-                // It is marked as polled, so the next turn sends.
-                None => found.has_unsent = true,
-            }
-        }
-        later.into_iter().for_each(|task| task());
-        if !wakers.is_empty() {
-            wake_all(wakers);
+        self.found.has_unsent |= !self.core.session.has_sent_all_ordered();
+        if self.core.session.has_late_acks() {
+            self.connection.request(chore::SESSION);
         }
     }
 
@@ -101,7 +110,7 @@ impl Locked<'_> {
         self.found.activity |= self.connection.is_holding.swap(is_holding, Relaxed) != is_holding;
     }
 
-    #[inline]
+    #[inline(never)]
     fn send_ordered(&mut self) {
         while let Some((index, header, body)) = self.core.session.poll_ordered() {
             self.found.activity = true;
@@ -109,18 +118,18 @@ impl Locked<'_> {
         }
     }
 
-    #[inline]
-    fn send_chunks(&mut self) {
+    #[inline(never)]
+    fn send_chunks(&mut self, occasion: Occasion) {
         self.core.session.begin_chunks();
         for _ in 0..BURST {
             let Some(assignment) = self.core.session.poll_chunk() else { return };
-            self.send_chunk(&assignment);
+            self.send_chunk(&assignment, occasion);
         }
         self.connection.request(chore::SESSION);
     }
 
     #[inline]
-    fn send_chunk(&mut self, assignment: &Assignment) {
+    fn send_chunk(&mut self, assignment: &Assignment, occasion: Occasion) {
         let session = &mut self.core.session;
         let &Assignment { rail: index, route, is_small, at, budget, .. } = assignment;
         // Waiting for one busy rail would keep the others idle.
@@ -181,6 +190,10 @@ impl Locked<'_> {
                 }
             },
         };
+        // The frame is on its way while the session records it.
+        if matches!(occasion, Occasion::Submission) && rail.is_quick_to_flush() {
+            rail.flush();
+        }
         session.handle_chunk_sent(assignment, &started);
         if let Some(cause) = rail.failure.take() {
             session.handle_rail_failed(index, cause.into());
@@ -193,14 +206,14 @@ impl Locked<'_> {
     /// Shows callers what has ended, and pollers which rails matter.
     #[inline]
     fn publish(&mut self) {
-        let Self { connection, core, wakers, found, .. } = self;
+        let Self { connection, core, deferred, found, .. } = self;
         found.work |=
-            core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers: own }| {
+            core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers }| {
                 let now = if is_timed { connection.node.clock.now() } else { Duration::ZERO };
                 completion
                     .end(outcome.map_err(|error| error.about(&connection.identity.address)), now);
-                if !own.is_empty() {
-                    wakers.append(own);
+                if !wakers.is_empty() {
+                    deferred.get_or_insert_default().wakers.append(wakers);
                 }
             });
         if core.generation != core.session.rail_generation() {
@@ -223,25 +236,51 @@ impl Locked<'_> {
     #[cold]
     fn retire(&mut self) {
         let connection = self.connection;
+        let deferred = self.deferred.get_or_insert_default();
         for (completion, wakers) in self.core.abandoned.iter_mut().flat_map(std::mem::take) {
             if let (None, Some(why)) = (completion.outcome(), connection.ended.get()) {
                 completion.end(Err(why.clone()), Duration::ZERO);
             }
-            self.wakers.extend(wakers);
+            deferred.wakers.extend(wakers);
         }
         if !std::mem::replace(&mut self.core.is_retired, true) {
             let mut counters = self.core.session.stats().counters;
             connection.add_direct(&mut counters);
             let connection = connection.clone();
-            self.later
+            deferred
+                .tasks
                 .insert(0, Box::new(move || connection.node.retire_peer(&connection, &counters)));
         }
     }
 }
 
 impl Connection {
+    /// Flushes the other rails that a hold has touched, and does what it has deferred.
+    #[inline(never)]
+    fn follow_up(
+        self: &Arc<Self>,
+        touched: &[RailIndex],
+        deferred: Option<Box<Deferred>>,
+        occasion: Occasion,
+        found: &mut Found,
+    ) {
+        for &index in touched {
+            match self.slots.get(index).try_lock() {
+                Some(mut rail) => {
+                    rail.iter_mut().for_each(|rail| self.flush(index, rail, occasion, found))
+                }
+                // It is marked as polled, so the next turn sends.
+                None => found.has_unsent = true,
+            }
+        }
+        if let Some(deferred) = deferred {
+            deferred.tasks.into_iter().for_each(|task| task());
+            wake_all(deferred.wakers);
+        }
+    }
+
     /// Sends what a rail holds. Only that rail's lock is needed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(
         self: &Arc<Self>,
         index: RailIndex,
@@ -254,6 +293,12 @@ impl Connection {
             Occasion::Poll(polled, turn) if polled == index => rail.queue_acks(turn),
             _ => {}
         }
+        if !rail.is_idle() {
+            self.flush_busy(index, rail, found);
+        }
+    }
+
+    fn flush_busy(self: &Arc<Self>, index: RailIndex, rail: &mut Rail, found: &mut Found) {
         let sent = rail.flush();
         let has_unsent = rail.outbox.bytes() > 0;
         found.activity |= sent > 0 || rail.failure.is_some();

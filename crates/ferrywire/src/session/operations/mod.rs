@@ -72,7 +72,7 @@ pub struct Operations {
     pub table: Table,
     pub counters: Counters,
     pub events: VecDeque<Event>,
-    ended: Vec<(OperationIndex, Result<u64>)>,
+    ended: VecDeque<(OperationIndex, Result<u64>)>,
     account: Account,
     /// The one operation that everyone who waits for room shares.
     ready: Option<OperationIndex>,
@@ -87,7 +87,7 @@ impl Operations {
             table: Table::default(),
             counters: Counters::default(),
             events: VecDeque::new(),
-            ended: Vec::new(),
+            ended: VecDeque::new(),
             account: Account::new(budget),
             ready: None,
             closed: None,
@@ -106,7 +106,7 @@ impl Operations {
     }
 
     /// Starts an operation that holds `footprint` bytes beside its record.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, role: Role, footprint: usize) -> Result<(OperationIndex, Ticket)> {
         if let Some(why) = &self.closed {
             return Err(why.clone());
@@ -122,7 +122,7 @@ impl Operations {
         self.begin_with(role, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin_with(&mut self, role: Role, charge: usize) -> (OperationIndex, Ticket) {
         self.counters.in_flight += u64::from(role.is_counted());
         let index = self.table.occupy(role);
@@ -221,7 +221,7 @@ impl Operations {
         }
         let has_dependants = parent.is_some() || !self.table.flushes.is_empty();
         let shared = has_dependants.then(|| outcome.clone());
-        self.ended.push((index, outcome));
+        self.ended.push_back((index, outcome));
         if let Some(outcome) = shared {
             self.tell_dependants(parent, role.is_flushable().then_some(serial), outcome);
         }
@@ -325,7 +325,7 @@ impl Operations {
     #[inline]
     pub fn drain_ended(&mut self, mut publish: impl FnMut(Ended<'_>)) -> bool {
         let has_any = !self.ended.is_empty();
-        for (index, outcome) in self.ended.drain(..) {
+        while let Some((index, outcome)) = self.ended.pop_front() {
             let Operation { local, completion, wakers, is_timed, .. } = self.table.retired(index);
             // The caller may free or reuse the memory the moment that it sees the outcome.
             *local = None;
@@ -333,7 +333,7 @@ impl Operations {
             self.table.vacate(index);
         }
         if self.closed.is_some() || self.ended.capacity() > 4096 {
-            self.ended = Vec::new();
+            self.ended = VecDeque::new();
             self.table.free_if_idle();
             self.account.trim();
         }

@@ -71,6 +71,12 @@ impl Writer {
         }
     }
 
+    /// Starts taking the next slot from the reader, which polls it.
+    #[inline]
+    pub fn prepare(&self, ring: &Ring) {
+        copy::prefetch_for_write(std::ptr::from_ref(ring.slot(self.index)).cast());
+    }
+
     /// Packs the `len` bytes of both cursors into slots.
     #[inline]
     unsafe fn write_inline(

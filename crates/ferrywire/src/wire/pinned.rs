@@ -1,1 +1,411 @@
+//! The exact bytes of every message. Released engines send and expect these, so they never change.
+//!
+//! A new variant does not compile until it has an arm here, and fails until it has a sample too.
 
+use std::time::Duration;
+
+use ferrywire_transport::{Address, Port, Route};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::control::{self, Control, Declined, Description, Goodbye, OperationId};
+use super::frame::{self, Header, Kind, Refusal, Table, Word};
+use super::handshake::{Event, Handshake, Side, VERSIONS};
+use super::hello::{self, Appendix, Features, Hello, Introduction, Welcome};
+use crate::atomic::{Atomic, AtomicOp};
+
+const ID: OperationId = OperationId { index: 5, serial: 300 };
+
+/// Reads words that are pairs of hex digits, or `'text'` in ASCII. `*N` repeats a word.
+fn bytes(words: &str) -> Vec<u8> {
+    let read = |word: &str| {
+        let (word, count) = word.split_once('*').unwrap_or((word, "1"));
+        let pair = |at| u8::from_str_radix(&word[at..at + 2], 16).unwrap();
+        let once: Vec<u8> = match word.strip_prefix('\'') {
+            Some(text) => text.trim_end_matches('\'').into(),
+            None => (0..word.len()).step_by(2).map(pair).collect(),
+        };
+        once.repeat(count.parse().unwrap())
+    };
+    words.split_whitespace().flat_map(read).collect()
+}
+
+/// No two values have the same bytes, so one that encodes alike after decoding is the same value.
+#[track_caller]
+fn assert_pinned<T: Serialize + DeserializeOwned>(value: &T, words: &str) {
+    let pinned = bytes(words);
+    assert_eq!(control::encode(value), pinned, "encoding {words}");
+    let decoded: T = control::decode(&pinned).expect(words);
+    assert_eq!(control::encode(&decoded), pinned, "decoding {words}");
+}
+
+/// Also checks that the samples, which are in the order of their variants, leave none out.
+#[track_caller]
+fn assert_all_pinned<T: Serialize + DeserializeOwned>(samples: &[T], words: fn(&T) -> String) {
+    samples.iter().for_each(|sample| assert_pinned(sample, &words(sample)));
+    let mut tags: Vec<_> = samples.iter().map(|sample| control::encode(sample)[0]).collect();
+    tags.dedup();
+    let exists = |tag: &u8| control::decode::<T>(&bytes(&format!("{tag:02x} 00*99"))).is_ok();
+    assert_eq!(tags, (0..128).filter(exists).collect::<Vec<_>>(), "a variant has no sample");
+}
+
+fn address(byte: u8) -> Address {
+    Address { bytes: [byte; 16], prefix: 64, class: "ib".into() }
+}
+
+const PORT: &str = "04 'rxe0' a08d06 01 aa*16 40 02 'ib'";
+
+fn port() -> Port {
+    Port { name: "rxe0".into(), speed: 100_000, addresses: vec![address(0xaa)] }
+}
+
+#[test]
+fn every_kind_of_frame_keeps_its_header() {
+    use Kind::*;
+    let pinned = |kind| match kind {
+        Ack => "01",
+        Refuse => "02",
+        Value => "03",
+        Data => "04",
+        Goodbye => "05",
+        Ping => "06",
+        Write => "07",
+        Read => "08",
+        Notify => "09",
+        Atomic => "0a",
+        Message => "0b",
+        Control => "0c",
+    };
+    let kinds =
+        [Ack, Refuse, Value, Data, Goodbye, Ping, Write, Read, Notify, Atomic, Message, Control];
+    for kind in kinds {
+        let (bulk, bulk_words) =
+            if matches!(kind, Write | Data) { (0x09_0807, "07080900") } else { (0, "00000000") };
+        let header =
+            Header { kind, code: 1, acks: 0x0302, inline: 0x06_0504, bulk, sequence: 0x0d0c_0b0a };
+        let pinned = bytes(&format!("{} 01 0203 04050600 {bulk_words} 0a0b0c0d", pinned(kind)));
+        assert_eq!(header.encode()[..], pinned);
+        assert_eq!(Header::decode(&pinned.try_into().unwrap()), Ok(header));
+        assert_eq!(kind.is_ordered(), matches!(kind, Notify | Atomic | Message | Control));
+    }
+    let decode = |first| Header::decode(&u128::to_le_bytes(first)).ok().map(|header| header.kind);
+    assert_eq!((0..256).filter_map(decode).collect::<Vec<_>>(), kinds);
+}
+
+#[test]
+fn the_numbers_that_both_ends_assume_stay_the_same() {
+    assert_eq!([frame::AFTER_WRITE, frame::DELAYED_ACK], [1, 2]);
+    assert_eq!([frame::MAX_INLINE, frame::MAX_PIECES], [1152 << 10, 4096]);
+    assert_eq!([frame::MAX_BULK, frame::charge(1)], [16 << 20, 129]);
+    assert_eq!(control::CLOSED_BY_CHOICE, "it closed the connection");
+}
+
+#[test]
+fn a_refusal_counts_from_one_in_a_header_and_from_zero_in_a_goodbye() {
+    let pinned = |refusal: &Refusal| match refusal {
+        Refusal::Closed => (1, "00"),
+        Refusal::OutOfRange => (2, "01"),
+        Refusal::ReadOnly => (3, "02"),
+        Refusal::CopyFailed => (4, "03"),
+    };
+    let all = [Refusal::Closed, Refusal::OutOfRange, Refusal::ReadOnly, Refusal::CopyFailed];
+    for refusal in all {
+        let (code, words) = pinned(&refusal);
+        assert_eq!((refusal as u8, Refusal::from_byte(code)), (code, Some(refusal)));
+        assert_pinned(&refusal, words);
+    }
+    assert_eq!((0..=255).filter_map(Refusal::from_byte).collect::<Vec<_>>(), all);
+    assert_eq!(Refusal::INBOX_FULL as u8, 2);
+}
+
+#[test]
+fn a_table_keeps_its_bytes() {
+    let pieces = [(0x01_0000_0002, 0x0403), (5, 6)];
+    let pinned =
+        bytes("0102030405060708 02000000 0200000001000000 03040000 0500000000000000 06000000");
+    let mut encoded = Vec::new();
+    Table::encode(0x0807_0605_0403_0201, pieces.into_iter(), &mut encoded);
+    assert_eq!(encoded, pinned);
+
+    let frame = [&pinned[..], b"payload"].concat();
+    let mut rest = &frame[..];
+    let table = Table::take(&mut rest).unwrap();
+    assert_eq!(table.region, 0x0807_0605_0403_0201);
+    assert_eq!(table.pieces().collect::<Vec<_>>(), pieces);
+    assert_eq!(rest, b"payload");
+}
+
+#[test]
+fn every_atomic_keeps_its_bytes() {
+    use AtomicOp::*;
+    let pinned = |op| match op {
+        Load => ("00", "00*8"),
+        Swap(_) => ("01", "03 00*7"),
+        Add(_) => ("02", "03 00*7"),
+        And(_) => ("03", "03 00*7"),
+        Or(_) => ("04", "03 00*7"),
+        Xor(_) => ("05", "03 00*7"),
+        CompareSwap { .. } => ("06", "03 00*7 04 00*7"),
+    };
+    let all = [Load, Swap(3), Add(3), And(3), Or(3), Xor(3), CompareSwap { new: 3, expected: 4 }];
+    for op in all {
+        for (atomic, width) in [(Atomic::u32(op), "04"), (Atomic::u64(op), "08")] {
+            let (code, operands) = pinned(op);
+            let pinned = bytes(&format!("{code} {width} 01 00*7 02 00*7 {operands}"));
+            let word = Word { region: 1, offset: 2, atomic };
+            let mut encoded = Vec::new();
+            word.encode(&mut encoded);
+            assert_eq!(encoded, pinned);
+            assert_eq!(Word::decode(&pinned), Ok(word));
+        }
+    }
+    let exists = |code: &u8| Word::decode(&bytes(&format!("{code:02x} 08 00*32"))).is_ok();
+    assert_eq!((0..=255).filter(exists).count(), all.len(), "an atomic has no sample");
+}
+
+#[test]
+fn every_control_message_keeps_its_bytes() {
+    use Control::*;
+    let bare = || Description {
+        id: 7,
+        name: "kv".into(),
+        len: 4096,
+        writable: true,
+        misalignment: 4,
+        key: None,
+        distances: Vec::new(),
+        ticket: None,
+    };
+    let route = Route {
+        local_port: 1,
+        local: address(0xaa),
+        remote_port: 2,
+        remote: address(0xbb),
+        lane: 3,
+    };
+    let samples = [
+        Region(bare()),
+        Region(Description {
+            key: Some(vec![0xaa]),
+            distances: vec![2, 3],
+            ticket: Some((9, vec![0xbb])),
+            ..bare()
+        }),
+        Revoke { region: 7 },
+        Released { region: 7 },
+        Lookup { query: ID, name: "kv".into() },
+        Found { query: ID, region: None },
+        Found { query: ID, region: Some(7) },
+        List { query: ID, after: "kv".into() },
+        Names { query: ID, names: vec!["a".into(), "bc".into()] },
+        Announce { send: ID, tag: u64::MAX, region: 7, offset: 8, len: 4096 },
+        Retract { send: ID },
+        Finish { send: ID, received: true },
+        Credit { notifications: 1, messages: 4 << 20 },
+        Offer { rail: 9, transport: "rc".into(), route, offer: vec![0xcc] },
+        Answer { rail: 9, answer: Ok(vec![0xcc]) },
+        Answer { rail: 9, answer: Err(Declined { is_expected: true, reason: "no".into() }) },
+        Joined { rail: 9, path: 300 },
+        Fence { rail: 9, blameless: true },
+        Selected { transport: "rc".into() },
+        AskPorts,
+        Ports(vec![port()]),
+    ];
+    assert_all_pinned(&samples, |message| {
+        let words = match message {
+            Region(Description { key: None, .. }) => "00 07 02 'kv' 8020 01 04 00 00 00",
+            Region(_) => "00 07 02 'kv' 8020 01 04 0101aa 020203 010901bb",
+            Revoke { .. } => "01 07",
+            Released { .. } => "02 07",
+            Lookup { .. } => "03 05ac02 02 'kv'",
+            Found { region: None, .. } => "04 05ac02 00",
+            Found { .. } => "04 05ac02 01 07",
+            List { .. } => "05 05ac02 02 'kv'",
+            Names { .. } => "06 05ac02 02 01 'a' 02 'bc'",
+            Announce { .. } => "07 05ac02 ff*9 01 07 08 8020",
+            Retract { .. } => "08 05ac02",
+            Finish { .. } => "09 05ac02 01",
+            Credit { .. } => "0a 01 80808002",
+            Offer { .. } => "0b 09 02 'rc' 01 aa*16 40 02 'ib' 02 bb*16 40 02 'ib' 03 01cc",
+            Answer { answer: Ok(_), .. } => "0c 09 00 01cc",
+            Answer { .. } => "0c 09 01 01 02 'no'",
+            Joined { .. } => "0d 09 ac02",
+            Fence { .. } => "0e 09 01",
+            Selected { .. } => "0f 02 'rc'",
+            AskPorts => "10",
+            Ports(_) => &format!("11 01 {PORT}"),
+        };
+        words.to_owned()
+    });
+}
+
+#[test]
+fn a_goodbye_keeps_its_bytes() {
+    let verdicts = vec![(3, Ok(9)), (4, Err(Refusal::ReadOnly))];
+    let goodbye = Goodbye { reason: "bye".into(), expected: 300, verdicts, received: vec![ID] };
+    assert_pinned(&goodbye, "03 'bye' ac02 02 030009 040102 01 05ac02");
+}
+
+fn introduction() -> Introduction {
+    Introduction {
+        address: "h:7".into(),
+        takes_notifications: true,
+        transports: vec![("rc".into(), vec![port()])],
+        unusable: vec![("uc".into(), "no".into())],
+        sockets: vec!["192.0.2.1:7".parse().unwrap(), "[2001:db8::1]:300".parse().unwrap()],
+    }
+}
+
+fn introduction_words() -> String {
+    let sockets = "02 00 c0000201 07 01 20010db8 00*11 01 ac02";
+    format!("03 'h:7' 01 01 02 'rc' 01 {PORT} 01 02 'uc' 02 'no' {sockets}")
+}
+
+fn hellos() -> [Hello; 2] {
+    [
+        Hello::New { introduction: introduction(), label: b"job".to_vec() },
+        Hello::Join { connection: 1 << 127, rail: 9 },
+    ]
+}
+
+fn hello_words(hello: &Hello) -> String {
+    match hello {
+        Hello::New { .. } => format!("00 {} 03 'job'", introduction_words()),
+        Hello::Join { .. } => "01 80*18 02 09".to_owned(),
+    }
+}
+
+fn welcomes() -> [Welcome; 3] {
+    [
+        Welcome::New { introduction: introduction(), connection: 1 << 127 },
+        Welcome::Joined,
+        Welcome::Refused("no".into()),
+    ]
+}
+
+fn welcome_words(welcome: &Welcome) -> String {
+    match welcome {
+        Welcome::New { .. } => format!("00 {} 80*18 02", introduction_words()),
+        Welcome::Joined => "01".to_owned(),
+        Welcome::Refused(_) => "02 02 'no'".to_owned(),
+    }
+}
+
+#[test]
+fn every_hello_and_welcome_keeps_its_bytes() {
+    assert_all_pinned(&hellos(), hello_words);
+    assert_all_pinned(&welcomes(), welcome_words);
+}
+
+const TIMEOUT: Duration = Duration::new(10, 300);
+
+#[test]
+fn the_appendix_and_each_feature_bit_keep_their_bytes() {
+    assert_pinned(&Features::PARTIAL_MAPPINGS, "01");
+    assert_pinned(&Features::ADDRESS_UPDATES, "02");
+    assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::OURS }, "0a ac02 03");
+}
+
+/// What is read from each hello and welcome when `tail` follows it.
+fn appendices(tail: &str) -> Vec<Option<(Duration, Features)>> {
+    fn read<T: Serialize + DeserializeOwned>(words: &str, tail: &str) -> Option<Appendix> {
+        let (message, appendix) = hello::decode::<T>(&bytes(&format!("{words} {tail}"))).unwrap();
+        assert_eq!(control::encode(&message), bytes(words));
+        appendix
+    }
+    let hellos = hellos().map(|hello| read::<Hello>(&hello_words(&hello), tail));
+    let welcomes = welcomes().map(|welcome| read::<Welcome>(&welcome_words(&welcome), tail));
+    let all = hellos.into_iter().chain(welcomes);
+    all.map(|appendix| appendix.map(|it| (it.timeout, it.features))).collect()
+}
+
+#[test]
+fn a_message_of_the_first_release_has_no_appendix() {
+    assert_eq!(appendices(""), [None; 5]);
+}
+
+#[test]
+fn bytes_after_the_known_appendix_are_ignored() {
+    for tail in ["0a ac02 03", "0a ac02 03 ff*40"] {
+        assert_eq!(appendices(tail), [Some((TIMEOUT, Features::OURS)); 5]);
+    }
+}
+
+#[test]
+fn unknown_feature_bits_are_ignored() {
+    // Every bit but the lowest.
+    for appendix in appendices("0a ac02 fe ff*8 01") {
+        let shared = Features::OURS.shared_with(appendix.unwrap().1);
+        assert_eq!(shared, Features::ADDRESS_UPDATES);
+        assert!(shared.has(Features::ADDRESS_UPDATES) && !shared.has(Features::PARTIAL_MAPPINGS));
+    }
+}
+
+#[test]
+fn the_first_release_reads_a_hello_and_skips_its_appendix() {
+    let [hello, _] = hellos();
+    let sent = control::encode(&(&hello, Appendix { timeout: TIMEOUT, features: Features::OURS }));
+    let read: Hello = postcard::from_bytes(&sent).unwrap();
+    assert_eq!(control::encode(&read), bytes(&hello_words(&hello)));
+}
+
+/// Feeds one end all that the other sends. It says `message` once it trusts the other.
+fn converse(
+    side: Side,
+    token: Option<&str>,
+    message: &[u8],
+    heard: &[u8],
+) -> (Vec<u8>, Vec<Event>) {
+    let nonce = if side == Side::Dialler { [0x11; 32] } else { [0x22; 32] };
+    let mut end = Handshake::new(side, token.map(str::to_owned), VERSIONS, nonce);
+    let mut events = Vec::new();
+    for &byte in heard {
+        let Ok(event) = end.feed(&[byte]) else { break };
+        if event == Some(Event::Trusted) {
+            end.send(message);
+        }
+        events.extend(event);
+    }
+    (end.output, events)
+}
+
+#[test]
+fn the_handshake_keeps_its_bytes_with_and_without_a_token() {
+    // A proof is HMAC-SHA256, keyed by the token, of the prover (0 dials, 1 listens), the
+    // dialler's opening and the listener's.
+    let with_token = [
+        "00dc73581e2a4d5ad017838a95d981c54d8e78d5802647c7e01cd817f9b4c386",
+        "02364636206f63a8208b137c92ab9a858eac3ae3400180a72724a5399b515483",
+    ];
+    let without = [
+        "a3efdf3ac1e477681089ccf4152eed49de6d0dcc98dfe63c3ae36dd33ef5d376",
+        "5dce41ff7b26198c0a4cdaee5191f2636888ed59b09a61aaa3b037242b9644b0",
+    ];
+    for (token, flags, [first_proof, second_proof]) in
+        [(Some("secret"), "01000000", with_token), (None, "00000000", without)]
+    {
+        let opening = format!("'FERRYWIR' 0100 0100 {flags}");
+        let dialler = bytes(&format!("{opening} 11*32 {first_proof} 05000000 'hello'"));
+        let listener = bytes(&format!("{opening} 22*32 01 {second_proof} 07000000 'welcome'"));
+        let events =
+            |heard: &[u8]| vec![Event::Opened, Event::Trusted, Event::Message(heard.into())];
+        assert_eq!(
+            converse(Side::Dialler, token, b"hello", &listener),
+            (dialler.clone(), events(b"welcome"))
+        );
+        assert_eq!(
+            converse(Side::Listener, token, b"welcome", &dialler),
+            (listener, events(b"hello"))
+        );
+    }
+}
+
+#[test]
+fn a_wrong_proof_gets_a_zero_and_no_proof_in_return() {
+    let opening = "'FERRYWIR' 0100 0100 01000000";
+    let dialler = bytes(&format!("{opening} 11*32 00*32"));
+    assert_eq!(
+        converse(Side::Listener, Some("secret"), b"welcome", &dialler),
+        (bytes(&format!("{opening} 22*32 00")), vec![Event::Opened])
+    );
+}

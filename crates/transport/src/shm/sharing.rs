@@ -158,3 +158,34 @@ impl Drop for Sharing {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Released engines send and expect these bytes, so they never change.
+    #[test]
+    fn every_ticket_keeps_its_bytes() {
+        let pinned = |source: &Source| -> &[u8] {
+            match source {
+                // The first release reads these two as an `Option` of a handle.
+                Source::File => &[0],
+                Source::Device(_) => &[1, 2, 0xaa, 0xbb],
+                Source::PartOfFile { .. } => &[2, 8, 0x80, 0x40],
+            }
+        };
+        let label = std::array::from_fn(|index| index as u8);
+        for source in [
+            Source::File,
+            Source::Device(vec![0xaa, 0xbb]),
+            Source::PartOfFile { offset: 8, file_len: 8192 },
+        ] {
+            let bytes = [&label[..], &[0x80, 0x20, 1], pinned(&source)].concat();
+            let ticket = Ticket { label, len: 4096, writable: true, source };
+            assert_eq!(postcard::to_stdvec(&ticket).unwrap(), bytes);
+            let decoded: Ticket = postcard::from_bytes(&bytes).unwrap();
+            assert_eq!(postcard::to_stdvec(&decoded).unwrap(), bytes);
+        }
+        assert!(postcard::from_bytes::<Source>(&[3, 0, 0, 0, 0]).is_err(), "one has no sample");
+    }
+}

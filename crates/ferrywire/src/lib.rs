@@ -40,7 +40,8 @@
 
 #![warn(missing_docs)]
 
-// Each module uses only those below it, which `tests/layers.rs` checks.
+// Each module uses only the groups below it and, with no circle, its own. `rail` and `session` do
+// not use each other. `tests/layers.rs` checks this.
 mod api;
 
 mod runtime;

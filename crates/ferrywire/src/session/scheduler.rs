@@ -173,7 +173,9 @@ impl Scheduler {
             } else {
                 queue.remove(place)
             };
-            self.spent = 0;
+            if !is_small && place == 0 {
+                self.spent = 0;
+            }
             operations.settle(operation);
         } else if !is_small && place == 0 {
             self.spent += bytes;

@@ -197,6 +197,10 @@ proptest! {
         steps in prop::collection::vec((0..8u8, 0..4usize), 0..80),
     ) {
         let mut driver = Driver::open(4);
+        // So that a chunk of one rail may have to be cut up to go again on another.
+        for (rail, chunk) in driver.session.rails.iter_mut().zip([CHUNK, 50_000, CHUNK, 20_000]) {
+            rail.info.can.chunk = chunk;
+        }
         let mut offsets = (0..).map(|number| number * WINDOW);
         let mut writes = Vec::new();
         for lens in transfers {

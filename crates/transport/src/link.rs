@@ -113,6 +113,11 @@ pub unsafe trait Link: Send {
         false
     }
 
+    /// The address that the next `send` stores to, if the peer polls it. The engine prefetches it.
+    fn next_store(&self) -> Option<usize> {
+        None
+    }
+
     /// Unpacks the key of a region that the peer registered with its end's transport.
     fn import_key(&mut self, _key: &[u8]) -> Result<RemoteKey> {
         Err(no_rma())

@@ -34,6 +34,7 @@ impl Peer {
     /// As [`send`](Self::send), from bytes that are copied before this returns.
     pub fn send_bytes(&self, tag: u64, bytes: &[u8]) -> Result<Transfer> {
         self.check_open()?;
+        self.connection.expect_send();
         let len = bytes.len() as u64;
         let copy = || RegionCore::copy_of(self.connection.node.next_id(), bytes);
         let large = (len > EAGER_BYTES).then(copy).transpose()?;
@@ -62,6 +63,7 @@ impl Peer {
     ) -> Result<(Transfer, bool)> {
         self.check_open()?;
         self.check_local(local)?.check((offset, len), false)?;
+        self.connection.expect_send();
         let region = &local.core;
         // This may wait for a GPU, so it comes before the session is locked.
         let mut fetched = None;

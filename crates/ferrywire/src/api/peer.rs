@@ -161,6 +161,7 @@ impl Peer {
         if remote.window.as_deref().is_some_and(store) {
             return self.after_direct(Direction::Write, total, then, false);
         }
+        self.connection.expect_send();
         let follow_up = then.to_follow_up()?;
         let block = Block::new(0, offset, total);
         let mut part = session::Part {
@@ -208,7 +209,10 @@ impl Peer {
                 self.connection.count_direct(Direction::Write, 0, true);
                 Ok(Transfer::done(old))
             }
-            None => self.submit(|session| session.atomic(remote, offset, atomic)),
+            None => {
+                self.connection.expect_send();
+                self.submit(|session| session.atomic(remote, offset, atomic))
+            }
         }
     }
 
@@ -216,6 +220,7 @@ impl Peer {
     pub fn notify(&self, data: &[u8]) -> Result<Transfer> {
         self.check_open()?;
         self.check_then(Then::notify(data))?;
+        self.connection.expect_send();
         let notification = FollowUp::Notify(try_copy(data)?);
         self.submit(|session| session.follow_up(0, notification, Vec::new()))
     }
@@ -320,6 +325,7 @@ impl Peer {
         if route == Route::Direct && checked.copy_directly()? {
             return self.after_direct(direction, total, then, is_timed);
         }
+        self.connection.expect_send();
         match then.to_follow_up()? {
             Some(follow_up) if route == Route::Fused => self.submit_timed(is_timed, |session| {
                 session.check_open(Some(local), Some(remote))?;

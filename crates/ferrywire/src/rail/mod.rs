@@ -215,6 +215,16 @@ impl Rail {
         }
     }
 
+    /// Whether a frame of this kind is likely to be answered in the turn that reads it.
+    #[inline]
+    pub fn answers_at_once(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Read | Kind::Atomic => true,
+            Kind::Write | Kind::Notify | Kind::Message => self.prompt_streak < PROMPT_STREAK,
+            _ => false,
+        }
+    }
+
     /// Call when a caller's frame is queued.
     #[inline]
     pub fn note_submission(&mut self) {

@@ -107,11 +107,13 @@ unsafe impl Link for ShmLink {
         if !self.reader.is_ready(self.rings.incoming()) {
             return self.ensure_alive().map(|()| 0);
         }
-        // Most frames are answered, and handling one takes about as long as fetching a line.
-        self.writer.prepare(self.rings.outgoing());
         let wake = || socket::ring_doorbell(&self.doorbell);
         // SAFETY: as the caller vouches.
         unsafe { self.reader.read(self.rings.incoming(), body, spill, wake) }
+    }
+
+    fn next_store(&self) -> Option<usize> {
+        Some(self.writer.next_slot(self.rings.outgoing()))
     }
 
     fn check(&mut self) -> Result<()> {

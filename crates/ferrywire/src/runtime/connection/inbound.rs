@@ -117,6 +117,9 @@ impl Locked<'_> {
                 continue;
             }
             let Some((header, inline)) = rail.intake.next_frame()? else { break };
+            if rail.answers_at_once(header.kind) {
+                self.connection.expect_send();
+            }
             if rail.outbox.bytes() > MOST_UNSENT {
                 return Err("requests without reading the answers");
             }

@@ -57,6 +57,10 @@ impl Locked<'_> {
             return occasion;
         };
         self.connection.flush(index, rail, occasion, self.found);
+        if rail.outbox.owes_urgent_acks() {
+            // They wait for the caller's answer.
+            self.connection.expect_send();
+        }
         Occasion::Other
     }
 
@@ -193,6 +197,7 @@ impl Locked<'_> {
         // The frame is on its way while the session records it.
         if matches!(occasion, Occasion::Submission) && rail.is_quick_to_flush() {
             rail.flush();
+            self.connection.note_sent(rail);
         }
         session.handle_chunk_sent(assignment, &started);
         if let Some(cause) = rail.failure.take() {
@@ -300,6 +305,7 @@ impl Connection {
 
     fn flush_busy(self: &Arc<Self>, index: RailIndex, rail: &mut Rail, found: &mut Found) {
         let sent = rail.flush();
+        self.note_sent(rail);
         let has_unsent = rail.outbox.bytes() > 0;
         found.activity |= sent > 0 || rail.failure.is_some();
         found.work |= rail.was_bulk(sent);

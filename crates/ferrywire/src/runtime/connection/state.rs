@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
+use ferrywire_sys::copy::prefetch_for_write;
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Direction, Link, Offer, Port, Route};
 
@@ -151,6 +152,8 @@ pub(crate) struct Connection {
     pub(super) is_holding: AtomicBool,
     /// The credit of notifications taken, and not yet returned.
     pub(super) taken: AtomicU64,
+    /// The [`Link::next_store`] of the rail that sent last, or 0.
+    next_store: AtomicUsize,
     /// The worker that holds it while it is hot.
     worker: AtomicUsize,
     direct: Direct,
@@ -231,6 +234,7 @@ impl Connection {
             tick_due: AtomicU64::new(u64::MAX),
             is_holding: AtomicBool::new(false),
             taken: AtomicU64::new(0),
+            next_store: AtomicUsize::new(0),
             worker: AtomicUsize::new(0),
             direct: Direct::default(),
             unread: AtomicUsize::new(0),
@@ -324,6 +328,21 @@ impl Connection {
     #[inline]
     pub(super) fn is_tick_overdue(&self) -> bool {
         self.node.clock.coarse_nanoseconds() > self.tick_due.load(Relaxed)
+    }
+
+    /// Call about 100 ns before a frame is sent. Its cache line then comes from the peer's core
+    /// while the frame is made; any earlier, and the peer's polling takes the line back.
+    #[inline]
+    pub fn expect_send(&self) {
+        let address = self.next_store.load(Relaxed);
+        if address != 0 {
+            prefetch_for_write(std::ptr::without_provenance(address));
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_sent(&self, rail: &Rail) {
+        self.next_store.store(rail.link.next_store().unwrap_or(0), Relaxed);
     }
 
     /// Counts what went straight through a mapping, as a transfer of its own or as part of one.

@@ -71,10 +71,10 @@ impl Writer {
         }
     }
 
-    /// Starts taking the next slot from the reader, which polls it.
+    /// The address of the slot that is to be written next.
     #[inline]
-    pub fn prepare(&self, ring: &Ring) {
-        copy::prefetch_for_write(std::ptr::from_ref(ring.slot(self.index)).cast());
+    pub fn next_slot(&self, ring: &Ring) -> usize {
+        std::ptr::from_ref(ring.slot(self.index)).addr()
     }
 
     /// Packs the `len` bytes of both cursors into slots.

@@ -230,6 +230,7 @@ impl Peer {
 
     /// A transfer that ends when this peer's queue is short. Wait for it after
     /// [`QueueFull`](ErrorKind::QueueFull), or before submitting, to keep pace with the link.
+    /// All callers share it, so cancelling it does nothing.
     pub fn ready(&self) -> Result<Transfer> {
         self.check_open()?;
         self.submit(Session::ready)

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use ferrywire_sys::Gate;
 use ferrywire_sys::checked_copy::{self, Suspect};
-use ferrywire_sys::copy::copy;
+use ferrywire_sys::copy::{copy, prefetch};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
@@ -41,6 +41,9 @@ pub(crate) struct RegionCore {
     /// Its pages can vanish with their file, so only the kernel may touch them.
     pub is_file_backed: bool,
 }
+
+/// A copy of such a length ends before the hardware has learnt to fetch ahead.
+const PREFETCHED: std::ops::RangeInclusive<usize> = 1024..=16 << 10;
 
 /// GPU words are updated by copying out and in, which only a lock makes atomic.
 static DEVICE_ATOMICS: Mutex<()> = Mutex::new(());
@@ -207,7 +210,12 @@ impl RegionCore {
     ) -> transport::Result<()> {
         if !self.needs_staging() {
             // SAFETY: the contract of `gather` or `scatter`.
-            moves.for_each(|(from, to, len)| unsafe { copy(from, to, len) });
+            moves.for_each(|(from, to, len)| unsafe {
+                if PREFETCHED.contains(&len) {
+                    (0..len).step_by(64).for_each(|offset| prefetch(from.add(offset)));
+                }
+                copy(from, to, len)
+            });
             return Ok(());
         }
         let moves = moves.filter(|&(_, _, len)| len > 0).map(|(from, to, len)| Move {

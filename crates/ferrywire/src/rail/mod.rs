@@ -29,6 +29,7 @@ use crate::wire::frame::{Header, Kind, MAX_PIECES, Table, Verdict};
 const PROMPT_STREAK: u8 = 8;
 /// The bytes of a few small frames.
 const FEW_FRAMES: usize = 1024;
+const WORTH_A_CALL: usize = 64 << 10;
 /// How often a link that is not being read gets to do its own work.
 const SUSPENDED_POLL: Duration = Duration::from_millis(2);
 
@@ -180,6 +181,12 @@ impl Rail {
     #[inline]
     pub fn is_quick_to_flush(&self) -> bool {
         !self.is_socket && self.outbox.bytes() <= FEW_FRAMES
+    }
+
+    /// Whether its frames are so few that a system call would cost more than sending them.
+    #[inline]
+    pub fn gains_by_waiting(&self) -> bool {
+        self.is_socket && (1..WORTH_A_CALL).contains(&self.outbox.bytes())
     }
 
     /// Whether it has nothing to send, to finish receiving or to report.

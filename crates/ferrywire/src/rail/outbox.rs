@@ -90,6 +90,8 @@ impl Outbox {
     pub fn begin(&mut self, header: Header) -> Draft<'_> {
         if self.open.source.is_some() || self.open.head.len() >= SEGMENT {
             let full = std::mem::replace(&mut self.open, self.spare.take().unwrap_or_default());
+            // Another full one is likely, and growing it step by step would copy it.
+            self.open.head.reserve(full.head.len());
             self.sealed.push_back(full);
         }
         let start = self.open.head.len();

@@ -55,6 +55,12 @@ impl Session {
         self.ordered.is_all_on_rail()
     }
 
+    /// How many ordered frames have been sent, and await their answers.
+    #[inline]
+    pub fn unanswered_frames(&self) -> usize {
+        self.ordered.unanswered()
+    }
+
     #[inline]
     pub fn has_chunks(&self) -> bool {
         !self.scheduler.is_idle()

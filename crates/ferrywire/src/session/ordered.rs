@@ -239,6 +239,11 @@ impl Ordered {
         Some((entry.kind, entry.on_answer))
     }
 
+    #[inline]
+    pub fn unanswered(&self) -> usize {
+        self.unanswered.len()
+    }
+
     pub fn oldest_unanswered(&self) -> Option<u32> {
         (!self.unanswered.is_empty()).then_some(self.oldest)
     }

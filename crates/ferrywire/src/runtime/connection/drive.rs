@@ -26,10 +26,11 @@ use crate::wire::frame::charge;
 /// This much effort between two looks tells a worker that another thread drives the connection.
 pub(crate) const DRIVEN: u32 = 8;
 /// Threads that only submit could keep every poller off the locks, so one submission in this many
-/// takes a turn itself while many are running. More often would keep the window of ordered frames
-/// open, and so send each in a system call of its own.
-const SUBMISSIONS_PER_TURN: u32 = 1024;
-const MANY_RUNNING: u64 = 64;
+/// takes a turn itself while as many are running.
+const SUBMISSIONS_PER_TURN: u32 = 256;
+/// Behind this many ordered frames, further ones share their system calls. A peer may delay its
+/// answers to 64.
+const MANY_UNANSWERED: usize = 96;
 /// No descriptor announces what ends a hold.
 const HOLD_POLL: Duration = Duration::from_millis(2);
 
@@ -66,10 +67,11 @@ impl Connection {
             let core = &mut *locked.core;
             let submitted = action(&mut core.session);
             core.submissions = core.submissions.wrapping_add(1);
-            let is_backed_up = core.submissions.is_multiple_of(SUBMISSIONS_PER_TURN)
-                && core.session.running() >= MANY_RUNNING;
-            locked.finish(Occasion::Submission);
-            if is_backed_up {
+            let is_backed_up = core.session.unanswered_frames() >= MANY_UNANSWERED;
+            let takes_turn = core.submissions.is_multiple_of(SUBMISSIONS_PER_TURN)
+                && core.session.running() >= SUBMISSIONS_PER_TURN.into();
+            locked.finish(if is_backed_up { Occasion::Backlog } else { Occasion::Submission });
+            if takes_turn {
                 self.take_turn(true, true, found);
             }
             submitted

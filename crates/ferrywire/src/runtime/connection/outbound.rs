@@ -24,6 +24,8 @@ const BURST: usize = 256;
 pub enum Occasion {
     /// A caller has started an operation.
     Submission,
+    /// The same, behind many that have no answer yet. Those answers will bring a turn soon.
+    Backlog,
     /// A turn has found something on this rail.
     Poll(RailIndex, Turn),
     Other,
@@ -195,7 +197,8 @@ impl Locked<'_> {
             },
         };
         // The frame is on its way while the session records it.
-        if matches!(occasion, Occasion::Submission) && rail.is_quick_to_flush() {
+        if matches!(occasion, Occasion::Submission | Occasion::Backlog) && rail.is_quick_to_flush()
+        {
             rail.flush();
             self.connection.note_sent(rail);
         }
@@ -294,7 +297,8 @@ impl Connection {
         found: &mut Found,
     ) {
         match occasion {
-            Occasion::Submission => rail.note_submission(),
+            Occasion::Backlog if rail.gains_by_waiting() => return found.has_unsent = true,
+            Occasion::Submission | Occasion::Backlog => rail.note_submission(),
             Occasion::Poll(polled, turn) if polled == index => rail.queue_acks(turn),
             _ => {}
         }

@@ -90,7 +90,7 @@ pub(crate) fn close_engine(node: &Node, why: &Error) -> Result<()> {
     regions.iter().for_each(|region| withdraw(node, region));
     node.inbox.close();
     node.blocking.close();
-    peers.iter().for_each(await_copies);
+    peers.iter().chain(&node.departed_peers()).for_each(await_copies);
     node.copier.pool.close();
     node.copier.staging.clear();
     *lock(&node.providers) = Arc::default();

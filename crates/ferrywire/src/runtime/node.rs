@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -81,6 +81,8 @@ struct Peers<C> {
     /// Oldest first. Replaced on change, so that a reader can keep it without the lock.
     live: Arc<[Arc<C>]>,
     retired: Counters,
+    /// Those that have ended. A receive on one may still start a copy.
+    departed: Vec<Weak<C>>,
 }
 
 /// The peers as a waiting thread last saw them.
@@ -117,7 +119,11 @@ impl<C: Sender> Shared<C> {
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
-            peers: Mutex::new(Peers { live: Arc::default(), retired: Counters::default() }),
+            peers: Mutex::new(Peers {
+                live: Arc::default(),
+                retired: Counters::default(),
+                departed: Vec::new(),
+            }),
             peers_version: AtomicU64::new(0),
             next_id: AtomicU64::new(1),
             is_closed: AtomicBool::new(false),
@@ -174,6 +180,11 @@ impl<C: Sender> Shared<C> {
         (peers.live.clone(), peers.retired)
     }
 
+    /// The peers that have gone, and to which something still has a handle.
+    pub fn departed_peers(&self) -> Vec<Arc<C>> {
+        lock(&self.peers).departed.iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn peer_list(&self) -> PeerList<C> {
         PeerList(None)
     }
@@ -200,6 +211,8 @@ impl<C: Sender> Shared<C> {
         let mut peers = lock(&self.peers);
         peers.live = peers.live.iter().filter(|other| !Arc::ptr_eq(other, peer)).cloned().collect();
         peers.retired.add(&Counters { in_flight: 0, ..*counters });
+        peers.departed.retain(|other| other.strong_count() > 0);
+        peers.departed.push(Arc::downgrade(peer));
         self.peers_version.fetch_add(1, Release);
     }
 

@@ -93,9 +93,13 @@ pub fn socket_joined(peer: &Peer, rail: u32, link: std::result::Result<Box<dyn L
     turn(peer);
 }
 
-/// Gives `bytes` to one side of a handshake as the other side's, and reads its message as the
-/// engine would. True if the other side was trusted.
-pub fn shake_hands(is_listener: bool, token: Option<&str>, mut bytes: &[u8]) -> bool {
+/// Gives `bytes` to one side of a handshake as the other side's. Says whether that side was
+/// trusted, and gives its message if all of it came.
+pub fn shake_hands(
+    is_listener: bool,
+    token: Option<&str>,
+    mut bytes: &[u8],
+) -> (bool, Option<Vec<u8>>) {
     use crate::wire::handshake::Event;
     let side = if is_listener { Side::Listener } else { Side::Dialler };
     let mut handshake = Handshake::new(side, token.map(str::to_owned), VERSIONS, [0; 32]);
@@ -105,21 +109,42 @@ pub fn shake_hands(is_listener: bool, token: Option<&str>, mut bytes: &[u8]) -> 
         bytes = later;
         match handshake.feed(now) {
             Ok(Some(Event::Trusted)) => is_trusted = true,
-            Ok(Some(Event::Message(message))) => read_introduction(&message),
+            Ok(Some(Event::Message(message))) => return (is_trusted, Some(message)),
             Ok(_) => {}
             Err(_) => break,
         }
     }
-    is_trusted
+    (is_trusted, None)
 }
 
-/// Reads `bytes` as a hello and as a welcome.
-pub fn read_introduction(bytes: &[u8]) {
+/// Starts one end of a connection from the other end's hello or welcome, if that is accepted.
+pub fn read_introduction(
+    engine: &Engine,
+    is_listener: bool,
+    message: &[u8],
+    socket: Box<dyn Link>,
+) -> Option<Peer> {
     let ends = hello::Ends { here: [192, 0, 2, 1].into(), there: ([192, 0, 2, 2], 1).into() };
-    if let Ok((Hello::New { mut introduction, .. }, _)) = hello::decode(bytes) {
-        let _ = introduction.sanitise(ends);
-    }
-    if let Ok((Welcome::New { mut introduction, .. }, _)) = hello::decode(bytes) {
-        let _ = introduction.sanitise(ends);
-    }
+    let terms = |appendix| Terms { version: *VERSIONS.end(), appendix };
+    let started = if is_listener {
+        let (Hello::New { mut introduction, label }, appendix) = hello::decode(message).ok()?
+        else {
+            return None;
+        };
+        introduction.sanitise(ends).ok()?;
+        let admitted = Admitted::new(&engine.node, &introduction, terms(appendix), label);
+        admitted.ok()?.start(&engine.node, socket)
+    } else {
+        let (Welcome::New { mut introduction, connection }, appendix) =
+            hello::decode(message).ok()?
+        else {
+            return None;
+        };
+        introduction.sanitise(ends).ok()?;
+        let request =
+            Request { attempt: Attempt::new(), label: Vec::new(), devices: None, token: None };
+        let agreed = (connection, &introduction, terms(appendix));
+        start_dialled(&engine.node, request, agreed, socket, vec![ends.there])
+    };
+    started.ok().map(|connection| Peer { connection })
 }

@@ -64,8 +64,22 @@ macro_rules! word {
                 self.atomic().fetch_or(value, order)
             }
 
+            pub fn fetch_and(&self, value: $integer, order: Ordering) -> $integer {
+                self.atomic().fetch_and(value, order)
+            }
+
             pub fn fetch_sub(&self, value: $integer, order: Ordering) -> $integer {
                 self.atomic().fetch_sub(value, order)
+            }
+
+            pub fn compare_exchange(
+                &self,
+                current: $integer,
+                new: $integer,
+                success: Ordering,
+                failure: Ordering,
+            ) -> Result<$integer, $integer> {
+                self.atomic().compare_exchange(current, new, success, failure)
             }
 
             pub fn compare_exchange_weak(

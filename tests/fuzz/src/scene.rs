@@ -78,6 +78,14 @@ impl Host {
     }
 }
 
+impl Drop for Host {
+    fn drop(&mut self) {
+        let _ = self.engine.close();
+        // Mail keeps a connection alive, and no worker is there to throw it away.
+        simulation::dials(&self.engine);
+    }
+}
+
 fn check(error: Option<Error>) {
     if let Some(error) = error {
         assert_ne!(error.cause(), Some(Cause::Bug), "{error}");

@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use ferrywire_test_fuzz::script::{Script, Step, kind, setup};
+use ferrywire_test_fuzz::script::{Script, Step, header, kind, setup};
 use ferrywire_test_fuzz::{CONTROL, FRAMES, HANDSHAKE, Target};
 use ferrywire_test_support::Random;
 
@@ -63,5 +63,15 @@ fn closing_the_engine_ends_a_staged_receive_from_a_lost_peer() {
     script.push(Step::Bytes, 0, &[0; 16]);
     script.push(Step::HoldCopies, 0, &[]);
     script.push(Step::Start, 0, &[]);
+    assert!(!(FRAMES.run)(&script.0));
+}
+
+#[test]
+fn nothing_is_read_past_a_violation_that_follows_a_goodbye() {
+    let goodbye = [header(kind::GOODBYE, 0, 0, 4, 0, 0), vec![0; 4]].concat();
+    let [truncated, ping] = [kind::VALUE, kind::PING].map(|kind| header(kind, 0, 0, 0, 0, 0));
+    let mut script = Script(vec![0]);
+    script.push(Step::ReadSize, 0, &[goodbye.len() as u8]);
+    script.push(Step::Bytes, 0, &[goodbye, truncated, ping].concat());
     assert!(!(FRAMES.run)(&script.0));
 }

@@ -55,6 +55,8 @@ impl Locked<'_> {
             && let Err(violation) = self.handle_frames(index)
         {
             self.core.session.handle_violation(violation);
+            // The rails must be gone before another of them is read.
+            self.run_actions();
         }
     }
 

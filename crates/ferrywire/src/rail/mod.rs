@@ -183,10 +183,10 @@ impl Rail {
         !self.is_socket && self.outbox.bytes() <= FEW_FRAMES
     }
 
-    /// Whether its frames are so few that a system call would cost more than sending them.
+    /// Whether its frames are so few that the call to send them would cost more than their bytes.
     #[inline]
     pub fn gains_by_waiting(&self) -> bool {
-        self.is_socket && (1..WORTH_A_CALL).contains(&self.outbox.bytes())
+        (1..WORTH_A_CALL).contains(&self.outbox.bytes())
     }
 
     /// Whether it has nothing to send, to finish receiving or to report.

@@ -28,7 +28,7 @@ pub(crate) const DRIVEN: u32 = 8;
 /// Threads that only submit could keep every poller off the locks, so one submission in this many
 /// takes a turn itself while as many are running.
 const SUBMISSIONS_PER_TURN: u32 = 256;
-/// Behind this many ordered frames, further ones share their system calls. A peer may delay its
+/// Behind this many ordered frames, further ones are sent several at a time. A peer may delay its
 /// answers to 64.
 const MANY_UNANSWERED: usize = 96;
 /// No descriptor announces what ends a hold.

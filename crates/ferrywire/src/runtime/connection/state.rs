@@ -152,7 +152,7 @@ pub(crate) struct Connection {
     pub(super) is_holding: AtomicBool,
     /// The credit of notifications taken, and not yet returned.
     pub(super) taken: AtomicU64,
-    /// The [`Link::next_store`] of the rail that sent last, or 0.
+    /// The [`Link::next_store`] of the rail that sent last. 0 once it has been prefetched.
     next_store: AtomicUsize,
     /// The worker that holds it while it is hot.
     worker: AtomicUsize,
@@ -336,6 +336,7 @@ impl Connection {
     pub fn expect_send(&self) {
         let address = self.next_store.load(Relaxed);
         if address != 0 {
+            self.next_store.store(0, Relaxed);
             prefetch_for_write(std::ptr::without_provenance(address));
         }
     }

@@ -161,6 +161,7 @@ impl Peer {
         if remote.window.as_deref().is_some_and(store) {
             return self.after_direct(Direction::Write, total, then, false);
         }
+        self.connection.expect_send();
         let follow_up = then.to_follow_up()?;
         let block = Block::new(0, offset, total);
         let mut part = session::Part {
@@ -209,7 +210,10 @@ impl Peer {
                 self.connection.count_direct(Direction::Write, 0, true);
                 Ok(Transfer::done(old))
             }
-            None => self.submit(|session| session.atomic(remote, offset, atomic)),
+            None => {
+                self.connection.expect_send();
+                self.submit(|session| session.atomic(remote, offset, atomic))
+            }
         }
     }
 
@@ -217,6 +221,7 @@ impl Peer {
     pub fn notify(&self, data: &[u8]) -> Result<Transfer> {
         self.check_open()?;
         self.check_then(Then::notify(data))?;
+        self.connection.expect_send();
         let notification = FollowUp::Notify(try_copy(data)?);
         self.submit(|session| session.follow_up(0, notification, Vec::new()))
     }
@@ -230,6 +235,7 @@ impl Peer {
 
     /// A transfer that ends when this peer's queue is short. Wait for it after
     /// [`QueueFull`](ErrorKind::QueueFull), or before submitting, to keep pace with the link.
+    /// All callers share it, so cancelling it does nothing.
     pub fn ready(&self) -> Result<Transfer> {
         self.check_open()?;
         self.submit(Session::ready)
@@ -321,6 +327,7 @@ impl Peer {
         if route == Route::Direct && checked.copy_directly()? {
             return self.after_direct(direction, total, then, is_timed);
         }
+        self.connection.expect_send();
         match then.to_follow_up()? {
             Some(follow_up) if route == Route::Fused => self.submit_timed(is_timed, |session| {
                 session.check_open(Some(local), Some(remote))?;
@@ -419,7 +426,7 @@ impl Peer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(
         &self,
         action: impl FnOnce(&mut Session) -> Result<Ticket>,
@@ -427,7 +434,7 @@ impl Peer {
         Ok(self.submit_and_tell(action)?.0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit_timed(
         &self,
         is_timed: bool,
@@ -443,7 +450,7 @@ impl Peer {
     }
 
     /// Also tells whether every frame has left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit_and_tell(
         &self,
         action: impl FnOnce(&mut Session) -> Result<Ticket>,
@@ -541,7 +548,7 @@ impl Checked<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn to_part(self) -> Result<session::Part> {
         Ok(session::Part {
             direction: self.direction,

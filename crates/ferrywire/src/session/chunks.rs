@@ -55,6 +55,12 @@ impl Session {
         self.ordered.is_all_on_rail()
     }
 
+    /// How many ordered frames have been sent, and await their answers.
+    #[inline]
+    pub fn unanswered_frames(&self) -> usize {
+        self.ordered.unanswered()
+    }
+
     #[inline]
     pub fn has_chunks(&self) -> bool {
         !self.scheduler.is_idle()
@@ -67,8 +73,11 @@ impl Session {
     }
 
     /// The next chunk. Answer with `handle_chunk_*` or `handle_rail_congested`.
-    #[inline]
+    #[inline(always)]
     pub fn poll_chunk(&mut self) -> Option<Assignment> {
+        if self.scheduler.is_idle() {
+            return None;
+        }
         self.scheduler.next(&mut self.operations, &self.rails, self.transports.selected()?)
     }
 

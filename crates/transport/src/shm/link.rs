@@ -112,6 +112,10 @@ unsafe impl Link for ShmLink {
         unsafe { self.reader.read(self.rings.incoming(), body, spill, wake) }
     }
 
+    fn next_store(&self) -> Option<usize> {
+        Some(self.writer.next_slot(self.rings.outgoing()))
+    }
+
     fn check(&mut self) -> Result<()> {
         self.hung_up = self.hung_up || socket::drain_doorbell(&self.doorbell);
         self.ensure_alive()

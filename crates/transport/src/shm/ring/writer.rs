@@ -71,6 +71,12 @@ impl Writer {
         }
     }
 
+    /// The address of the slot that is to be written next.
+    #[inline]
+    pub fn next_slot(&self, ring: &Ring) -> usize {
+        std::ptr::from_ref(ring.slot(self.index)).addr()
+    }
+
     /// Packs the `len` bytes of both cursors into slots.
     #[inline]
     unsafe fn write_inline(

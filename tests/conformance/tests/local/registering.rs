@@ -64,7 +64,7 @@ fn a_local_region_serves_transfers_and_messages_and_no_peer_finds_it() {
 
         let inbox = b.named("inbox", LEN, Access::Local);
         let send = ab.send(1, &source, 5, LEN / 2);
-        assert!(ba.region_names("").unwrap().is_empty());
+        assert!(ba.list_regions("").unwrap().is_empty());
         assert_eq!(finish(ba.receive(1, &inbox, 0, LEN)), LEN / 2);
         finish(send);
         Landing::new(Pattern::new(1), 5, 0, LEN / 2).check(&inbox).unwrap();

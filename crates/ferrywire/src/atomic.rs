@@ -29,6 +29,8 @@ pub enum AtomicOp {
 }
 
 /// An operation on one aligned word, atomic against every peer and the owner's own CPUs.
+///
+/// A region with [`nic_atomics`](crate::RawMemory::nic_atomics) takes only some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Atomic {
     pub(crate) op: AtomicOp,
@@ -54,6 +56,16 @@ impl Atomic {
 
     pub(crate) fn writes(self) -> bool {
         self.op != AtomicOp::Load
+    }
+
+    /// What a NIC adds to a 64-bit word to the same effect, if it can.
+    #[inline]
+    pub(crate) fn addend(self) -> Option<u64> {
+        match (self.width, self.op) {
+            (8, AtomicOp::Add(value)) => Some(value),
+            (8, AtomicOp::Load) => Some(0),
+            _ => None,
+        }
     }
 
     /// Applies it to a word of this process, and gives the old value.

@@ -187,6 +187,7 @@ impl Settings {
             ack_timeout: self.number("ack_timeout")?.unwrap_or(defaults.ack_timeout),
             retry_count: self.number("retry_count")?.unwrap_or(defaults.retry_count),
             queue_pairs: self.number("queue_pairs")?,
+            data_direct: self.read("data_direct", Value::flag)?.unwrap_or(defaults.data_direct),
             notifications: self
                 .read("notifications", Value::flag)?
                 .unwrap_or(defaults.notifications),

@@ -89,6 +89,15 @@ pub trait DeviceMemory: Send + Sync {
     /// error has every cause. An AMD GPU keeps to its first route for the life of the process.
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()>;
 
+    /// A dma-buf that is mapped through the GPU's PCIe window, even where a faster link joins the
+    /// GPU to the CPU, and the offset of the range's first byte in it.
+    fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {
+        Err(Error::failed(format!(
+            "{} has no dma-buf that is mapped through PCIe",
+            self.describe()
+        )))
+    }
+
     /// `None` if a peer could map a byte outside this range with it.
     fn export(&self) -> Result<Option<Export>> {
         Ok(None)

@@ -53,7 +53,8 @@ impl Location {
         Self { numa_node, pci_path: Vec::new() }
     }
 
-    pub(crate) fn of_directory(device: &Path) -> Self {
+    /// Of the PCI device that has this directory in sysfs.
+    pub fn of_directory(device: &Path) -> Self {
         let real = fs::canonicalize(device).unwrap_or_default();
         let parts = real.iter().map(|part| part.to_string_lossy().into_owned());
         let is_host_bridge = |part: &str| part.starts_with("pci") && part.contains(':');

@@ -4,6 +4,7 @@ use crate::{Remote, Segment, Unit, barrier};
 
 const UNIT: usize = 16;
 const UNITS_PER_BLOCK: u32 = 4;
+const FETCH_AND_ADD: u8 = 0x12;
 const WANTS_COMPLETION: u8 = 0x08;
 const IS_INLINE: u32 = 1 << 31;
 /// Offsets in a request's first unit.
@@ -73,16 +74,14 @@ impl SendRing {
     /// Writes the control unit and any remote address, for a request with `payload` more units.
     /// Returns the count of units that it wrote.
     #[inline(always)]
-    fn begin(&mut self, opcode: Opcode, remote: Remote, payload: u32) -> u32 {
-        let remote = (opcode != Opcode::Send).then_some(remote);
+    fn begin(&mut self, opcode: u8, remote: Remote, payload: u32) -> u32 {
+        let remote = (opcode != Opcode::Send as u8).then_some(remote);
         let start = self.next;
         let head = 1 + u32::from(remote.is_some());
         let first = self.unit(start, 0);
         let units = head.wrapping_add(payload);
-        let control = u64::from(start as u16) << 40
-            | u64::from(opcode as u8) << 32
-            | self.tag
-            | u64::from(units);
+        let control =
+            u64::from(start as u16) << 40 | u64::from(opcode) << 32 | self.tag | u64::from(units);
         // SAFETY: both units are in the request's first block, which is within the ring.
         unsafe {
             first.write(Unit(control.to_be(), 0));
@@ -99,7 +98,7 @@ impl SendRing {
     #[inline(always)]
     pub fn push(&mut self, opcode: Opcode, local: Segment, remote: Remote) -> u16 {
         let first = self.unit(self.next, 0);
-        let head = self.begin(opcode, remote, 1);
+        let head = self.begin(opcode as u8, remote, 1);
         // SAFETY: the third unit is still in the first block.
         unsafe { first.wrapping_add(head as usize).write(local.unit()) };
         self.newest as u16
@@ -117,6 +116,19 @@ impl SendRing {
         }
     }
 
+    /// Adds a request that adds `value` to a remote word. `local` is 8 bytes, for the old value.
+    #[inline]
+    pub fn push_fetch_add(&mut self, local: Segment, remote: Remote, value: u64) -> u16 {
+        let first = self.unit(self.next, 0);
+        self.begin(FETCH_AND_ADD, remote, 2);
+        // SAFETY: the four units are the request's one block.
+        unsafe {
+            first.wrapping_add(2).write(Unit(value.to_be(), 0));
+            first.wrapping_add(3).write(local.unit());
+        }
+        self.newest as u16
+    }
+
     /// Adds a write or a send that carries its bytes, and so needs no local key.
     ///
     /// # Safety
@@ -130,7 +142,7 @@ impl SendRing {
         remote: Remote,
     ) -> u16 {
         let payload = if len == 0 { 0 } else { (len + 4).div_ceil(UNIT as u32) };
-        let head = self.begin(opcode, remote, payload);
+        let head = self.begin(opcode as u8, remote, payload);
         if len > 0 {
             let ring = self.layout.ring;
             let count = self.unit(self.newest, head).cast::<u32>();

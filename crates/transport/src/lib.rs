@@ -1,7 +1,8 @@
 //! The [`Transport`] trait and its providers. Internal to ferrywire: no stable API.
 //!
 //! A provider makes [`Link`]s. A link offers an ordered byte stream, native remote memory access,
-//! or both. Framing, acknowledgement, atomics, striping and failover are the engine's, once for all.
+//! or both. Framing, acknowledgement, the CPU's atomics, striping and failover are the engine's,
+//! once for all.
 
 mod blocks;
 pub mod libfabric;
@@ -18,7 +19,7 @@ pub mod verbs;
 use std::sync::Arc;
 
 pub use blocks::{Block, Position, Slices};
-pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Place, Staging};
+pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Place, Staging, Vendor};
 pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};
 pub use memory::Memory;

@@ -13,6 +13,8 @@ pub struct Capabilities {
     pub stream: bool,
     /// It has [`Link::post`] for writes and reads, and the owner's side checks and revokes keys.
     pub rma: bool,
+    /// It has [`Link::fetch_add`].
+    pub atomics: bool,
     /// The most that [`Local::Inline`] may hold.
     pub inline: usize,
     /// The most payload to put in one frame or one post.
@@ -127,6 +129,18 @@ pub unsafe trait Link: Send {
     /// the post or the link is dropped.
     unsafe fn post(&mut self, _post: Post<'_>, _slices: &mut Slices<'_>) -> Result<()> {
         Err(no_rma())
+    }
+
+    /// Starts a post by which the peer's NIC adds `value` to the aligned 64-bit word at `offset`.
+    /// That NIC's port is one of the region's [`Registration::atomic_ports`]. False is
+    /// back-pressure.
+    fn fetch_add(&mut self, _remote: &RemoteKey, _offset: u64, _value: u64) -> Result<bool> {
+        Err(Error::failed("this link has no atomics"))
+    }
+
+    /// What the word held before an addition. Call once for each that `poll` has reported, in order.
+    fn take_fetched(&mut self) -> u64 {
+        0
     }
 
     /// On a link with no stream: starts a post that moves nothing but needs the other end to

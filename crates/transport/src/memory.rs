@@ -14,6 +14,8 @@ pub struct Memory {
     pub writable: bool,
     /// Whether this process may: false for a read-only mapping.
     pub locally_writable: bool,
+    /// Whether a NIC, and so no CPU, applies the atomics on its words.
+    pub nic_atomics: bool,
     /// Set when it lies in memory that the engine allocated, so that a same-host peer can map it.
     pub segment: Option<Arc<Segment>>,
     /// Set when it is on a GPU, where the CPU must not touch it.

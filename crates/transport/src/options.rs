@@ -27,6 +27,8 @@ pub struct Options {
     pub queue_pairs: Option<u8>,
     /// When false, a link with native remote access posts no receives, and so has no stream.
     pub notifications: bool,
+    /// Whether a NIC with a PCI path of its own to a GPU may use that.
+    pub data_direct: bool,
     /// Caps below the device's own limits.
     pub max_message: Option<u64>,
     pub max_registration: Option<u64>,
@@ -51,6 +53,7 @@ impl Default for Options {
             retry_count: 7,
             queue_pairs: None,
             notifications: true,
+            data_direct: true,
             max_message: None,
             max_registration: None,
             queue_depth: None,

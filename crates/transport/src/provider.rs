@@ -114,4 +114,10 @@ pub trait Registration: Any + Send + Sync {
     fn distances(&self) -> Vec<u8> {
         Vec::new()
     }
+
+    /// The ports through which a peer may use [`Link::fetch_add`] on it. They all belong to one
+    /// NIC, as two NICs' atomics are not atomic against each other.
+    fn atomic_ports(&self) -> Vec<usize> {
+        Vec::new()
+    }
 }

@@ -179,6 +179,7 @@ unsafe impl Link for TcpLink {
         Capabilities {
             stream: true,
             rma: false,
+            atomics: false,
             inline: 0,
             chunk: 1 << 20,
             window: self.window,

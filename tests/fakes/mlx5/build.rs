@@ -1,4 +1,4 @@
-//! Builds the software NIC under the names of libibverbs and libmlx5, and lays out its sysfs tree.
+//! Builds the software NIC under the names of libibverbs and libmlx5, and lays out its sysfs trees.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -6,15 +6,24 @@ use std::{env, fs};
 fn main() {
     println!("cargo::rerun-if-changed=nic");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
-    (0..2).for_each(|index| lay_out(&out.join("sys/class"), index));
+    let _ = fs::remove_dir_all(out.join("sys-pci"));
+    for index in 0..2 {
+        lay_out(&out.join("sys/class"), index);
+        lay_out(&out.join("sys-pci/class"), index);
+        lay_out_bus(&out.join("sys-pci"), index);
+    }
 
     let mut compiler = cc::Build::new().get_compiler().to_command();
     compiler.args(["-shared", "-D_GNU_SOURCE", "-Wall", "-Wno-unused-parameter", "-Wl,-Bsymbolic"]);
     compiler.args(
-        ["verbs.c", "queues.c", "wire.c", "reference.c"].map(|file| Path::new("nic").join(file)),
+        ["verbs.c", "queues.c", "wire.c", "bus.c", "gpu.c", "reference.c"]
+            .map(|file| Path::new("nic").join(file)),
     );
-    let built =
-        compiler.args(["-pthread", "-o"]).arg(out.join("libibverbs.so.1")).output().unwrap();
+    let built = compiler
+        .args(["-pthread", "-ldl", "-o"])
+        .arg(out.join("libibverbs.so.1"))
+        .output()
+        .unwrap();
     if !built.status.success() {
         let errors = String::from_utf8_lossy(&built.stderr);
         assert!(errors.contains("infiniband/mlx5dv.h: No such file"), "{errors}");
@@ -46,5 +55,27 @@ fn lay_out(classes: &Path, index: u8) {
         let path = classes.join(file);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text + "\n").unwrap();
+    }
+}
+
+/// The NIC hangs from a host bridge of its own. A stand-in GPU, and the NIC's second device that
+/// `gpu.c` names, share a switch below another.
+fn lay_out_bus(root: &Path, index: u8) {
+    let bus = [1, 9][usize::from(index)];
+    let switch = format!("devices/pci0000:{bus}a/0000:{bus}a:00.0");
+    let nic = format!("devices/pci0000:0{index}/0000:0{index}:00.0");
+    let gpu = format!("{switch}/0000:{bus}a:01.0/0000:{bus}b:00.0");
+    for device in [&nic, &gpu, &format!("{switch}/0000:{bus}a:02.0/0000:{bus}c:00.0")] {
+        fs::create_dir_all(root.join(device)).unwrap();
+        fs::write(root.join(device).join("numa_node"), "0\n").unwrap();
+    }
+    for (link, target) in [
+        (format!("class/infiniband/mlx5_{index}/device"), nic.as_str()),
+        (format!("{nic}/driver"), "bus/pci/drivers/mlx5_core"),
+        (format!("bus/pci/devices/0000:{bus}b:00.0"), &gpu),
+    ] {
+        fs::create_dir_all(root.join(target)).unwrap();
+        fs::create_dir_all(root.join(&link).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(root.join(target), root.join(link)).unwrap();
     }
 }

@@ -24,6 +24,7 @@ impl Plug {
         Capabilities {
             stream,
             rma,
+            atomics: rma,
             inline: 32,
             chunk: limits.chunk,
             window: limits.window,
@@ -202,6 +203,24 @@ unsafe impl Link for ReliableLink {
         };
         network.transmit(self.plug.cable, self.plug.side, packet);
         Ok(())
+    }
+
+    fn fetch_add(&mut self, remote: &RemoteKey, offset: u64, value: u64) -> Result<bool> {
+        let mut network = self.plug.network.lock();
+        if self.posts.iter().sum::<usize>() >= network.limits.queue_depth {
+            return Ok(false);
+        }
+        self.posts.push_back(1);
+        let key = *remote.downcast_ref().expect("its own kind");
+        let packet = Packet::Add { key, offset: offset as usize, value };
+        network.transmit(self.plug.cable, self.plug.side, packet);
+        Ok(true)
+    }
+
+    fn take_fetched(&mut self) -> u64 {
+        let mut network = self.plug.network.lock();
+        let fetched = network.end(self.plug.cable, self.plug.side).fetched.pop_front();
+        fetched.expect("an addition has been reported")
     }
 
     fn probe(&mut self) -> Result<bool> {

@@ -10,6 +10,8 @@ use ferrywire_transport::{Error, ErrorKind, Link, Memory, Port};
 
 use ferrywire_test_support::Random;
 
+/// The port of each host whose NIC applies atomics.
+pub const ATOMIC_PORT: usize = 0;
 /// When an RDMA NIC gives up on a packet.
 const RETRIES_EXCEEDED: Duration = Duration::from_millis(500);
 
@@ -94,6 +96,8 @@ pub enum Packet {
     Write { key: u64, runs: Vec<Run>, bytes: Vec<u8> },
     Read { key: u64, runs: Vec<Run>, into: Vec<Run> },
     Done { into: Vec<Run>, bytes: Vec<u8> },
+    Add { key: u64, offset: usize, value: u64 },
+    Added { old: u64 },
     Refused,
 }
 
@@ -115,6 +119,7 @@ pub struct End {
     /// Stream bytes from this end that the other has not read.
     pub unread: usize,
     pub completed: usize,
+    pub fetched: VecDeque<u64>,
     /// On their way from this end, with their times of arrival.
     wire: VecDeque<(Duration, Packet)>,
     /// On their way to this end, in no order.
@@ -331,6 +336,11 @@ impl Network {
                 unsafe { scatter(&bytes, &into) };
                 return end.completed += 1;
             }
+            Packet::Added { old } => {
+                end.fetched.push_back(old);
+                return end.completed += 1;
+            }
+            Packet::Add { key, offset, value } => self.add((id, side), key, offset, value),
             Packet::Write { key, runs, bytes } => self.translate(key, runs, true).map(|runs| {
                 // SAFETY: registered memory is valid, and the runs are within it.
                 unsafe { scatter(&bytes, &runs) };
@@ -347,6 +357,19 @@ impl Network {
             self.end(id, side).error = Some(Error::failed("refused the peer's access"));
         }
         self.transmit(id, side, answer.unwrap_or(Packet::Refused));
+    }
+
+    fn add(&self, (id, side): (u64, usize), key: u64, offset: usize, value: u64) -> Option<Packet> {
+        let PathId::Ports(dialler, listener) = self.cables[&id].path else { return None };
+        assert_eq!([dialler, listener][side], ATOMIC_PORT, "an atomic came through another NIC");
+        assert!(self.memories.get(&key)?.nic_atomics, "an atomic came for a CPU's word");
+        let word = self.translate(key, vec![(offset, 8)], true)?;
+        // SAFETY: registered memory is valid, and the word is within it.
+        unsafe {
+            let old = u64::from_ne_bytes(gather(&word).try_into().ok()?);
+            scatter(&old.wrapping_add(value).to_ne_bytes(), &word);
+            Some(Packet::Added { old })
+        }
     }
 
     /// Turns offsets into addresses, as a NIC that checks keys does.

@@ -8,7 +8,7 @@ use ferrywire_transport::{
 
 use super::link::{Plug, ReliableLink};
 use super::lossy::LossyLink;
-use super::network::{PathId, Shared};
+use super::network::{ATOMIC_PORT, PathId, Shared};
 
 /// A port of 100 Gb/s with these classes and addresses, best first. IPv4 subnets are /24.
 pub fn port(name: &str, addresses: &[(&str, &str)]) -> Port {
@@ -49,6 +49,7 @@ pub struct Registered {
     network: Shared,
     key: u64,
     pub address: usize,
+    nic_atomics: bool,
     distances: Vec<u8>,
 }
 
@@ -106,6 +107,7 @@ impl Transport for Nics {
             network: self.network.clone(),
             key,
             address: memory.address,
+            nic_atomics: memory.nic_atomics,
             distances,
         })))
     }
@@ -142,6 +144,10 @@ impl Registration for Registered {
 
     fn distances(&self) -> Vec<u8> {
         self.distances.clone()
+    }
+
+    fn atomic_ports(&self) -> Vec<usize> {
+        self.nic_atomics.then_some(ATOMIC_PORT).into_iter().collect()
     }
 }
 

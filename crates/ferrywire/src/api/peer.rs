@@ -13,7 +13,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_NOTIFICATION;
 use crate::memory::{Batch, RegionCore, RemoteCore, measure, try_copy};
 use crate::runtime::{Connection, Effort, close_peer};
-use crate::session::{self, EAGER_BYTES, Facts, FollowUp, Route, Session, Ticket, route};
+use crate::session::{
+    self, AtomicRoute, EAGER_BYTES, Facts, FollowUp, Route, Session, Ticket, atomic_route, route,
+};
 use crate::stats::PeerStats;
 use crate::wire::frame::Table;
 
@@ -42,6 +44,18 @@ impl<'a> Then<'a> {
     /// `atomic` is applied to the word at `offset` in one of the peer's regions.
     pub const fn signal(region: &'a RemoteRegion, offset: u64, atomic: Atomic) -> Self {
         Self(Next::Signal(region, offset, atomic))
+    }
+
+    /// Whether it is something that a frame carries.
+    #[inline]
+    fn is_framed(self) -> bool {
+        match self.0 {
+            Next::Nothing => false,
+            Next::Notify(_) => true,
+            Next::Signal(region, _, atomic) => {
+                atomic_route(&region.core, atomic) == AtomicRoute::Framed
+            }
+        }
     }
 
     #[inline]
@@ -175,7 +189,7 @@ impl Peer {
             direction: Direction::Write,
             bytes: total,
             blocks: 1,
-            has_follow_up: follow_up.is_some(),
+            has_follow_up: then.is_framed(),
             is_mapped: false,
             needs_staging: false,
             is_remote_on_device: remote.description.is_on_device,
@@ -317,7 +331,7 @@ impl Peer {
     #[inline]
     fn start(&self, checked: Checked<'_>, then: Then<'_>, is_timed: bool) -> Result<Transfer> {
         let Checked { direction, local, remote, blocks, total } = checked;
-        let route = checked.route(!matches!(then.0, Next::Nothing));
+        let route = checked.route(then.is_framed());
         if route == Route::Direct && checked.copy_directly()? {
             return self.after_direct(direction, total, then, is_timed);
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrywire_sys::Entered;
 
 use crate::atomic::{Atomic, AtomicOp};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Owner, RegionCore, fits, misaligned, out_of_range};
 use crate::runtime::{Node, close_region};
 
@@ -89,6 +89,12 @@ impl Region {
     /// Applies an atomic as a peer's would be applied, and returns the old value.
     pub fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64> {
         let _alive = self.reach((offset, atomic.width.into()), atomic.writes())?;
+        if self.core.memory.nic_atomics && atomic.writes() {
+            let name = self.name();
+            let message =
+                format!("a NIC applies the atomics of {name:?}, so a CPU may only load its words");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         if !self.core.holds_word(offset, atomic) {
             return Err(misaligned(offset, atomic, self.name()));
         }

@@ -139,6 +139,14 @@ impl Engine {
                 region.name
             )));
         }
+        if region.memory.nic_atomics && (!region.memory.writable || region.memory.segment.is_some())
+        {
+            return Err(Error::invalid(format!(
+                "for a NIC to apply the atomics of {:?}, peers must be allowed to write it, and it \
+                 cannot lie in allocated memory, which they map",
+                region.name
+            )));
+        }
         Ok(Region { core: self.node.add_region(region)?, node: self.node.clone() })
     }
 }
@@ -214,6 +222,20 @@ impl RawMemory {
     /// This process may not write it either.
     pub fn read_only(mut self) -> Self {
         self.memory.locally_writable = false;
+        self
+    }
+
+    /// Leaves the atomics and signals on its words to one NIC, so that they need neither this
+    /// process's CPU nor its GPU's driver. A NIC's atomics are atomic only against its own, so:
+    ///
+    /// - peers may only add to and load 64-bit words, over `rc` or `mlx5`, and never map it;
+    /// - this process may only load them;
+    /// - an atomic whose rail fails is not sent again. It ends with
+    ///   [`System`](crate::ErrorKind::System), and may or may not have been applied.
+    ///
+    /// Registering gives [`Unsupported`](crate::ErrorKind::Unsupported) if no NIC has atomics.
+    pub fn nic_atomics(mut self) -> Self {
+        self.memory.nic_atomics = true;
         self
     }
 

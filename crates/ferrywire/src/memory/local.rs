@@ -51,6 +51,7 @@ pub(crate) fn host_memory(address: *mut u8, len: u64) -> Memory {
         len,
         writable: false,
         locally_writable: true,
+        nic_atomics: false,
         segment: None,
         device: None,
     }

@@ -66,7 +66,24 @@ impl RemoteCore {
         if offset.wrapping_add(self.description.misalignment.into()) & (width - 1) != 0 {
             return Err(misaligned(offset, atomic, &self.description.name));
         }
+        if let Some(ports) = &self.description.atomic_ports {
+            self.check_for_nic(ports, atomic)?;
+        }
         self.check_right(atomic.writes())
+    }
+
+    fn check_for_nic(&self, ports: &[usize], atomic: Atomic) -> Result<()> {
+        let lack = match atomic.addend() {
+            None => "it takes only 64-bit additions and loads",
+            Some(_) if ports.is_empty() => {
+                "this connection's transport does not use that NIC for them"
+            }
+            Some(_) => return Ok(()),
+        };
+        let name = &self.description.name;
+        let message =
+            format!("a NIC applies the atomics of the peer's region {name:?}, and {lack}");
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     /// Applies a checked atomic through the mapping, if there is an open one of host memory.

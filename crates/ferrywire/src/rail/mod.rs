@@ -256,12 +256,7 @@ impl Rail {
         slices: &mut Slices<'_>,
     ) {
         self.call(|Self { keys, link, .. }| {
-            let remote = match keys.entry(remote.id) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(link.import_key(remote.key.as_deref().unwrap_or_default())?)
-                }
-            };
+            let remote = key_of(remote, keys, &mut **link)?;
             let registrations;
             let local = match source {
                 Source::Bytes(bytes) => Local::Inline(bytes),
@@ -275,6 +270,15 @@ impl Rail {
             // SAFETY: the caller's contract.
             unsafe { link.post(Post { direction, local, remote }, slices) }
         });
+    }
+
+    /// Starts an addition by the peer's NIC. False is back-pressure.
+    pub fn fetch_add(&mut self, remote: &Description, offset: u64, value: u64) -> bool {
+        let posted = self.call(|Self { keys, link, .. }| {
+            let remote = key_of(remote, keys, &mut **link)?;
+            link.fetch_add(remote, offset, value)
+        });
+        posted.unwrap_or(false)
     }
 
     /// Queues a write or a read of some of `slices`, and gives the count of its pieces.
@@ -343,4 +347,19 @@ impl Rail {
             sleep.at_most(Duration::ZERO);
         }
     }
+}
+
+/// A region's key, which is imported on its first use.
+#[inline]
+fn key_of<'a>(
+    region: &Description,
+    keys: &'a mut BTreeMap<u64, RemoteKey>,
+    link: &mut dyn Link,
+) -> transport::Result<&'a RemoteKey> {
+    Ok(match keys.entry(region.id) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => {
+            new.insert(link.import_key(region.key.as_deref().unwrap_or_default())?)
+        }
+    })
 }

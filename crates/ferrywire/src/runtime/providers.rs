@@ -106,16 +106,29 @@ impl Providers {
         name: &str,
         memory: &Memory,
     ) -> Result<Vec<Option<Box<dyn Registration>>>> {
-        let register = |provider: &Arc<Provider>| {
-            provider.transport.register(memory).or_else(|cause| {
+        let mut memory = memory.clone();
+        let mut registrations = Vec::new();
+        let mut causes = String::new();
+        for provider in &self.usable {
+            let registration = provider.transport.register(&memory).or_else(|cause| {
                 let doing = format!("{} cannot register the region {name:?}", provider.name);
                 if self.named {
                     return Err(Error::system(&doing, cause));
                 }
+                causes += &format!("; {doing}: {cause}");
                 tracing::warn!("{doing}, so its transfers there are staged and slower: {cause}");
                 Ok(None)
-            })
-        };
-        self.usable.iter().map(register).collect()
+            })?;
+            // The first to serve atomics is the only one, as the next might choose another NIC.
+            memory.nic_atomics &=
+                registration.as_ref().is_none_or(|it| it.atomic_ports().is_empty());
+            registrations.push(registration);
+        }
+        if memory.nic_atomics {
+            let message =
+                format!("no NIC here can apply the atomics of the region {name:?}{causes}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(registrations)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferrywire_transport::{Direction, Route};
 
+use super::additions::Addition;
 use super::ids::RailIndex;
 use crate::atomic::Atomic;
 use crate::error::Error;
@@ -63,6 +64,10 @@ pub enum Action {
         offset: u64,
         atomic: Atomic,
     },
+    /// Post a NIC's atomic: `handle_addition_offered`.
+    FetchAdd(RailIndex, Addition),
+    /// Take from the link what the word of its oldest addition held: `handle_fetched`.
+    TakeFetched(RailIndex, OperationId),
     /// Copy a message to its receive's `destination`: `handle_landed`.
     Deliver(OperationId, Vec<u8>),
 

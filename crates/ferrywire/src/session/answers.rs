@@ -22,11 +22,25 @@ impl Session {
             rail.liveness.has_completed = true;
             match rail.posts.pop_front() {
                 Some(Request::Chunk(chunk)) => self.chunk_ended(index, chunk, None),
+                Some(Request::Addition(chunk)) => {
+                    let operation = self.operations.id(chunk.operation);
+                    self.actions.push_back(Action::TakeFetched(index, operation));
+                }
                 Some(_) => self.probe_answered(index),
                 None => {}
             }
         }
+        self.additions.wake();
         self.release_drained_keys();
+    }
+
+    /// A NIC has made an operation's addition, to a word that held `old`.
+    pub fn handle_fetched(&mut self, id: OperationId, old: u64) {
+        let Some(index) = self.operations.find(id) else { return };
+        if matches!(self.operations[index].role, Role::Atomic) {
+            self.operations[index].value = old;
+        }
+        self.operations.resolve(index, None);
     }
 
     /// Whether a turn has something to do though nothing has arrived.
@@ -60,7 +74,7 @@ impl Session {
         let Some(rail) = self.rails.get_mut(index) else { return Ok(()) };
         rail.liveness.has_replied = true;
         match *rail.requests.front().ok_or("an answer to nothing")? {
-            Request::Chunk(chunk) => {
+            Request::Chunk(chunk) | Request::Addition(chunk) => {
                 let is_read = self.operations[chunk.operation].direction() == Some(Direction::Read);
                 if is_read && verdict.is_ok() {
                     return Err("no data for a read");

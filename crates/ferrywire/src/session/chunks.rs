@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferrywire_transport::Position;
 
+use super::additions::Addition;
 use super::ids::RailIndex;
 use super::operations::Data;
 use super::rails::{Chunk, Request};
@@ -100,6 +101,16 @@ impl Session {
     pub fn handle_chunk_failed(&mut self, assignment: &Assignment, failure: Error) {
         self.operations[assignment.operation].failure = Some(failure);
         self.scheduler.started(&mut self.operations, assignment, 0);
+    }
+
+    /// False is back-pressure.
+    pub fn handle_addition_offered(
+        &mut self,
+        rail: RailIndex,
+        addition: Addition,
+        is_posted: bool,
+    ) {
+        self.additions.offered(&mut self.operations, &mut self.rails[rail], addition, is_posted);
     }
 
     /// The copier is gathering the chunk. Gives what `handle_chunk_gathered` needs.

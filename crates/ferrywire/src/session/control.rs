@@ -26,6 +26,11 @@ impl Session {
                 description.is_on_device = true;
                 self.regions.described(description, &mut self.actions)?
             }
+            Control::NicAtomicRegion { description, is_on_device, ports } => {
+                let description =
+                    Description { is_on_device, atomic_ports: Some(ports), ..description };
+                self.regions.described(description, &mut self.actions)?
+            }
             Control::Revoke { region } => self.region_revoked(region),
             Control::Released { region } => {
                 self.regions.keyed.remove(&region);

@@ -113,6 +113,7 @@ impl Session {
         self.regions.close(&mut self.actions);
         self.messages.close(&mut self.ordered);
         self.scheduler = Scheduler::default();
+        self.additions = Default::default();
         self.failover = Failover::default();
         self.queries = Default::default();
         self.transports = Default::default();

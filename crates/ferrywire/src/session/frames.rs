@@ -207,6 +207,10 @@ impl Session {
     #[inline]
     pub fn admit_word(&self, word: &Word) -> Result<&Arc<RegionCore>, Refusal> {
         let region = self.regions.admit(word.region, 0, word.atomic.writes())?;
+        // Only a peer too old to know of NIC atomics asks, and it knows no better refusal.
+        if region.memory.nic_atomics && word.atomic.writes() {
+            return Err(Refusal::ReadOnly);
+        }
         if region.holds_word(word.offset, word.atomic) {
             Ok(region)
         } else {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use ferrywire_transport::Port;
 
 use super::action::{Action, Linking};
+use super::additions;
 use super::ids::RailIndex;
 use super::rails::{Fault, MOST_RAILS, RailInfo, RailState, Request};
 use super::state::{Phase, Session};
@@ -170,6 +171,7 @@ impl Session {
             let error = self.operations.refused(culprit.operation, Refusal::Closed);
             self.operations[culprit.operation].failure.get_or_insert(error);
         }
+        additions::condemn(&mut self.operations, &rail, &self.peer);
         if rail.is_up && rail.is_socket() && fault.is_hang_up() {
             self.health.suspect_exit(&mut self.rails, &mut self.actions);
         }

@@ -16,6 +16,7 @@
 #![forbid(unsafe_code)]
 
 mod action;
+mod additions;
 mod answers;
 mod by_tag;
 mod chunks;
@@ -48,6 +49,7 @@ mod timing;
 mod transports;
 
 pub(crate) use action::{Action, Disposal, Linking, MappedTransfer};
+pub(crate) use additions::Addition;
 pub(crate) use chunks::Started;
 pub(crate) use dialler::DialPlan;
 pub(crate) use frames::Step;
@@ -56,7 +58,7 @@ pub(crate) use liveness::RailReport;
 pub(crate) use operations::{Ended, FollowUp, Ticket};
 pub(crate) use ordered::CREDIT_STEP;
 pub(crate) use rails::{Chunk, Fault, MAX_WINDOW, RailInfo};
-pub(crate) use route::{EAGER_BYTES, Facts, Route, route};
+pub(crate) use route::{AtomicRoute, EAGER_BYTES, Facts, Route, atomic_route, route};
 pub(crate) use scheduler::{Assignment, SMALL};
 pub(crate) use state::{Config, Session};
 pub(crate) use submit::Part;

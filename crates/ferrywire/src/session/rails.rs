@@ -36,6 +36,8 @@ pub struct Chunk {
 pub enum Request {
     Probe,
     Chunk(Chunk),
+    /// A NIC's atomic, as a chunk of no bytes. It is only ever posted.
+    Addition(Chunk),
     /// The oldest ordered frame that has no answer.
     Ordered,
 }
@@ -43,7 +45,7 @@ pub enum Request {
 impl Request {
     #[inline]
     pub fn chunk(&self) -> Option<Chunk> {
-        if let Self::Chunk(chunk) = self { Some(*chunk) } else { None }
+        if let Self::Chunk(chunk) | Self::Addition(chunk) = self { Some(*chunk) } else { None }
     }
 }
 

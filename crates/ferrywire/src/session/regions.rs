@@ -45,16 +45,19 @@ impl Regions {
     pub fn serve(
         &mut self,
         region: Arc<RegionCore>,
-        description: Description,
+        mut description: Description,
         ordered: &mut Ordered,
     ) {
         if description.key.is_some() {
             self.keyed.insert(region.id);
         }
         self.served.insert(region.id, region);
-        let message =
-            if description.is_on_device { Control::DeviceRegion } else { Control::Region };
-        ordered.tell(&message(description));
+        let is_on_device = description.is_on_device;
+        ordered.tell(&match description.atomic_ports.take() {
+            Some(ports) => Control::NicAtomicRegion { description, is_on_device, ports },
+            None if is_on_device => Control::DeviceRegion(description),
+            None => Control::Region(description),
+        });
     }
 
     /// After this, and its actions, no stream reads or writes the region.

@@ -1,6 +1,9 @@
-//! The table of routes: how the bytes of a transfer travel.
+//! The table of routes: how the bytes of a transfer travel, and how an atomic does.
 
 use ferrywire_transport::Direction;
+
+use crate::atomic::Atomic;
+use crate::memory::RemoteCore;
 
 /// The most that a submitting call copies itself.
 const DIRECT_BYTES: u64 = 256 << 10;
@@ -30,7 +33,7 @@ pub struct Facts {
     pub direction: Direction,
     pub bytes: u64,
     pub blocks: usize,
-    /// A notification or a signal follows the bytes.
+    /// A notification, or a signal that travels in a frame, follows the bytes.
     pub has_follow_up: bool,
     /// This process maps the remote region.
     pub is_mapped: bool,
@@ -63,6 +66,22 @@ pub fn route(facts: Facts) -> Route {
         Facts { direction: Write, needs_staging: true, .. } => Route::Staged,
         _ => Route::Stream,
     }
+}
+
+/// For a word that this process does not map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicRoute {
+    /// An ordered frame, for the owner's CPU to apply.
+    Framed,
+    /// A post by which the owner's NIC adds this much.
+    Native(u64),
+}
+
+/// The region's owner has chosen, and [`RemoteCore::check_word`] has refused what a NIC cannot do.
+#[inline]
+pub fn atomic_route(remote: &RemoteCore, atomic: Atomic) -> AtomicRoute {
+    let addend = remote.description.atomic_ports.as_ref().and_then(|_| atomic.addend());
+    addend.map_or(AtomicRoute::Framed, AtomicRoute::Native)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::action::Actions;
+use super::additions::Additions;
 use super::dialler::{Context, DialPlan, Dialler};
 use super::failover::Failover;
 use super::health::Health;
@@ -55,6 +56,7 @@ pub struct Session {
 
     pub(super) operations: Operations,
     pub(super) scheduler: Scheduler,
+    pub(super) additions: Additions,
     pub(super) ordered: Ordered,
     pub(super) messages: Messages,
     pub(super) regions: Regions,
@@ -90,6 +92,7 @@ impl Session {
             actions: Actions::new(),
             operations: Operations::new(config.queued, config.peer),
             scheduler: Scheduler::default(),
+            additions: Additions::default(),
             ordered: Ordered::default(),
             messages: Messages::new(config.unmatched),
             regions: Regions::default(),

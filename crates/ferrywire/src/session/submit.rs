@@ -7,11 +7,13 @@ use std::task::Waker;
 use ferrywire_transport::{Block, Direction, Position};
 
 use super::action::{Action, MappedTransfer};
+use super::additions::Addition;
 use super::ids::OperationIndex;
 use super::messages::{self, Announcement, Early};
 use super::operations::{Data, Event, FollowUp, RECORD, RegionId, Role, Ticket};
 use super::ordered::{Class, Entry, OnAnswer};
 use super::rails::{Fault, RailState};
+use super::route::{AtomicRoute, atomic_route};
 use super::state::Session;
 use crate::atomic::Atomic;
 use crate::error::{Error, ErrorKind, Result};
@@ -187,6 +189,10 @@ impl Session {
                 (Class::Notifications, Kind::Notify, charge)
             }
             FollowUp::Signal { remote, offset, atomic } => {
+                if let AtomicRoute::Native(value) = atomic_route(&remote, atomic) {
+                    let id = self.operations.id(index);
+                    return self.additions.push(Addition::new(id, remote, offset, value));
+                }
                 Word { region: remote.description.id, offset, atomic }.encode(&mut body);
                 (Class::Atomics, Kind::Atomic, 0)
             }
@@ -214,11 +220,20 @@ impl Session {
     }
 
     #[inline]
-    pub fn atomic(&mut self, remote: &RemoteCore, offset: u64, atomic: Atomic) -> Result<Ticket> {
+    pub fn atomic(
+        &mut self,
+        remote: &Arc<RemoteCore>,
+        offset: u64,
+        atomic: Atomic,
+    ) -> Result<Ticket> {
         self.check_open(None, Some(remote))?;
         let (index, ticket) = self.operations.begin(Role::Atomic, 0)?;
         self.operations[index].outstanding = 1;
         self.scheduler.note_small();
+        if let AtomicRoute::Native(value) = atomic_route(remote, atomic) {
+            self.additions.push(Addition::new(ticket.0, remote.clone(), offset, value));
+            return Ok(ticket);
+        }
         let mut body = self.ordered.new_body(40);
         Word { region: remote.description.id, offset, atomic }.encode(&mut body);
         let on_answer = OnAnswer::Resolve(index);
@@ -476,6 +491,7 @@ impl Session {
     pub fn has_actions(&self) -> bool {
         !self.actions.is_empty()
             || !self.operations.events.is_empty()
+            || self.additions.is_due
             || self.dialler.as_ref().is_some_and(|dialler| dialler.is_due)
     }
 
@@ -486,6 +502,11 @@ impl Session {
         }
         if self.actions.is_empty() && self.dialler.as_ref().is_some_and(|dialler| dialler.is_due) {
             self.with_dialler(|dialler, context| dialler.run(context));
+        }
+        if self.actions.is_empty() && self.additions.is_due {
+            let Self { additions, operations, rails, peer, timing, .. } = self;
+            let (rail, addition) = additions.next(operations, rails, peer, timing.timeout)?;
+            return Some(Action::FetchAdd(rail, addition));
         }
         self.actions.pop_front()
     }

@@ -23,6 +23,7 @@ impl Session {
     /// Call about once a millisecond while the connection is busy.
     pub fn handle_sweep(&mut self) {
         self.rails.iter_mut().for_each(|rail| rail.is_full = false);
+        self.additions.wake();
     }
 
     /// Call ten times a second, or ten times in the shorter timeout if that is more.
@@ -42,6 +43,7 @@ impl Session {
         self.health.judge_rails(elapsed, &mut self.rails, &mut self.actions);
         self.with_dialler(|dialler, context| dialler.tick(context));
         self.scheduler.tick(&mut self.rails);
+        self.additions.tick(elapsed);
         self.log_fallback();
 
         let is_cut = self.rails.iter().any(|rail| rail.is_up && self.health.is_in_doubt(rail));
@@ -86,6 +88,7 @@ impl Session {
     fn is_moving(&self) -> bool {
         self.operations.table.ended() != self.stall.0
             || !self.scheduler.is_idle()
+            || !self.additions.is_idle()
             || self.ordered.awaits_answer()
             || self.rails.iter().any(|rail| rail.chunks().next().is_some())
     }

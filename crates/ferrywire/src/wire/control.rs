@@ -36,6 +36,10 @@ pub struct Description {
     /// Told by the message that carries it. False if the owner is too old to tell.
     #[serde(skip)]
     pub is_on_device: bool,
+    /// Set if a NIC applies its atomics: that NIC's ports, of which the connection's transport may
+    /// have none. Also told by the message.
+    #[serde(skip)]
+    pub atomic_ports: Option<Vec<usize>>,
 }
 
 impl Description {
@@ -45,7 +49,8 @@ impl Description {
             self.key.as_ref().map_or(0, Vec::len),
             self.ticket.as_ref().map_or(0, |ticket| ticket.1.len()),
         );
-        2 * size_of::<Self>() + self.name.len() + self.distances.len() + key + ticket
+        let ports = self.atomic_ports.as_deref().map_or(0, size_of_val);
+        2 * size_of::<Self>() + self.name.len() + self.distances.len() + key + ticket + ports
     }
 }
 
@@ -128,6 +133,12 @@ pub enum Control {
 
     /// As `Region`, for GPU memory.
     DeviceRegion(Description),
+    /// As `Region`, where a NIC applies the atomics.
+    NicAtomicRegion {
+        description: Description,
+        is_on_device: bool,
+        ports: Vec<usize>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -21,8 +21,14 @@ impl Features {
     pub const ADDRESS_UPDATES: Self = Self(2);
     /// It is told which regions are on a GPU, maps those by descriptor, and packs and unpacks them.
     pub const DEVICE_REGIONS: Self = Self(4);
-    pub const OURS: Self =
-        Self(Self::PARTIAL_MAPPINGS.0 | Self::ADDRESS_UPDATES.0 | Self::DEVICE_REGIONS.0);
+    /// It is told which regions take their atomics from a NIC, and posts those to its own.
+    pub const NIC_ATOMICS: Self = Self(8);
+    pub const OURS: Self = Self(
+        Self::PARTIAL_MAPPINGS.0
+            | Self::ADDRESS_UPDATES.0
+            | Self::DEVICE_REGIONS.0
+            | Self::NIC_ATOMICS.0,
+    );
 
     pub fn shared_with(self, other: Self) -> Self {
         Self(self.0 & other.0)

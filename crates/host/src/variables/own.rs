@@ -49,6 +49,8 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("max_message"),
         Variable::new("FERRYWIRE_MAX_REGISTRATION", Size(1024), "Split registrations at this size, below the device's own limit.")
             .feeds("max_registration"),
+        Variable::new("FERRYWIRE_DATA_DIRECT", Flag, "On by default. When off, a ConnectX-8 does not use its own PCIe link to a GPU.")
+            .feeds("data_direct"),
         Variable::new("FERRYWIRE_SYSFS", Text, "Where devices are read from: `/sys` by default.")
             .taking("a path")
             .feeds("sysfs"),

@@ -91,6 +91,7 @@ unsafe impl<E: Endpoint> Link for TaggedLink<E> {
         Capabilities {
             stream: true,
             rma: self.limits.rma,
+            atomics: false,
             inline: if self.limits.rma { INLINE } else { 0 },
             chunk: if self.limits.direct { 4 << 20 } else { 1 << 20 },
             window: if self.limits.direct { 16 << 20 } else { 4 << 20 },

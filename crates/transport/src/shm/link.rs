@@ -85,6 +85,7 @@ unsafe impl Link for ShmLink {
         Capabilities {
             stream: true,
             rma: false,
+            atomics: false,
             inline: 0,
             chunk: 512 << 10,
             window: 4 << 20,

@@ -75,6 +75,13 @@ impl Device {
         self.context.get().fields()
     }
 
+    /// Whether it both starts and serves atomics, which take the place of a read in its queues.
+    pub(super) fn has_atomics(&self) -> bool {
+        let limits = &self.limits;
+        limits.atomic_cap != sys::ATOMIC_NONE
+            && limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom) > 0
+    }
+
     pub(super) fn port(&self, port: u8) -> Result<sys::PortAttr> {
         let mut attributes = sys::PortAttr::default();
         // SAFETY: the context is open, and `attributes` is at least as large as the header's.

@@ -132,6 +132,17 @@ impl Queues for DriverQueues {
         unsafe { (*self.scratch).sends[self.sends - 1].0.num_sge = (len > 0).into() };
     }
 
+    unsafe fn push_fetch_add(&mut self, number: u64, local: Sge, remote: Target, value: u64) {
+        self.next_send(number, Operation::Read, 0, local, remote);
+        // SAFETY: the scratch space is ours, and both types describe the same C structure.
+        unsafe {
+            let request = &raw mut (*self.scratch).sends[self.sends - 1].0;
+            (*request).opcode = sys::WR_ATOMIC_FETCH_AND_ADD;
+            let atomic = &mut *request.cast::<sys::AtomicWr>();
+            (atomic.compare_add, atomic.swap, atomic.rkey) = (value, 0, remote.key);
+        }
+    }
+
     fn submit(&mut self) -> Result<()> {
         // Some drivers write through this pointer even when they succeed.
         let mut rejected = ptr::null_mut();

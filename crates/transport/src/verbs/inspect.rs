@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ferrywire_host::{self as host, Host};
 
+use super::data_direct::DataDirect;
 use super::device::Device;
 use super::library::Library;
 use super::object::Owned;
@@ -50,6 +51,23 @@ pub fn inspect(host: &Host, port: &host::Port) -> Result<Inspection, Obstacle> {
         !matches!(cause, Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOTTY))
     });
     Ok(Inspection { mtu, registers_dmabuf })
+}
+
+/// What a NIC offers beyond writes and reads.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    pub atomics: bool,
+    /// The sysfs directory of its second PCI device, through which it reaches a GPU.
+    pub data_direct: Option<PathBuf>,
+}
+
+/// Opens a NIC to ask. One that does not open has none.
+pub fn extras(host: &Host, nic: &host::Device) -> Extras {
+    let device = Library::shared().ok().and_then(|library| open(library, host, nic, &[]).ok());
+    device.map_or_else(Extras::default, |device| Extras {
+        atomics: device.has_atomics(),
+        data_direct: DataDirect::of(&device, host.root()).map(|direct| direct.directory),
+    })
 }
 
 pub(super) fn open(

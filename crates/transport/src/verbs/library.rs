@@ -5,6 +5,7 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use super::data_direct::DataDirectFunctions;
 use super::sys::{
     self, AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Gid, Mr, Pd, PortAttr, Qp,
     QpAttr, QpInitAttr,
@@ -22,6 +23,8 @@ macro_rules! functions {
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+            /// Finds the functions that the driver of ConnectX NICs adds.
+            pub data_direct: fn() -> Option<DataDirectFunctions>,
         }
 
         impl Library {
@@ -33,6 +36,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: file.function(concat!("ibv_", stringify!($name)))?,)*
                         $($newer: file.function(concat!("ibv_", stringify!($newer))).ok(),)*
+                        data_direct: DataDirectFunctions::shared,
                     })
                 }
             }

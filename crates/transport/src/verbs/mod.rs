@@ -1,26 +1,30 @@
 //! Providers on libibverbs. `docs/transports.md` and `docs/internals.md` describe them.
 //!
-//! From the bottom up: [`sys`] and `library` bind the library; `device`, `ports`, `region` and
-//! `pair` own its objects; `setup` and `endpoint` connect and run a queue pair, whose data path is
-//! a `Queues`; `rc` and [`uc`] make links of that.
+//! From the bottom up: [`sys`] and `library` bind the library; `device`, `ports`, `pinning` and
+//! `pair` own its objects; `region` decides how memory is registered; `setup` and `endpoint` connect
+//! and run a queue pair, whose data path is a `Queues`; `rc` and [`uc`] make links of that.
 
 mod buffers;
+mod data_direct;
 mod device;
 mod diagnosis;
 mod driver;
 mod endpoint;
 mod fork;
 mod inspect;
+mod keys;
 mod library;
 pub mod mlx5;
 mod object;
 mod pair;
 mod payload;
+mod pinning;
 mod ports;
 mod provider;
 mod queues;
 mod rc;
 mod region;
+mod scratch;
 mod setup;
 pub mod sys;
 pub mod uc;
@@ -28,8 +32,9 @@ pub mod uc;
 use std::sync::Arc;
 
 use crate::{Error, ErrorKind, Options, Result, Transport};
+pub use data_direct::DataDirectFunctions;
 use driver::DriverQueues;
-pub use inspect::{Inspection, Obstacle, inspect};
+pub use inspect::{Extras, Inspection, Obstacle, extras, inspect};
 pub use library::Library;
 use provider::Provider;
 use rc::ReliableLink;

@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 /// 256 bytes, which is what its doorbell page can take whole.
 const INLINE_SIZES: [u32; 7] = [220, 128, 96, 64, 48, 32, 0];
 
-/// The least send queue that has room for a message, a transfer and its flush read.
+/// The least send queue that has room for a message, a transfer and the two requests of a flush.
 pub(super) const LEAST_DEPTH: u32 = 4;
 const LEAST_RECEIVES: u32 = 8;
 
@@ -174,11 +174,13 @@ impl QueuePair {
 
     /// Binds it to a port, after which it takes receives.
     pub(super) fn initialise(&self, port: u8, partition_index: u16) -> io::Result<()> {
+        // Each region's own rights decide. Some NICs reject a right that they lack.
+        let atomics = if self.device.has_atomics() { sys::ACCESS_REMOTE_ATOMIC } else { 0 };
         let attributes = sys::QpAttr {
             port_num: port,
             pkey_index: partition_index,
             qp_access_flags: match self.service {
-                Service::Reliable => sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE,
+                Service::Reliable => sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
                 Service::Unreliable => 0,
             },
             ..Default::default()

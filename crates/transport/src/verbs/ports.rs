@@ -4,13 +4,15 @@ use std::net::Ipv6Addr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ferrywire_host::{self as host, DeviceList, Host, Location};
+use ferrywire_host::{self as host, DeviceList, Distance, Host, Location};
 
 use super::buffers::Buffers;
+use super::data_direct::DataDirect;
 use super::device::Device;
 use super::inspect;
 use super::library::Library;
 use super::pair::{QueuePair, Shape};
+use super::scratch::Scratches;
 use super::sys::{self, Sge};
 use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result, Route};
 use ferrywire_sys::sync::lock;
@@ -21,13 +23,32 @@ pub(super) struct Adapter {
     pub facts: host::Device,
     /// The most inline bytes that its queue pairs take.
     pub inline: u32,
-    /// Where flush reads land.
-    sink: Buffers,
+    pub scratches: Scratches,
+    data_direct: Option<DataDirect>,
+    /// The local side of flushes.
+    flush_bytes: Buffers,
 }
 
 impl Adapter {
+    /// Where flush reads land.
     pub fn sink(&self) -> Sge {
-        self.sink.segment(0, 1)
+        self.flush_bytes.segment(0, 1)
+    }
+
+    /// What flush writes carry. The sink would not do, as it holds a byte of some other peer's.
+    pub fn zero(&self) -> Sge {
+        self.flush_bytes.segment(1, 1)
+    }
+
+    /// Its second PCI device, if that is nearer to `place` than the NIC itself.
+    pub fn direct_path_to(&self, place: &Location) -> Option<&DataDirect> {
+        let usual = place.distance(&self.facts.location);
+        let is_beside = |distance: Distance| distance <= Distance::HostBridge && distance < usual;
+        self.data_direct.as_ref().filter(|direct| is_beside(place.distance(&direct.location)))
+    }
+
+    pub fn distance(&self, place: &Location) -> Distance {
+        place.distance(self.direct_path_to(place).map_or(&self.facts.location, |it| &it.location))
     }
 
     /// Whether the kernel's own code stands in for a NIC, so that there is no PCI ordering to relax.
@@ -125,7 +146,7 @@ impl Ports {
         let mut failures = Vec::new();
         for ports in chosen.chunk_by(|a, b| a.port.device.name == b.port.device.name) {
             let numbers: Vec<_> = ports.iter().map(|choice| choice.port.number).collect();
-            match open_adapter(library, &host, &ports[0].port.device, &numbers, trial) {
+            match open_adapter(library, &host, &ports[0].port.device, &numbers, options, trial) {
                 Ok(adapter) => {
                     let index = this.adapters.len();
                     this.adapters.push(adapter);
@@ -226,15 +247,20 @@ impl Ports {
         Ok(SourcePort { adapter: *adapter, port: port.number, gid_index, speed: port.speed })
     }
 
-    pub fn distances(&self, memory: &Memory) -> Vec<u8> {
-        let source_port = match memory.device.as_ref().map(|gpu| gpu.pci_address()) {
-            None if memory.len > 0 => Location::of_memory(memory.address),
-            Some(Some(address)) => Location::of_pci_device(&self.options.sysfs, &address),
-            _ => return Vec::new(),
-        };
-        let distance =
-            |adapter: usize| source_port.distance(&self.adapters[adapter].facts.location) as u8;
-        self.ports.iter().map(|&(adapter, _)| distance(adapter)).collect()
+    /// Each port's adapter.
+    pub fn owners(&self) -> impl Iterator<Item = usize> {
+        self.ports.iter().map(|&(adapter, _)| adapter)
+    }
+
+    pub fn has_active_port(&self, adapter: usize) -> bool {
+        self.ports.iter().any(|(owner, known)| *owner == adapter && lock(known).port.is_active())
+    }
+
+    pub fn place_of(&self, memory: &Memory) -> Option<Location> {
+        match &memory.device {
+            None => (memory.len > 0).then(|| Location::of_memory(memory.address)),
+            Some(gpu) => Some(Location::of_pci_device(&self.options.sysfs, &gpu.pci_address()?)),
+        }
     }
 }
 
@@ -243,12 +269,15 @@ fn open_adapter(
     host: &Host,
     facts: &host::Device,
     ports: &[u8],
+    options: &Options,
     trial: &Trial,
 ) -> Result<Adapter> {
     let device = Arc::new(inspect::open(library, host, facts, ports)?);
     let pair = QueuePair::create(&device, trial.shape)?;
     (trial.inspect)(&pair)?;
     let inline = pair.capacity().max_inline_data;
-    let sink = Buffers::new(&device, 1, 64)?;
-    Ok(Adapter { device, facts: facts.clone(), inline, sink })
+    let flush_bytes = Buffers::new(&device, 2, 64)?;
+    let data_direct = options.data_direct.then(|| DataDirect::of(&device, host.root())).flatten();
+    let (facts, scratches) = (facts.clone(), Scratches::default());
+    Ok(Adapter { device, facts, inline, scratches, data_direct, flush_bytes })
 }

@@ -1,5 +1,7 @@
 //! The data path of a queue pair: the one part that a provider with direct queue access replaces.
 
+use serde::{Deserialize, Serialize};
+
 use super::pair::QueuePair;
 use super::sys::{self, Sge};
 use crate::Result;
@@ -20,7 +22,7 @@ pub enum Operation {
 }
 
 /// The remote side of a request. A send ignores it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub address: u64,
     pub key: u32,
@@ -77,6 +79,13 @@ pub trait Queues: Send + Sized + 'static {
         len: u32,
         remote: Target,
     );
+
+    /// Adds a request that adds `value` to a remote word, whose old value lands in the 8 bytes of
+    /// `local`.
+    ///
+    /// # Safety
+    /// As for `push`.
+    unsafe fn push_fetch_add(&mut self, number: u64, local: Sge, remote: Target, value: u64);
 
     /// Starts the requests added since the last call, of which there is at least one. Only the
     /// last asks for a completion.

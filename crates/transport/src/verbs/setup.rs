@@ -36,16 +36,20 @@ pub(super) struct Hello {
     pub reads: u8,
     /// How many receives it will post, if the other end posts any.
     pub receives: u32,
+    /// It comes as one more byte, which the first release does not send.
+    #[serde(skip)]
+    pub atomics: bool,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("plain data always serialises")
+        postcard::to_stdvec(&(self, self.atomics)).expect("plain data always serialises")
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        postcard::from_bytes::<Self>(bytes)
+        postcard::take_from_bytes::<Self>(bytes)
             .ok()
+            .map(|(hello, rest)| Self { atomics: rest.first() == Some(&1), ..hello })
             .filter(|hello| {
                 (sys::MTU_256..=sys::MTU_4096).contains(&hello.mtu)
                     && hello.queue_pair <= NUMBER_MASK
@@ -107,6 +111,7 @@ impl Unconnected {
             inline: pair.capacity().max_inline_data,
             reads: read_depth(device.limits.max_qp_rd_atom),
             receives: shape.receives.min(pair.capacity().max_recv_wr),
+            atomics: device.has_atomics(),
         };
         let ports = ports.clone();
         let route = route.clone();
@@ -135,6 +140,7 @@ impl Unconnected {
             speed: own.speed.min(peer.speed),
             max_message: own.max_message.min(peer.max_message),
             inline: own.inline.min(peer.inline),
+            atomics: own.atomics && peer.atomics,
         }
     }
 
@@ -186,6 +192,7 @@ pub(super) struct Terms {
     pub speed: u64,
     pub max_message: u32,
     pub inline: u32,
+    pub atomics: bool,
 }
 
 /// Drivers round a read depth to a power of two, some up and some down.

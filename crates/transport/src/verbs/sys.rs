@@ -44,7 +44,9 @@ constants! {
     ACCESS_LOCAL_WRITE: c_uint = 1;
     ACCESS_REMOTE_WRITE: c_uint = 1 << 1;
     ACCESS_REMOTE_READ: c_uint = 1 << 2;
+    ACCESS_REMOTE_ATOMIC: c_uint = 1 << 3;
     ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
+    ATOMIC_NONE: c_uint = 0;
     PORT_ACTIVE: c_uint = 4;
     LINK_LAYER_ETHERNET: u8 = 2;
     QPF_GRH_REQUIRED: u8 = 1;
@@ -75,6 +77,7 @@ constants! {
     WR_RDMA_WRITE: c_uint = 0;
     WR_SEND: c_uint = 2;
     WR_RDMA_READ: c_uint = 4;
+    WR_ATOMIC_FETCH_AND_ADD: c_uint = 6;
     SEND_SIGNALED: c_uint = 1 << 1;
     SEND_INLINE: c_uint = 1 << 3;
     WC_SUCCESS: c_uint = 0;
@@ -197,7 +200,9 @@ pub struct DeviceAttr {
     pub max_ee_rd_atom: c_int,
     pub max_res_rd_atom: c_int,
     pub max_qp_init_rd_atom: c_int,
-    pub _rest: [c_int; 17],
+    pub max_ee_init_rd_atom: c_int,
+    pub atomic_cap: c_uint,
+    pub _rest: [c_int; 15],
 }
 
 #[repr(C)]
@@ -330,6 +335,18 @@ pub struct SendWr {
     /// `wr.rdma.rkey`
     pub rkey: u32,
     pub _unions: [u64; 9],
+}
+
+/// A [`SendWr`] with the other member of its union, `wr.atomic`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct AtomicWr {
+    pub _common: [u64; 5],
+    pub remote_addr: u64,
+    pub compare_add: u64,
+    pub swap: u64,
+    pub rkey: u32,
+    pub _unions: [u64; 7],
 }
 
 #[derive(Clone, Copy)]

@@ -40,7 +40,15 @@ fn tcp_pair() -> Pair {
 fn allocated(len: u64, writable: bool) -> Memory {
     let segment = Arc::new(Segment::allocate(len, writable).unwrap());
     let address = segment.address() as usize;
-    Memory { address, len, writable, locally_writable: true, segment: Some(segment), device: None }
+    Memory {
+        address,
+        len,
+        writable,
+        locally_writable: true,
+        nic_atomics: false,
+        segment: Some(segment),
+        device: None,
+    }
 }
 
 fn share(owner: &mut dyn Link, peer: &mut dyn Link, memory: &Memory) -> (Grant, Window) {

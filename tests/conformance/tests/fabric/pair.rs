@@ -20,7 +20,15 @@ pub fn span(bytes: &mut [u8]) -> Span {
 pub fn memory(bytes: &mut [u8], writable: bool) -> Memory {
     let address = bytes.as_mut_ptr().addr();
     let len = bytes.len() as u64;
-    Memory { address, len, writable, locally_writable: true, segment: None, device: None }
+    Memory {
+        address,
+        len,
+        writable,
+        locally_writable: true,
+        nic_atomics: false,
+        segment: None,
+        device: None,
+    }
 }
 
 /// What is left of `spans` after `done` bytes.

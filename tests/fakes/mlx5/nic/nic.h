@@ -19,8 +19,13 @@
         } \
     } while (0)
 
+/* How the NIC reaches memory. */
+enum path { TO_HOST, TO_GPU, TO_GPU_DIRECTLY };
+
 struct region {
     struct ibv_mr verbs;
+    enum path path;
+    bool is_on_amd;
     uint64_t iova;
     unsigned access;
     struct region *next;
@@ -40,7 +45,7 @@ struct request {
     uint8_t opcode;
     bool wants_completion;
     uint16_t index;
-    uint64_t address, len, done;
+    uint64_t address, len, done, addend;
     uint32_t key;
     int segments; /* -1 when the payload is inline */
     struct mlx5_wqe_data_seg segment[MOST_SEGMENTS];
@@ -55,6 +60,7 @@ struct pair {
     struct ibv_qp_cap capacity;
     int socket;
     uint32_t peer;
+    unsigned access;
     /* Blocks rung in and consumed, and receives consumed. */
     uint16_t rung, consumed, received;
     struct request request;
@@ -62,12 +68,25 @@ struct pair {
     struct pair *next;
 };
 
+/* Whether a request's answer carries data. */
+static inline bool fetches(uint8_t opcode) { return opcode == MLX5_OPCODE_RDMA_READ || opcode == MLX5_OPCODE_ATOMIC_FA; }
+
 extern pthread_mutex_t lock;
 extern struct region *regions;
 extern struct pair *pairs;
 
 /* verbs.c */
-void *translate(struct ibv_pd *domain, uint32_t key, uint64_t address, uint64_t len, unsigned access);
+bool is_switched_on(const char *variable, bool usually);
+int nic_of(struct ibv_context *context);
+struct ibv_mr *add_region(struct ibv_pd *domain, void *address, size_t len, uint64_t iova, unsigned access, enum path path, bool is_on_amd);
+/* The region that a key opens, if it has these rights to this range. */
+struct region *find_region(struct ibv_pd *domain, uint32_t key, uint64_t address, uint64_t len, unsigned access);
+
+/* bus.c: `address` is as the region's keys count. */
+void load(struct region *region, uint64_t address, void *bytes, size_t len);
+void store(struct region *region, uint64_t address, const void *bytes, size_t len);
+uint64_t fetch_and_add(struct region *region, uint64_t address, uint64_t addend);
+void forget_writes(struct region *region);
 
 /* queues.c */
 void watch_doorbells(struct pair *pair);

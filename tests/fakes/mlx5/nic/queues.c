@@ -87,11 +87,15 @@ bool fetch_request(struct pair *pair) {
     request->len = request->done = request->segments = 0;
     at += sizeof *control;
     if (request->opcode != MLX5_OPCODE_SEND) {
-        REQUIRE(request->opcode == MLX5_OPCODE_RDMA_WRITE || request->opcode == MLX5_OPCODE_RDMA_READ, "an unknown opcode");
+        REQUIRE(request->opcode == MLX5_OPCODE_RDMA_WRITE || fetches(request->opcode), "an unknown opcode");
         struct mlx5_wqe_raddr_seg *remote = (void *)at;
         request->address = be64toh(remote->raddr);
         request->key = be32toh(remote->rkey);
         at += sizeof *remote;
+    }
+    if (request->opcode == MLX5_OPCODE_ATOMIC_FA) {
+        request->addend = be64toh(((struct mlx5_wqe_atomic_seg *)at)->swap_add);
+        at += sizeof(struct mlx5_wqe_atomic_seg);
     }
     uint32_t count = at < bytes + len ? be32toh(((struct mlx5_wqe_inl_data_seg *)at)->byte_count) : 0;
     if (count & MLX5_INLINE_SEG) {
@@ -109,6 +113,7 @@ bool fetch_request(struct pair *pair) {
         REQUIRE(segment.byte_count, "an empty segment, which means 2 GiB");
         request->len += be32toh(segment.byte_count);
     }
+    REQUIRE(request->opcode != MLX5_OPCODE_ATOMIC_FA || (request->segments == 1 && request->len == 8), "an atomic's result is not one word");
     return pair->has_request = true;
 }
 
@@ -127,13 +132,13 @@ uint8_t complete_receive(struct pair *pair, const void *message, uint32_t len) {
     uint16_t index = pair->received++;
     struct mlx5_wqe_data_seg *segment = (void *)((char *)pair->memory.rq.buf + index % pair->memory.rq.wqe_cnt * pair->memory.rq.stride);
     REQUIRE(pair->memory.rq.stride == sizeof *segment || be32toh(segment[1].lkey) == MLX5_INVALID_LKEY, "a receive's list has no end");
-    void *buffer = translate(pair->verbs.pd, be32toh(segment->lkey), be64toh(segment->addr), len, IBV_ACCESS_LOCAL_WRITE);
+    struct region *buffer = find_region(pair->verbs.pd, be32toh(segment->lkey), be64toh(segment->addr), len, IBV_ACCESS_LOCAL_WRITE);
     if (!buffer || len > be32toh(segment->byte_count)) {
         write_error(pair, MLX5_CQE_RESP_ERR, index, MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR);
         return MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR;
     }
     bool rides = len <= ((struct completions *)pair->verbs.recv_cq)->memory.cqe_size / 2;
-    if (!rides) memcpy(buffer, message, len);
+    if (!rides) store(buffer, be64toh(segment->addr), message, len);
     struct mlx5_cqe64 entry = {.byte_cnt = htobe32(len), .wqe_counter = htobe16(index)};
     write_entry(pair->verbs.recv_cq, entry, MLX5_CQE_RESP_SEND, rides ? message : NULL, len);
     return 0;

@@ -6,16 +6,21 @@ struct reference {
     uint32_t remote_key, queue_pair, index, kind, segments, inline_len;
     const struct ibv_sge *list;
     const uint8_t *bytes;
+    uint64_t addend;
 };
 
 /* Writes a request that asks for a completion, and returns how many of its bytes count. */
 size_t reference_request(const struct reference *wanted, uint8_t *out) {
-    static const uint8_t opcodes[] = {MLX5_OPCODE_RDMA_WRITE, MLX5_OPCODE_SEND, MLX5_OPCODE_RDMA_READ};
+    static const uint8_t opcodes[] = {MLX5_OPCODE_RDMA_WRITE, MLX5_OPCODE_SEND, MLX5_OPCODE_RDMA_READ, MLX5_OPCODE_ATOMIC_FA};
     uint8_t opcode = opcodes[wanted->kind], *at = out + sizeof(struct mlx5_wqe_ctrl_seg);
     if (opcode != MLX5_OPCODE_SEND) {
         *(struct mlx5_wqe_raddr_seg *)at =
             (struct mlx5_wqe_raddr_seg){.raddr = htobe64(wanted->remote_address), .rkey = htobe32(wanted->remote_key)};
         at += sizeof(struct mlx5_wqe_raddr_seg);
+    }
+    if (opcode == MLX5_OPCODE_ATOMIC_FA) {
+        *(struct mlx5_wqe_atomic_seg *)at = (struct mlx5_wqe_atomic_seg){.swap_add = htobe64(wanted->addend)};
+        at += sizeof(struct mlx5_wqe_atomic_seg);
     }
     for (uint32_t index = 0; index < wanted->segments; index++, at += sizeof(struct mlx5_wqe_data_seg))
         mlx5dv_set_data_seg((void *)at, wanted->list[index].length, wanted->list[index].lkey, wanted->list[index].addr);

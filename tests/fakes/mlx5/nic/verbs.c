@@ -32,6 +32,15 @@ static uint32_t power_of_two(uint32_t least) {
 
 static void *zeroed(size_t len) { return memset(aligned_alloc(64, (len + 63) / 64 * 64), 0, len); }
 
+bool is_switched_on(const char *variable, bool usually) {
+    const char *value = getenv(variable);
+    return value ? strcmp(value, "0") != 0 : usually;
+}
+
+static bool has_atomics(void) { return is_switched_on("TEST_NIC_ATOMICS", true); }
+
+int nic_of(struct ibv_context *context) { return context->device - devices; }
+
 int ibv_fork_init(void) { return 0; }
 void ibv_free_device_list(struct ibv_device **list) {}
 void ibv_ack_async_event(struct ibv_async_event *event) {}
@@ -69,20 +78,21 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {
     *limits = (struct ibv_device_attr){
         .max_mr_size = UINT64_MAX, .max_qp_wr = 8192, .max_sge = 8, .max_sge_rd = 8, .max_cqe = 1 << 20,
-        .max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16, .phys_port_cnt = 1};
+        .max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16, .phys_port_cnt = 1,
+        .atomic_cap = has_atomics() ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE};
     return 0;
 }
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *state) {
     *(struct ibv_port_attr *)state = (struct ibv_port_attr){
         .state = IBV_PORT_ACTIVE, .max_mtu = IBV_MTU_4096, .active_mtu = IBV_MTU_4096, .gid_tbl_len = 1,
-        .max_msg_sz = 1 << 30, .pkey_tbl_len = 1, .lid = 1 + (context->device - devices),
+        .max_msg_sz = 1 << 30, .pkey_tbl_len = 1, .lid = 1 + nic_of(context),
         .link_layer = IBV_LINK_LAYER_INFINIBAND};
     return 0;
 }
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {
-    *gid = (union ibv_gid){.raw = {0xfe, 0x80, [15] = 1 + (context->device - devices)}};
+    *gid = (union ibv_gid){.raw = {0xfe, 0x80, [15] = 1 + nic_of(context)}};
     return index == 0 ? 0 : EINVAL;
 }
 
@@ -102,35 +112,41 @@ int ibv_dealloc_pd(struct ibv_pd *domain) {
     return 0;
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t len, uint64_t iova, unsigned access) {
+struct ibv_mr *add_region(struct ibv_pd *domain, void *address, size_t len, uint64_t iova, unsigned access, enum path path, bool is_on_amd) {
     static uint32_t last_key = 0x1000;
+    REQUIRE(has_atomics() || !(access & IBV_ACCESS_REMOTE_ATOMIC), "a region asks for atomics, which this NIC lacks");
     struct region *region = zeroed(sizeof *region);
     take_lock();
     last_key++;
     *region = (struct region){
         .verbs = {.context = domain->context, .pd = domain, .addr = address, .length = len, .lkey = last_key, .rkey = last_key},
-        .iova = iova, .access = access, .next = regions};
+        .path = path, .is_on_amd = is_on_amd, .iova = iova, .access = access, .next = regions};
     regions = region;
     release_lock();
     return &region->verbs;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t len, uint64_t iova, unsigned access) {
+    return add_region(domain, address, len, iova, access, TO_HOST, false);
 }
 
 int ibv_dereg_mr(struct ibv_mr *region) {
     take_lock();
     struct region **link = &regions;
     while (&(*link)->verbs != region) link = &(*link)->next;
+    forget_writes(*link);
     *link = (*link)->next;
     release_lock();
     free(region);
     return 0;
 }
 
-void *translate(struct ibv_pd *domain, uint32_t key, uint64_t address, uint64_t len, unsigned access) {
+struct region *find_region(struct ibv_pd *domain, uint32_t key, uint64_t address, uint64_t len, unsigned access) {
     for (struct region *region = regions; region; region = region->next) {
         uint64_t offset = address - region->iova, size = region->verbs.length;
         if (region->verbs.lkey == key && region->verbs.pd == domain && (region->access & access) == access &&
             offset <= size && len <= size - offset)
-            return (char *)region->verbs.addr + offset;
+            return region;
     }
     return NULL;
 }
@@ -204,6 +220,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
 int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *change, int mask) {
     take_lock();
     if (mask & IBV_QP_DEST_QPN) ((struct pair *)verbs)->peer = change->dest_qp_num;
+    if (mask & IBV_QP_ACCESS_FLAGS) ((struct pair *)verbs)->access = change->qp_access_flags;
     verbs->state = change->qp_state;
     release_lock();
     return 0;

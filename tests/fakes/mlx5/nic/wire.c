@@ -15,7 +15,7 @@
 struct packet {
     uint8_t opcode, syndrome;
     uint32_t from, key, len;
-    uint64_t address;
+    uint64_t address, addend;
     uint8_t payload[PACKET];
 };
 
@@ -61,9 +61,10 @@ static bool copy_local(struct pair *pair, bool is_incoming) {
         }
         len = len - skip < packet.len - moved ? len - skip : packet.len - moved;
         unsigned access = is_incoming ? IBV_ACCESS_LOCAL_WRITE : 0;
-        void *memory = translate(pair->verbs.pd, be32toh(segment->lkey), be64toh(segment->addr) + skip, len, access);
-        if (!memory) return false;
-        is_incoming ? memcpy(memory, packet.payload + moved, len) : memcpy(packet.payload + moved, memory, len);
+        uint64_t address = be64toh(segment->addr) + skip;
+        struct region *region = find_region(pair->verbs.pd, be32toh(segment->lkey), address, len, access);
+        if (!region) return false;
+        is_incoming ? store(region, address, packet.payload + moved, len) : load(region, address, packet.payload + moved, len);
         moved += len;
         skip = 0;
     }
@@ -73,11 +74,12 @@ static bool copy_local(struct pair *pair, bool is_incoming) {
 static bool send_request(struct pair *pair) {
     if (pair->awaits_answer || !fetch_request(pair)) return false;
     struct request *request = &pair->request;
-    bool is_read = request->opcode == MLX5_OPCODE_RDMA_READ;
+    bool is_read = fetches(request->opcode);
     REQUIRE(pair->verbs.state == IBV_QPS_RTS, "a request came before the queue pair was ready");
     REQUIRE(request->opcode != MLX5_OPCODE_SEND || request->len <= PACKET, "this model takes short messages only");
     packet.opcode = request->opcode;
     packet.key = request->key;
+    packet.addend = request->addend;
     packet.address = request->address + request->done;
     packet.len = request->len - request->done < PACKET ? request->len - request->done : PACKET;
     pair->awaits_answer = true;
@@ -92,7 +94,7 @@ static void take_answer(struct pair *pair) {
     struct request *request = &pair->request;
     pair->awaits_answer = false;
     if (!pair->has_request || packet.syndrome == TRY_AGAIN) return;
-    if (!packet.syndrome && request->opcode == MLX5_OPCODE_RDMA_READ && !copy_local(pair, true))
+    if (!packet.syndrome && fetches(request->opcode) && !copy_local(pair, true))
         packet.syndrome = MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
     request->done += packet.len;
     if (packet.syndrome || request->done == request->len) complete_request(pair, packet.syndrome);
@@ -106,13 +108,20 @@ static uint8_t serve(struct pair *pair) {
         return complete_receive(pair, packet.payload, packet.len);
     }
     if (packet.len == 0) return 0;
-    bool is_read = packet.opcode == MLX5_OPCODE_RDMA_READ;
-    void *memory = translate(pair->verbs.pd, packet.key, packet.address, packet.len, is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
-    if (!memory) {
+    bool is_read = packet.opcode == MLX5_OPCODE_RDMA_READ, is_atomic = packet.opcode == MLX5_OPCODE_ATOMIC_FA;
+    unsigned right = is_read ? IBV_ACCESS_REMOTE_READ : is_atomic ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
+    struct region *region = find_region(pair->verbs.pd, packet.key, packet.address, packet.len, right);
+    bool is_valid = (pair->access & right) && !(is_atomic && packet.address % 8);
+    if (!is_valid || !region) {
         pair->verbs.state = IBV_QPS_ERR;
-        return MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
+        return is_valid ? MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR : MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR;
     }
-    is_read ? memcpy(packet.payload, memory, packet.len) : memcpy(memory, packet.payload, packet.len);
+    if (is_atomic)
+        memcpy(packet.payload, &(uint64_t){fetch_and_add(region, packet.address, packet.addend)}, packet.len);
+    else if (is_read)
+        load(region, packet.address, packet.payload, packet.len);
+    else
+        store(region, packet.address, packet.payload, packet.len);
     return 0;
 }
 
@@ -123,7 +132,7 @@ static bool receive_packet(struct pair *pair) {
         return true;
     }
     packet.syndrome = serve(pair);
-    size_t payload = packet.opcode == MLX5_OPCODE_RDMA_READ && !packet.syndrome ? packet.len : 0;
+    size_t payload = fetches(packet.opcode) && !packet.syndrome ? packet.len : 0;
     packet.opcode = ANSWER;
     transmit(pair, packet.from, payload);
     return true;

@@ -2,6 +2,7 @@
 
 mod copies;
 mod panics;
+mod nic_atomics;
 mod patience;
 mod rails;
 mod speed;

@@ -16,7 +16,9 @@ use crate::runtime::dial::{Dial, Purpose};
 use crate::runtime::events::Change;
 use crate::runtime::mailbox::Mail;
 use crate::runtime::node::Queue;
-use crate::session::{Action, Disposal, Fault, FollowUp, Linking, MappedTransfer, RailIndex};
+use crate::session::{
+    Action, Addition, Disposal, Fault, FollowUp, Linking, MappedTransfer, RailIndex,
+};
 use crate::wire::control::{Declined, Description, OperationId, RailId};
 use crate::wire::frame::{Header, Kind};
 use crate::wire::hello::Features;
@@ -102,6 +104,11 @@ impl Locked<'_> {
                     (!is_applied).then_some(FollowUp::Signal { remote, offset, atomic });
                 session.handle_signalled(operation, unapplied);
             }
+            Action::FetchAdd(index, addition) => self.fetch_add(index, addition),
+            Action::TakeFetched(index, id) => {
+                let old = self.rails.with(index, |rail| rail.link.take_fetched());
+                session.handle_fetched(id, old.unwrap_or_default());
+            }
             Action::Deliver(id, bytes) => self.deliver(id, &bytes),
 
             Action::Dial { rail, to, reach_within } => {
@@ -155,6 +162,21 @@ impl Locked<'_> {
         session.handle_fence(index, blameless);
     }
 
+    fn fetch_add(&mut self, index: RailIndex, addition: Addition) {
+        let Addition { remote, offset, value, .. } = &addition;
+        let posted = self.rails.with(index, |rail| {
+            (rail.fetch_add(&remote.description, *offset, *value), rail.failure.take())
+        });
+        let (is_posted, failure) = posted.unwrap_or_default();
+        self.core.session.handle_addition_offered(index, addition, is_posted);
+        if let Some(cause) = failure {
+            self.core.session.handle_rail_failed(index, cause.into());
+        }
+        if is_posted {
+            self.note_work();
+        }
+    }
+
     fn drop_rail(&mut self, index: RailIndex, disposal: Disposal) {
         let Some(mut rail) = self.rails.visit(index, Option::take) else { return };
         if disposal != Disposal::Close {
@@ -188,6 +210,9 @@ impl Locked<'_> {
             ticket: self.lend(region),
             is_on_device: region.memory.device.is_some()
                 && self.connection.identity.features.has(Features::DEVICE_REGIONS),
+            atomic_ports: (region.memory.nic_atomics
+                && self.connection.identity.features.has(Features::NIC_ATOMICS))
+            .then(|| registration.map(|it| it.atomic_ports()).unwrap_or_default()),
         };
         self.core.session.handle_described(region.clone(), description);
     }
@@ -202,6 +227,7 @@ impl Locked<'_> {
             .as_ref()
             .is_some_and(|whole| whole.range().len() as u64 != region.memory.len);
         let may_lend = region.is_published
+            && !region.memory.nic_atomics
             && (!is_partial || identity.features.has(Features::PARTIAL_MAPPINGS))
             && node.allocations.may_lend(region, &lock(&node.regions));
         let index = self.core.session.sharing_rail().filter(|_| may_lend)?;

@@ -156,6 +156,11 @@ impl Queues for DirectQueues {
         *self.number(index) = number;
     }
 
+    unsafe fn push_fetch_add(&mut self, number: u64, local: Sge, target: Target, value: u64) {
+        let index = self.sends.push_fetch_add(segment(local), remote(target), value);
+        *self.number(index) = number;
+    }
+
     fn submit(&mut self) -> Result<()> {
         self.sends.ring();
         Ok(())

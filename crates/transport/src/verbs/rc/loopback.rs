@@ -3,17 +3,16 @@
 //! A read's completion goes to host memory, and may get there before its data reaches another PCI
 //! device. A read of that device by the same NIC cannot.
 
+use super::flush::{Flush, FlushBytes};
 use crate::verbs::driver::DriverQueues;
 use crate::verbs::endpoint::Endpoint;
 use crate::verbs::pair::{LEAST_DEPTH, Service, Shape};
-use crate::verbs::queues::{Operation, Queues, Target};
 use crate::verbs::setup::{Origin, Unconnected};
-use crate::verbs::sys::Sge;
 use crate::{Result, Route};
 
 pub(super) struct Loopback {
     endpoint: Endpoint<DriverQueues>,
-    /// The link's last request that the newest flush read covers.
+    /// The link's last request that the newest flush covers.
     serves: u64,
 }
 
@@ -28,23 +27,21 @@ impl Loopback {
         Ok(Self { endpoint: unsafe { Endpoint::connect(half, &itself, None) }?, serves: 0 })
     }
 
-    /// Whether the link's completed request `number` is in memory. If no read covers it yet, reads
-    /// `byte` for it and for those up to `newest`.
+    /// Whether the link's completed request `number` is in memory. If no flush covers it yet, posts
+    /// `flush` for it and for those up to `newest`.
     pub fn settle(
         &mut self,
         number: u64,
-        byte: Target,
-        sink: Sge,
+        flush: Flush,
+        local: &FlushBytes,
         newest: impl FnOnce() -> u64,
     ) -> Result<bool> {
         let endpoint = &mut self.endpoint;
         if number > self.serves {
             endpoint.health()?;
             self.serves = newest();
-            let read = endpoint.next_number();
-            // SAFETY: the sink lives as long as the ports, which the endpoint holds. Posts settle
-            // in order, so the last read is done and there is room.
-            unsafe { endpoint.queues.push(read, Operation::Read, sink, byte) };
+            // Posts settle in order, so the last flush is done and there is room.
+            flush.push(endpoint, local);
             endpoint.submit();
         }
         endpoint.harvest(|_, _| {});

@@ -1,5 +1,8 @@
-//! Links on reliable-connected queue pairs: native writes and reads, and on lane 0 a byte stream.
+//! Links on reliable-connected queue pairs: native writes, reads and additions, and on lane 0 a
+//! byte stream.
 
+mod fetched;
+mod flush;
 mod loopback;
 mod posts;
 mod stream;
@@ -8,16 +11,18 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
+use super::keys::RemoteRegion;
 use super::pair::{Service, Shape};
 use super::payload::{Incoming, Outgoing};
 use super::ports::Ports;
 use super::provider::VerbsLink;
 use super::queues::Queues;
-use super::region::{Region, RemoteRegion};
+use super::region::Region;
 use super::setup::{Hello, Unconnected};
 use crate::{
     Capabilities, Error, Link, Local, Options, Post, RemoteKey, Result, Sleep, Slices, Span,
 };
+use fetched::Fetched;
 use posts::{Posts, Source};
 use stream::Stream;
 
@@ -32,6 +37,8 @@ pub(super) struct ReliableLink<Q> {
     endpoint: Endpoint<Q>,
     posts: Posts,
     stream: Option<Stream>,
+    /// `None` unless both NICs have atomics.
+    fetched: Option<Fetched>,
     capabilities: Capabilities,
     local_device: usize,
     remote_device: usize,
@@ -61,6 +68,7 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
         let local_device = half.hello.device.into();
         let stream = Stream::new(&half, peer)?;
         let posts = Posts::new(&half, terms, stream.is_some());
+        let fetched = terms.atomics.then(|| Fetched::new(half.pair.device())).transpose()?;
         // SAFETY: the link drops its endpoint before its stream.
         let endpoint =
             unsafe { Endpoint::connect(half, peer, stream.as_ref().map(Stream::receives)) }?;
@@ -69,6 +77,7 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
         let capabilities = Capabilities {
             stream: stream.is_some(),
             rma: true,
+            atomics: terms.atomics,
             inline: terms.inline as usize,
             chunk: 1 << (window / 4).ilog2(),
             window,
@@ -78,6 +87,7 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
             endpoint,
             posts,
             stream,
+            fetched,
             capabilities,
             local_device,
             remote_device: peer.device.into(),
@@ -125,8 +135,6 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
     }
 
     unsafe fn post(&mut self, post: Post<'_>, slices: &mut Slices<'_>) -> Result<()> {
-        let foreign =
-            || Error::failed("a key or region of another transport was given to this link");
         let remote = post.remote.downcast_ref::<RemoteRegion>().ok_or_else(foreign)?;
         let source = match post.local {
             Local::Inline(bytes) => Source::Inline(bytes),
@@ -139,6 +147,24 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
         };
         // SAFETY: the caller's promise.
         unsafe { self.posts.post(&mut self.endpoint, post.direction, source, remote, slices) }
+    }
+
+    fn fetch_add(&mut self, remote: &RemoteKey, offset: u64, value: u64) -> Result<bool> {
+        let remote = remote.downcast_ref::<RemoteRegion>().ok_or_else(foreign)?;
+        let fetched = (self.fetched.as_mut())
+            .ok_or_else(|| Error::failed("a NIC of this link has no atomics"))?;
+        let Some(old) = fetched.vacant() else { return Ok(false) };
+        // SAFETY: the link drops its endpoint before those words.
+        let is_posted =
+            unsafe { self.posts.fetch_add(&mut self.endpoint, (remote, offset), value, old) };
+        if is_posted {
+            fetched.occupy();
+        }
+        Ok(is_posted)
+    }
+
+    fn take_fetched(&mut self) -> u64 {
+        self.fetched.as_mut().and_then(Fetched::take).unwrap_or(0)
     }
 
     fn probe(&mut self) -> Result<bool> {
@@ -171,4 +197,8 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
 
 fn no_stream() -> Error {
     Error::failed("this link has no byte stream")
+}
+
+fn foreign() -> Error {
+    Error::failed("a key or region of another transport was given to this link")
 }

@@ -1,11 +1,13 @@
-//! Native writes and reads: cutting them into requests, and knowing when they are in memory.
+//! Native writes, reads and additions: making requests of them, and knowing when they are in memory.
 
 use std::collections::VecDeque;
 
+use super::flush::{Flush, FlushBytes};
 use super::loopback::Loopback;
 use crate::verbs::endpoint::Endpoint;
+use crate::verbs::keys::{Keys, Locate, RemoteRegion};
+use crate::verbs::pinning::Pinned;
 use crate::verbs::queues::{CHAIN, Operation, Queues, Target};
-use crate::verbs::region::{Keys, Locate, Pinned, RemoteRegion};
 use crate::verbs::setup::{Terms, Unconnected};
 use crate::verbs::sys::Sge;
 use crate::{Direction, Error, ErrorKind, Result, Slices};
@@ -15,22 +17,6 @@ pub(super) enum Source<'a> {
     Inline(&'a [u8]),
 }
 
-/// A one-byte read that shows earlier writes to its region to be in memory: on PCI, a read does not
-/// pass a write to the same device.
-#[derive(Clone, Copy)]
-struct FlushRead {
-    /// The region's base address, which no other has.
-    region: u64,
-    byte: Target,
-}
-
-impl FlushRead {
-    fn new(keys: &Keys, offset: u64) -> Self {
-        let (address, key, _) = keys.locate(offset);
-        Self { region: keys.base, byte: Target { address, key } }
-    }
-}
-
 /// A post that has not been reported.
 struct Pending {
     /// Its own last request.
@@ -38,20 +24,19 @@ struct Pending {
     /// The request whose completion confirms delivery; `u64::MAX` until that is posted.
     confirmed_by: u64,
     /// For a read into a GPU, which the completion may overtake.
-    local_flush: Option<FlushRead>,
+    local_flush: Option<Flush>,
 }
 
 pub(super) struct Posts {
     pending: VecDeque<Pending>,
     /// Complete, and not yet reported.
     finished: usize,
-    /// The flush read that the newest writes still need.
-    unflushed: Option<FlushRead>,
-    /// The last flush read. While it is outstanding, later writes wait to share the next.
+    /// The flush that the newest writes still need.
+    unflushed: Option<Flush>,
+    /// The last flush. While it is outstanding, later writes wait to share the next.
     last_flush: u64,
     loopback: Option<Loopback>,
-    /// Where flush reads land.
-    sink: Sge,
+    flush_bytes: FlushBytes,
     /// Send-queue entries reserved for the byte stream.
     reserve: u32,
     /// Requests between completions: a part of the queue, so that it refills before it runs dry.
@@ -73,10 +58,12 @@ impl Posts {
             unflushed: None,
             last_flush: 0,
             loopback: None,
-            sink: half.origin.ports.adapters[usize::from(half.hello.device)].sink(),
+            flush_bytes: FlushBytes::of(
+                &half.origin.ports.adapters[usize::from(half.hello.device)],
+            ),
             reserve: if has_stream { (depth / 4).min(32) } else { 0 },
-            // One more request may be needed for the flush read.
-            chain: (depth / 4).clamp(1, CHAIN as u32 - 1),
+            // A flush may have to follow.
+            chain: (depth / 4).clamp(1, CHAIN as u32 - Flush::MOST_REQUESTS),
             max_message: terms.max_message.into(),
             inline: terms.inline.into(),
             write_segments: capacity.max_send_sge,
@@ -110,16 +97,12 @@ impl Posts {
                 if self.loopback.is_none() {
                     self.loopback = Some(Loopback::new(&endpoint.origin)?);
                 }
-                Some(FlushRead::new(&pinned.remote.keys, first.local))
+                Some(Flush::new(&pinned.remote, first.local))
             }
             _ => None,
         };
-        let flush_read =
-            (writing && remote.needs_flush).then(|| FlushRead::new(&remote.keys, first.remote));
-        if !self.flush_unless_shared(endpoint, flush_read) {
-            return Ok(());
-        }
-        let mut room = self.room(endpoint).saturating_sub(flush_read.is_some().into());
+        let flush = (writing && remote.needs_flush).then(|| Flush::new(remote, first.remote));
+        let mut room = self.make_room(endpoint, flush);
         if room == 0 {
             return Ok(());
         }
@@ -159,15 +142,59 @@ impl Posts {
             }
             endpoint.submit();
         }
+        self.submit(endpoint, flush, local_flush);
+        Ok(())
+    }
+
+    /// False is back-pressure.
+    ///
+    /// # Safety
+    /// `old` is 8 registered bytes, which outlive the queue pair.
+    pub unsafe fn fetch_add(
+        &mut self,
+        endpoint: &mut Endpoint<impl Queues>,
+        (remote, offset): (&RemoteRegion, u64),
+        value: u64,
+        old: Sge,
+    ) -> bool {
+        // The NIC stores the sum with a PCI write like any other.
+        let flush = remote.needs_flush.then(|| Flush::new(remote, offset));
+        if self.make_room(endpoint, flush) == 0 {
+            return false;
+        }
+        let (address, key, _) = remote.keys.locate(offset);
+        let number = endpoint.next_number();
+        // SAFETY: the caller's promise.
+        unsafe { endpoint.queues.push_fetch_add(number, old, Target { address, key }, value) };
+        self.submit(endpoint, flush, None);
+        true
+    }
+
+    /// How many requests a new post may have, if `flush` is to follow it.
+    #[inline]
+    fn make_room(&mut self, endpoint: &mut Endpoint<impl Queues>, flush: Option<Flush>) -> u32 {
+        if !self.flush_unless_shared(endpoint, flush) {
+            return 0;
+        }
+        self.room(endpoint).saturating_sub(flush.map_or(0, Flush::requests))
+    }
+
+    /// Ends a post with the requests added so far, and starts them.
+    #[inline]
+    fn submit(
+        &mut self,
+        endpoint: &mut Endpoint<impl Queues>,
+        flush: Option<Flush>,
+        local_flush: Option<Flush>,
+    ) {
         let last = endpoint.issued;
-        let confirmed_by = if flush_read.is_some() { u64::MAX } else { last };
+        let confirmed_by = if flush.is_some() { u64::MAX } else { last };
         self.pending.push_back(Pending { last, confirmed_by, local_flush });
-        self.unflushed = flush_read;
+        self.unflushed = flush;
         if self.last_flush <= endpoint.completed {
             self.push_flush(endpoint);
         }
         endpoint.submit();
-        Ok(())
     }
 
     fn is_lone_and_small(&self, slices: &Slices<'_>) -> bool {
@@ -258,7 +285,7 @@ impl Posts {
 
     /// A write of no bytes, which the peer's NIC acknowledges without looking at a key.
     pub fn probe(&mut self, endpoint: &mut Endpoint<impl Queues>) -> bool {
-        if !self.flush_unless_shared(endpoint, None) || self.room(endpoint) == 0 {
+        if self.make_room(endpoint, None) == 0 {
             return false;
         }
         let last = endpoint.next_number();
@@ -271,19 +298,17 @@ impl Posts {
         true
     }
 
-    /// Posts the pending flush read, unless the next post's will cover the same writes. False if the
+    /// Posts the pending flush, unless the next post's will cover the same writes. False if the
     /// send queue is full.
     #[inline]
     fn flush_unless_shared(
         &mut self,
         endpoint: &mut Endpoint<impl Queues>,
-        next: Option<FlushRead>,
+        next: Option<Flush>,
     ) -> bool {
-        let region = |flush_read: FlushRead| flush_read.region;
-        if self.unflushed.is_none() || self.unflushed.map(region) == next.map(region) {
-            return true;
-        }
-        let has_room = endpoint.room() > 0;
+        let is_apart = |flush: &Flush| next.is_none_or(|next| next.scope != flush.scope);
+        let Some(flush) = self.unflushed.filter(is_apart) else { return true };
+        let has_room = endpoint.room() >= flush.requests();
         if has_room {
             self.push_flush(endpoint);
             endpoint.submit();
@@ -293,12 +318,8 @@ impl Posts {
 
     #[inline]
     fn push_flush(&mut self, endpoint: &mut Endpoint<impl Queues>) {
-        let Some(flush_read) = self.unflushed.take() else { return };
-        self.last_flush = endpoint.next_number();
-        // SAFETY: the sink lives as long as the ports, which the endpoint holds.
-        unsafe {
-            endpoint.queues.push(self.last_flush, Operation::Read, self.sink, flush_read.byte)
-        };
+        let Some(flush) = self.unflushed.take() else { return };
+        self.last_flush = flush.push(endpoint, &self.flush_bytes);
         for post in self.pending.iter_mut().rev().take_while(|post| post.confirmed_by == u64::MAX) {
             post.confirmed_by = self.last_flush;
         }
@@ -313,8 +334,8 @@ impl Posts {
         while let Some(post) =
             self.pending.front().filter(|post| post.confirmed_by <= endpoint.completed)
         {
-            if let Some(flush_read) = post.local_flush
-                && !self.is_settled(endpoint, flush_read)
+            if let Some(flush) = post.local_flush
+                && !self.is_settled(endpoint, flush)
             {
                 return;
             }
@@ -324,15 +345,15 @@ impl Posts {
     }
 
     /// Whether the oldest post, a completed read into a GPU, is in memory. If not, flushes it.
-    fn is_settled(&mut self, endpoint: &mut Endpoint<impl Queues>, flush_read: FlushRead) -> bool {
+    fn is_settled(&mut self, endpoint: &mut Endpoint<impl Queues>, flush: Flush) -> bool {
         let loopback = self.loopback.as_mut().expect("made before such a read is posted");
         let served = self.pending.iter().take_while(|post| {
             post.confirmed_by <= endpoint.completed
-                && post.local_flush.is_some_and(|other| other.region == flush_read.region)
+                && post.local_flush.is_some_and(|other| other.scope == flush.scope)
         });
         let oldest = self.pending[0].last;
         loopback
-            .settle(oldest, flush_read.byte, self.sink, || {
+            .settle(oldest, flush, &self.flush_bytes, || {
                 served.last().map_or(oldest, |post| post.last)
             })
             .unwrap_or_else(|error| {

@@ -190,7 +190,15 @@ unsafe impl Link for UnreliableLink {
         let window = u64::from(WINDOW) * self.buffers.slot_len() as u64;
         let chunk = (window / 4).max(4096);
         let window = (window * 2).max(16384);
-        Capabilities { stream: true, rma: false, inline: 0, chunk, window, copy_below: 512 }
+        Capabilities {
+            stream: true,
+            rma: false,
+            atomics: false,
+            inline: 0,
+            chunk,
+            window,
+            copy_below: 512,
+        }
     }
 
     fn describe(&self) -> String {

@@ -10,12 +10,12 @@ use proptest::test_runner::{Config, RngSeed};
 
 const BLOCKS: usize = 8;
 
-fn symbol<T: Copy>(name: &str) -> T {
+pub fn symbol<T: Copy>(name: &str) -> T {
     static LIBRARY: LazyLock<libloading::Library> = LazyLock::new(|| {
         // SAFETY: it is this crate's own library.
         unsafe { libloading::Library::new(ferrywire_test_mlx5::library()) }.unwrap()
     });
-    // SAFETY: each caller gives the type that `reference.c` has.
+    // SAFETY: each caller gives the type that the C source has.
     unsafe { *LIBRARY.get::<T>(name).unwrap() }
 }
 
@@ -30,6 +30,7 @@ struct Reference {
     inline_len: u32,
     list: *const Sge,
     bytes: *const u8,
+    addend: u64,
 }
 
 #[repr(C, align(64))]
@@ -71,8 +72,8 @@ proptest! {
     fn requests_have_the_bytes_of_the_headers_helpers(
         queue_pair in 0..1u32 << 24,
         earlier in prop_oneof![0..20u32, 65_530..65_540u32],
-        kind in 0..3u32,
-        (address, key) in any::<(u64, u32)>(),
+        kind in 0..4u32,
+        (address, key, addend) in any::<(u64, u32, u64)>(),
         segments in prop::collection::vec((any::<u64>(), 1..u32::MAX >> 1, any::<u32>()), 0..=4),
         mut bytes in prop::collection::vec(any::<u8>(), 0..=220),
     ) {
@@ -81,9 +82,12 @@ proptest! {
         for _ in 0..earlier {
             ring.push(Opcode::Write, LOCAL, REMOTE);
         }
-        let segments: Vec<_> = segments.into_iter().map(|(address, len, key)| Segment { address, len, key }).collect();
-        let opcode = [Opcode::Write, Opcode::Send, Opcode::Read][kind as usize];
-        let index = if let [first, rest @ ..] = &segments[..] {
+        let mut segments: Vec<_> = segments.into_iter().map(|(address, len, key)| Segment { address, len, key }).collect();
+        let opcode = [Opcode::Write, Opcode::Send, Opcode::Read][kind as usize % 3];
+        let index = if kind == 3 {
+            segments = vec![Segment { len: 8, ..*segments.first().unwrap_or(&LOCAL) }];
+            ring.push_fetch_add(segments[0], remote, addend)
+        } else if let [first, rest @ ..] = &segments[..] {
             let index = ring.push(opcode, *first, remote);
             rest.iter().for_each(|&segment| ring.gather(segment));
             index
@@ -107,6 +111,7 @@ proptest! {
             inline_len: bytes.len() as u32,
             list: list.as_ptr(),
             bytes: bytes.as_ptr(),
+            addend,
         };
         let mut wanted = [0u64; 64];
         let encode = symbol::<extern "C" fn(&Reference, &mut [u64; 64]) -> usize>("reference_request");

@@ -1,6 +1,7 @@
 //! `mlx5` on the software NIC, and its encoder beside the header's own helpers.
 
 mod encoder;
+mod gpus;
 
 use ferrywire_conformance::{Budget, Provider, suite};
 

@@ -206,7 +206,15 @@ pub fn assert_mentions(error: &ferrywire_transport::Error, parts: &[&str]) {
 
 pub fn memory(address: *const u8, len: usize) -> Memory {
     let (address, len) = (address as usize, len as u64);
-    Memory { address, len, writable: true, locally_writable: true, segment: None, device: None }
+    Memory {
+        address,
+        len,
+        writable: true,
+        locally_writable: true,
+        nic_atomics: false,
+        segment: None,
+        device: None,
+    }
 }
 
 /// Registered memory.

@@ -17,7 +17,7 @@ fn sizes_offsets_and_constants_match_the_header() {
         Qp as "struct ibv_qp" [<=] { context qp_context pd send_cq recv_cq srq handle qp_num }
         DeviceAttr as "struct ibv_device_attr" [==] {
             max_mr_size max_qp max_qp_wr max_sge max_sge_rd max_cqe max_qp_rd_atom
-            max_qp_init_rd_atom vendor_id
+            max_qp_init_rd_atom vendor_id atomic_cap
         }
         PortAttr as "struct ibv_port_attr" [>=] {
             state max_mtu active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid link_layer flags
@@ -43,6 +43,10 @@ fn sizes_offsets_and_constants_match_the_header() {
         SendWr as "struct ibv_send_wr" [==] {
             wr_id next sg_list num_sge opcode send_flags imm_data
             remote_addr = "wr.rdma.remote_addr" rkey = "wr.rdma.rkey"
+        }
+        AtomicWr as "struct ibv_send_wr" [==] {
+            remote_addr = "wr.atomic.remote_addr" compare_add = "wr.atomic.compare_add"
+            swap = "wr.atomic.swap" rkey = "wr.atomic.rkey"
         }
         RecvWr as "struct ibv_recv_wr" [==] { wr_id next sg_list num_sge }
         Wc as "struct ibv_wc" [==] { wr_id status opcode vendor_err byte_len }

@@ -1,5 +1,6 @@
 //! The verbs providers, link by link: on a model of a NIC, and on Soft-RoCE.
 
+mod atomics;
 mod cost;
 mod devices;
 mod harness;

@@ -4,9 +4,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use ferrywire_transport::Direction::{Read, Write};
+use ferrywire_transport::verbs::sys::ACCESS_RELAXED_ORDERING;
 use ferrywire_transport::{
     Block, DeviceMemory, DeviceRoute, Error, ErrorKind, Memory, Move, Options, Place, Position,
-    Result, Slices, Staging, Transport,
+    Result, Slices, Staging, Transport, Vendor,
 };
 
 use crate::harness::*;
@@ -17,6 +18,9 @@ struct Gpu {
     offset: u64,
     exports: bool,
     pci_address: Option<String>,
+    vendor: Vendor,
+    /// The pool's address, if its first byte is free to allocate.
+    pool: Option<usize>,
 }
 
 impl DeviceMemory for Gpu {
@@ -26,6 +30,19 @@ impl DeviceMemory for Gpu {
 
     fn pci_address(&self) -> Option<String> {
         self.pci_address.clone()
+    }
+
+    fn vendor(&self) -> Vendor {
+        self.vendor
+    }
+
+    fn gpu_id(&self) -> usize {
+        self.pool.unwrap_or(0)
+    }
+
+    fn allocate_beside(&self, _: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let pool = self.pool.ok_or_else(|| Error::failed("out of memory"))?;
+        Ok((pool, Arc::new(Self { offset: 0, pci_address: None, ..*self })))
     }
 
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
@@ -53,12 +70,14 @@ fn on_gpu(lab: &Lab, side: &Arc<dyn Transport>, gpu: Gpu) -> Result<(Buffer, usi
     let bytes = vec![0; 16 * 4096];
     let pool = bytes.as_ptr().align_offset(4096);
     lab.fabric().gpu = &raw const bytes[pool] as usize..bytes.as_ptr_range().end as usize;
+    lab.fabric().is_gpu_amd = gpu.vendor == Vendor::Amd;
+    let gpu = Gpu { pool: gpu.pool.map(|_| &raw const bytes[pool] as usize), ..gpu };
     let memory = Memory { device: Some(Arc::new(gpu)), ..memory(&bytes[pool + OFFSET], LEN) };
     Ok((Buffer { registration: side.register(&memory)?.unwrap(), bytes }, pool + OFFSET))
 }
 
 fn gpu(exports: bool) -> Gpu {
-    Gpu { offset: OFFSET as u64, exports, pci_address: None }
+    Gpu { offset: OFFSET as u64, exports, pci_address: None, vendor: Vendor::Nvidia, pool: None }
 }
 
 #[test]
@@ -77,6 +96,36 @@ fn writes_and_reads_are_in_gpu_memory_when_reported_by_either_route() {
         }
         assert!(pool.bytes[start..][..LEN] == source.bytes, "{direction:?}");
         assert_eq!(pool.bytes.iter().filter(|&&byte| byte != 0).count(), LEN);
+    }
+}
+
+#[test]
+fn relaxed_writes_are_in_an_amd_gpu_when_reported_and_strict_ones_serve_if_it_is_full() {
+    for (has_room, direction, depth) in [
+        (true, Write, 512),
+        (true, Write, 4),
+        (true, Read, 512),
+        (false, Write, 512),
+        (false, Read, 512),
+    ] {
+        let lab = Lab::pair(Traits::default());
+        let mut ends = lab.ends("rc", &Options { queue_depth: Some(depth), ..Options::default() });
+        let sides = [&ends.near_side, &ends.far_side];
+        let owner = usize::from(direction == Write);
+        let source = Buffer::new(sides[1 - owner], pattern(LEN, 1));
+        let amd = Gpu { vendor: Vendor::Amd, pool: has_room.then_some(0), ..gpu(true) };
+        let (pool, start) = on_gpu(&lab, sides[owner], amd).unwrap();
+        let (local, remote) = if direction == Write { (&source, &pool) } else { (&pool, &source) };
+        let blocks: Vec<_> =
+            (0..10).rev().map(|at| Block::new(at * 4000, at * 4000, 4000)).collect();
+        ends.transfer(direction, local, remote, &blocks).unwrap();
+        assert!(pool.bytes[start..][..LEN] == source.bytes, "{has_room} {direction:?} {depth}");
+        assert_eq!(pool.bytes.iter().filter(|&&byte| byte != 0).count(), LEN);
+
+        let fabric = lab.fabric();
+        let mut regions = fabric.nics[owner].regions.iter().flatten();
+        let region = regions.find(|region| region.len == LEN as u64).unwrap();
+        assert_eq!(region.access & ACCESS_RELAXED_ORDERING != 0, has_room);
     }
 }
 
@@ -141,7 +190,7 @@ fn one_read_serves_many_relaxed_writes_to_a_region() {
 
 #[test]
 fn strictly_ordered_host_memory_needs_no_read() {
-    let rejected = ferrywire_transport::verbs::sys::ACCESS_RELAXED_ORDERING;
+    let rejected = ACCESS_RELAXED_ORDERING;
     assert_eq!(reads_behind(Traits { rejected, ..Traits::default() }, &[0, 1, 0]), 0);
 }
 

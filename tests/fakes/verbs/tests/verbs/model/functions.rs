@@ -40,6 +40,7 @@ pub const LIBRARY: Library = Library {
     fork_init,
     reg_dmabuf_mr: Some(reg_dmabuf_mr),
     is_fork_initialized: Some(is_fork_initialized),
+    data_direct: || None,
 };
 
 #[repr(C)]
@@ -138,6 +139,7 @@ unsafe extern "C" fn query_device(context: *mut Context, out: *mut DeviceAttr) -
     out.max_sge_rd = traits.max_sge_rd;
     out.max_qp_rd_atom = traits.reads;
     out.max_qp_init_rd_atom = traits.reads;
+    out.atomic_cap = traits.atomics.into();
     0
 }
 
@@ -205,11 +207,13 @@ unsafe fn register(
         let nic = &mut fabric.nics[nic];
         let len = len as u64;
         let on_gpu = fabric.gpu.contains(&address);
-        let writes_remotely_only =
-            access & (ACCESS_LOCAL_WRITE | ACCESS_REMOTE_WRITE) == ACCESS_REMOTE_WRITE;
+        let writes_remotely_only = access & ACCESS_LOCAL_WRITE == 0
+            && access & (ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) != 0;
+        let rejected =
+            nic.traits.rejected | if nic.traits.atomics { 0 } else { ACCESS_REMOTE_ATOMIC };
         let misaligned = address as u64 % 4096 != iova % 4096;
         let bad_length = len == 0 || len > nic.traits.max_mr_size;
-        if access & nic.traits.rejected != 0 || writes_remotely_only || misaligned || bad_length {
+        if access & rejected != 0 || writes_remotely_only || misaligned || bad_length {
             return Err(libc::EINVAL);
         } else if on_gpu && !dmabuf && !fabric.peer_memory {
             return Err(libc::EFAULT);
@@ -356,12 +360,13 @@ unsafe extern "C" fn modify_qp(qp: *mut Qp, given: *mut QpAttr, _mask: c_int) ->
         if given.qp_state != known.qp_state + 1
             || given.path_mtu > traits.mtu
             || c_int::from(reads) > traits.reads
+            || (given.qp_access_flags & ACCESS_REMOTE_ATOMIC != 0 && !traits.atomics)
         {
             return libc::EINVAL;
         }
-        let pkey_index =
-            if given.qp_state == QPS_INIT { given.pkey_index } else { known.pkey_index };
-        *known = QpAttr { pkey_index, ..given };
+        let QpAttr { pkey_index, qp_access_flags, .. } =
+            if given.qp_state == QPS_INIT { given } else { *known };
+        *known = QpAttr { pkey_index, qp_access_flags, ..given };
         0
     })
 }

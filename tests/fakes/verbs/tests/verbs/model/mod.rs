@@ -2,6 +2,7 @@
 //!
 //! It is stricter than Soft-RoCE: it records each breach of the verbs rules or of a real NIC's,
 //! hands a freed key out again at once, and keeps relaxed writes out of memory until a read comes.
+//! On an AMD GPU, a strictly ordered write has to come before that read.
 
 mod functions;
 mod nic;

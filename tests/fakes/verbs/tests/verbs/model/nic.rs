@@ -23,6 +23,7 @@ pub struct Traits {
     pub max_sge_rd: i32,
     pub reads: i32,
     pub inline: u32,
+    pub atomics: bool,
     /// Access flags that fail a registration.
     pub rejected: u32,
     pub lockable: u64,
@@ -45,8 +46,8 @@ impl Default for Traits {
             max_sge_rd: 30,
             reads: 16,
             inline: 828,
-            // Remote atomics, which nothing here needs.
-            rejected: 1 << 3,
+            atomics: true,
+            rejected: 0,
             lockable: u64::MAX,
         }
     }
@@ -81,7 +82,14 @@ pub struct Region {
     pub access: u32,
     pub on_gpu: bool,
     /// Writes that are acknowledged, and still on the PCI bus.
-    pub posted: Vec<(usize, Vec<u8>)>,
+    pub posted: Vec<Posted>,
+}
+
+pub struct Posted {
+    address: usize,
+    bytes: Vec<u8>,
+    /// A read passes it, until a strictly ordered write has followed it.
+    lets_reads_pass: bool,
 }
 
 #[derive(Default)]
@@ -149,6 +157,7 @@ pub struct Fabric {
     /// The GPU memory that the one dma-buf stands for, and whether its addresses register plainly.
     pub gpu: Range<usize>,
     pub peer_memory: bool,
+    pub is_gpu_amd: bool,
 }
 
 impl Fabric {
@@ -236,21 +245,51 @@ impl Fabric {
         let on_gpu = region.on_gpu;
         let nic = self.pairs[&number].nic;
         for region in self.nics[nic].regions.iter_mut().flatten().filter(|it| it.on_gpu == on_gpu) {
-            region.posted.drain(..).for_each(|(address, bytes)| place(address, &bytes));
+            let landing = region.posted.extract_if(.., |write| !write.lets_reads_pass);
+            landing.for_each(|write| place(write.address, &write.bytes));
         }
         // SAFETY: the range is registered.
         Some(unsafe { std::slice::from_raw_parts(address as *const u8, len) }.to_vec())
     }
 
     fn store(&mut self, number: u32, at: Sge, rights: u32, bytes: &[u8]) -> Option<()> {
+        let (is_amd, nic) = (self.is_gpu_amd, self.pairs[&number].nic);
         let (region, address) = self.translate(number, at, rights)?;
+        let (on_gpu, relaxed) = (region.on_gpu, region.access & ACCESS_RELAXED_ORDERING != 0);
         // A completion in host memory does not pass the data before it; an acknowledgement may.
-        let relaxed = region.access & ACCESS_RELAXED_ORDERING != 0 && rights == ACCESS_REMOTE_WRITE;
-        match region.on_gpu || relaxed {
-            true => region.posted.push((address, bytes.to_vec())),
-            false => place(address, bytes),
+        if on_gpu || (relaxed && rights != ACCESS_LOCAL_WRITE) {
+            let lets_reads_pass = on_gpu && is_amd && relaxed;
+            region.posted.push(Posted { address, bytes: bytes.to_vec(), lets_reads_pass });
+        } else {
+            place(address, bytes);
+        }
+        if on_gpu && !relaxed {
+            let earlier = self.nics[nic].regions.iter_mut().flatten().flat_map(|it| &mut it.posted);
+            earlier.for_each(|write| write.lets_reads_pass = false);
         }
         Some(())
+    }
+
+    /// Adds to a word at queue pair `number`'s end, and gives what it held.
+    fn fetch_add(&mut self, number: u32, request: &AtomicWr) -> Result<u64, u32> {
+        let has_right = self.pairs[&number].attributes.qp_access_flags & ACCESS_REMOTE_ATOMIC != 0;
+        if !has_right || !request.remote_addr.is_multiple_of(8) {
+            return Err(WC_REM_INV_REQ_ERR);
+        }
+        let word = Sge { addr: request.remote_addr, length: 8, lkey: request.rkey };
+        let Some((region, address)) = self.translate(number, word, ACCESS_REMOTE_ATOMIC) else {
+            return Err(self.refuse(number));
+        };
+        // A NIC's atomics are atomic against its own, whatever is still on the bus.
+        let newest = region.posted.iter().rfind(|write| write.address == address);
+        let old = match newest {
+            Some(write) => u64::from_ne_bytes(write.bytes[..8].try_into().unwrap()),
+            // SAFETY: the word is registered and aligned.
+            None => unsafe { (address as *const u64).read() },
+        };
+        let sum = old.wrapping_add(request.compare_add);
+        self.store(number, word, ACCESS_REMOTE_ATOMIC, &sum.to_ne_bytes());
+        Ok(old)
     }
 
     /// The queue pair that hears this one, if there is a path.
@@ -277,7 +316,7 @@ impl Fabric {
     fn execute(&mut self, number: u32, request: &Request) -> Result<(), u32> {
         let Request { header, segments, inline } = request;
         let own = &self.pairs[&number];
-        let reading = header.opcode == WR_RDMA_READ;
+        let reading = matches!(header.opcode, WR_RDMA_READ | WR_ATOMIC_FETCH_AND_ADD);
         let (reliable, attributes) = (own.reliable, own.attributes);
         let len: usize = segments.iter().map(|segment| segment.length as usize).sum();
         self.counts.longest = self.counts.longest.max(len);
@@ -306,6 +345,13 @@ impl Fabric {
                 self.require(false, "an unreliable queue pair aimed at remote memory")
             }
             _ if len == 0 => {}
+            WR_ATOMIC_FETCH_AND_ADD => {
+                self.require(segments.len() == 1 && len == 8, "an atomic's result is not one word");
+                // SAFETY: both types describe the same C structure.
+                let request = unsafe { &*std::ptr::from_ref(header).cast::<AtomicWr>() };
+                let old = self.fetch_add(peer, request)?.to_ne_bytes();
+                self.store(number, segments[0], ACCESS_LOCAL_WRITE, &old).ok_or(WC_LOC_PROT_ERR)?;
+            }
             WR_RDMA_WRITE => {
                 self.store(peer, remote, ACCESS_REMOTE_WRITE, &bytes)
                     .ok_or_else(|| self.refuse(peer))?;

@@ -37,6 +37,9 @@ pub struct Device {
     pub rail: Option<i16>,
     pub plane: Option<i16>,
     pub medium: Medium,
+    pub has_atomics: bool,
+    /// `pci_path` is then that of the second device, by which it reaches a GPU.
+    pub has_data_direct: bool,
     /// Where its engine listens.
     pub(crate) address: SocketAddr,
 }
@@ -119,6 +122,8 @@ fn of_interface(index: usize, interface: &Interface, address: SocketAddr) -> Dev
         rail: None,
         plane: None,
         medium: Medium::Interface,
+        has_atomics: false,
+        has_data_direct: false,
         address,
     }
 }
@@ -156,6 +161,8 @@ fn of_port(
             is_ethernet: port.is_ethernet(),
             partition_key,
         },
+        has_atomics: false,
+        has_data_direct: false,
         address,
     })
 }

@@ -3,6 +3,7 @@
 //! The plugin starts from this, and `ferrywire doctor` reports it, so the two cannot disagree.
 
 mod devices;
+mod extras;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -29,6 +30,8 @@ impl Setup {
         let mut this = Self::with_ports(environment, settings, interfaces[0].address)?;
         if this.devices.is_empty() {
             this.devices = interfaces;
+        } else {
+            this.ask_nics()?;
         }
         Ok(this)
     }

@@ -114,11 +114,27 @@ fn no_listener(peer: &Peer, error: ferrywire::Error) -> Failure {
     Failure::new(Code::RemoteError, format_args!("the listener at {} is closed", peer.address()))
 }
 
-/// Fails unless the listener is still open. It blocks, and the listener sees nothing of it.
-pub fn check_listener(domain: &Domain, handle: &Handle) -> Result<()> {
-    let connection = Connection(start_connect(domain, handle)?.wait(None)?);
-    let marker = connection.region(&region_name(handle.listener));
-    marker.map(drop).map_err(|error| no_listener(&connection, error))
+/// Fails unless the listener is still open, which sees nothing of this. It blocks, calling `pause`
+/// between looks, and fails if that does.
+pub fn check_listener(
+    domain: &Domain,
+    handle: &Handle,
+    pause: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let connecting = start_connect(domain, handle)?;
+    let connection = loop {
+        match connecting.try_wait() {
+            Some(peer) => break Connection(peer?),
+            None => pause()?,
+        }
+    };
+    let lookup = connection.start_lookup(&region_name(handle.listener))?;
+    loop {
+        match lookup.try_wait() {
+            Some(marker) => return marker.map(drop).map_err(|it| no_listener(&connection, it)),
+            None => pause()?,
+        }
+    }
 }
 
 enum Stage {

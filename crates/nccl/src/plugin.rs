@@ -30,6 +30,14 @@ pub struct Description {
     pub takes_dma_buf: bool,
 }
 
+/// What an engine is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Purpose {
+    /// With a communicator's traffic class.
+    Messages(Option<u8>),
+    OneSided,
+}
+
 struct State {
     setup: Option<Setup>,
     /// The protocol that the user insists on.
@@ -41,8 +49,8 @@ struct State {
     fused_are_old: bool,
     /// Calls of `init` that await `finalize`.
     contexts: usize,
-    /// By members and traffic class.
-    domains: BTreeMap<(Vec<usize>, Option<u8>), Weak<Domain>>,
+    /// By members and purpose.
+    domains: BTreeMap<(Vec<usize>, Purpose), Weak<Domain>>,
     dials: BTreeMap<u64, Dial>,
     last_dial: u64,
 }
@@ -140,7 +148,19 @@ impl Plugin {
     }
 
     pub fn listen(&self, device: i32, class: Option<u8>) -> Result<ListenComm> {
-        let domain = lock(&self.state).domain(device, class)?;
+        let domain = lock(&self.state).domain(device, Purpose::Messages(class))?;
+        ListenComm::new(domain)
+    }
+
+    /// Fails, with the reason, unless every device can add signals with its NIC.
+    pub fn check_one_sided(&self) -> Result<()> {
+        let state = lock(&self.state);
+        let setup = state.setup()?;
+        setup.with_nic_atomics(setup.settings.clone()).map(drop).map_err(Failure::usage)
+    }
+
+    pub fn listen_one_sided(&self, device: i32) -> Result<ListenComm> {
+        let domain = lock(&self.state).domain(device, Purpose::OneSided)?;
         ListenComm::new(domain)
     }
 
@@ -154,7 +174,7 @@ impl Plugin {
         let mut state = lock(&self.state);
         let mut dial = match state.dials.remove(&std::mem::take(&mut handle.attempt)) {
             Some(dial) => dial,
-            None => Dial::start(state.domain(device, class)?, handle, 0)?,
+            None => Dial::start(state.domain(device, Purpose::Messages(class))?, handle, 0)?,
         };
         if let Some(greeted) = dial.poll()? {
             drop(state);
@@ -199,16 +219,26 @@ impl State {
         members.ok_or_else(|| Failure::argument(format_args!("there is no device {index}")))
     }
 
-    fn domain(&mut self, index: i32, class: Option<u8>) -> Result<Arc<Domain>> {
+    fn domain(&mut self, index: i32, purpose: Purpose) -> Result<Arc<Domain>> {
         let setup = self.setup()?;
         let members = self.members(index)?;
         let devices: Vec<_> = members.iter().map(|&member| &setup.devices[member]).collect();
-        let class = class.filter(|_| devices[0].medium != Medium::Interface);
-        let key = (members, class);
+        let has_classes = devices[0].medium != Medium::Interface;
+        let purpose = match purpose {
+            Purpose::Messages(class) => Purpose::Messages(class.filter(|_| has_classes)),
+            other => other,
+        };
+        let key = (members, purpose);
         if let Some(domain) = self.domains.get(&key).and_then(Weak::upgrade) {
             return Ok(domain);
         }
-        let domain = Arc::new(Domain::open(setup.settings_for(&devices, class), self.protocol)?);
+        let settings = match purpose {
+            Purpose::Messages(class) => setup.settings_for(&devices, class),
+            Purpose::OneSided => setup
+                .with_nic_atomics(setup.settings_for(&devices, None))
+                .map_err(Failure::usage)?,
+        };
+        let domain = Arc::new(Domain::open(settings, self.protocol)?);
         self.domains.insert(key, Arc::downgrade(&domain));
         Ok(domain)
     }

@@ -64,7 +64,16 @@ pub struct Published {
 
 impl Published {
     pub fn new(domain: &Domain, buffer: &Buffer) -> Result<Self> {
-        let memory = RawMemory::new(buffer.address as *mut u8, buffer.len);
+        Self::with(domain, buffer, |memory| memory)
+    }
+
+    /// One whose words take their signals from a NIC.
+    pub fn with_nic_atomics(domain: &Domain, buffer: &Buffer) -> Result<Self> {
+        Self::with(domain, buffer, RawMemory::nic_atomics)
+    }
+
+    fn with(domain: &Domain, buffer: &Buffer, adjust: fn(RawMemory) -> RawMemory) -> Result<Self> {
+        let memory = adjust(RawMemory::new(buffer.address as *mut u8, buffer.len));
         let memory = match &buffer.device {
             Some(device) => memory.device(Arc::clone(device)),
             None => memory,

@@ -38,7 +38,7 @@ static size_t allocation_len(size_t len) {
     return (LEAD + len + page - 1) / page * page;
 }
 
-buffer buffer_new(size_t len, memory_kind kind) {
+buffer buffer_allocate(size_t len, memory_kind kind) {
     buffer it = {.len = len, .kind = kind};
     if (kind == HOST_MEMORY) {
         it.data = it.allocation = malloc(len);
@@ -48,6 +48,11 @@ buffer buffer_new(size_t len, memory_kind kind) {
         it.data = it.allocation + LEAD;
     }
     CHECK(it.allocation);
+    return it;
+}
+
+buffer buffer_new(size_t len, memory_kind kind) {
+    buffer it = buffer_allocate(len, kind);
     buffer_set(&it, UNTOUCHED);
     return it;
 }

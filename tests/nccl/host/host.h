@@ -19,7 +19,7 @@ typedef struct {
 
 /* Each list ends with an empty entry. */
 extern const test_case table_cases[], connection_cases[], message_cases[], collective_cases[],
-    rma_cases[], rccl_cases[], fault_cases[];
+    rma_cases[], rma_setup_cases[], rccl_cases[], fault_cases[];
 
 /* main.c */
 extern int rank, ranks;
@@ -69,6 +69,8 @@ typedef struct {
     void *mr;
 } buffer;
 void start_gpu(void);
+/* The first leaves its bytes unset, and so makes no copy. */
+buffer buffer_allocate(size_t len, memory_kind kind);
 buffer buffer_new(size_t len, memory_kind kind);
 void buffer_free(buffer *);
 /* A dma-buf of a GPU_DMABUF buffer, which starts `offset` bytes into it. */
@@ -123,18 +125,20 @@ void pass_round(ring, size_t len, unsigned seed);
 /* table_cases.c */
 void use_a_virtual_device(void);
 
+/* rma_versions.c: the loaded one-sided table, in the form of v14. */
+const rma_v14 *rma_table(void);
+#define RMA_TABLE rma_table()
+/* What v17's connect is given. */
+extern volatile uint32_t abort_flag;
+
 /* rma.c */
 typedef struct { void *context, *group, *contexts; } rma_job;
-#define RMA_TABLE ((rma_v14 *)table)
-/* An operation, through either version. */
-#define RMA_START(slot, request, ...)                                                              \
-    (version == 14 ? RMA_TABLE->slot(__VA_ARGS__, request)                                         \
-                   : ((rma_v15 *)table)->slot(__VA_ARGS__, 0, request))
 /* Sets the context and returns a listener, after which rma_connect joins the group. */
 void *rma_listen(rma_job *, char handles[][HANDLE_BYTES]);
 int rma_connect(rma_job *, void *listener, char handles[][HANDLE_BYTES]);
 rma_job rma_open(int contexts);
 void rma_close(rma_job);
+buffer rma_register(rma_job, buffer);
 buffer rma_window(rma_job, size_t len, memory_kind);
 void rma_window_free(rma_job, buffer *);
 typedef struct {

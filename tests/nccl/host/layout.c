@@ -1,6 +1,7 @@
 /* Sizes and offsets on LP64, as measured on the headers of NCCL 2.30.7, of aws-ofi-nccl (for
- * ncclRma_v15_t) and of FlagCX. The host does not build unless tables.h agrees with them, and its
- * cases fail unless the library agrees with tables.h. */
+ * ncclRma_v15_t) and of FlagCX, and as counted from NCCL's rma_v13.h, rma_v16.h and rma_v17.h. The
+ * host does not build unless tables.h agrees with them, and its cases fail unless the library agrees
+ * with tables.h. */
 #include "tables.h"
 
 #define SIZE(bytes) _Static_assert(sizeof(T) == bytes, "size");
@@ -69,6 +70,21 @@ SIZE(4) AT(trafficClass, 0)
 SIZE(12) AT(nContexts, 0) AT(trafficClass, 4) AT(rankStride, 8)
 #undef T
 
+/* ncclGinConfig_v13_t */
+#define T rma_config_v13
+SIZE(20) AT(nSignals, 0) AT(nCounters, 4) AT(nContexts, 8) AT(queueDepth, 12) AT(trafficClass, 16)
+#undef T
+
+/* ncclRmaConfig_v17_t */
+#define T rma_config_v17
+SIZE(24) AT(nContexts, 0) AT(trafficClass, 4) AT(peerArray, 8) AT(peerArrayCount, 16)
+#undef T
+
+/* ncclRmaProperties_v16_t */
+#define T rma_properties
+SIZE(1) AT(flushesAllPutsOnAnySignal, 0)
+#undef T
+
 /* ncclNet_v6_t */
 #define T net_v6
 SIZE(136) AT(name, 0) AT(init, 8) AT(devices, 16) AT(getProperties, 24) AT(listen, 32)
@@ -127,6 +143,15 @@ AT(closeListen, 128) AT(getDeviceMr, 136) AT(irecvConsumed, 144) AT(makeVDevice,
 AT(finalize, 160) AT(setNetAttr, 168)
 #undef T
 
+/* ncclRma_v13_t, whose rmaProgress is called ginProgress */
+#define T rma_v13
+SIZE(168) AT(name, 0) AT(init, 8) AT(devices, 16) AT(getProperties, 24) AT(listen, 32)
+AT(connect, 40) AT(createContext, 48) AT(regMrSym, 56) AT(regMrSymDmaBuf, 64) AT(deregMrSym, 72)
+AT(destroyContext, 80) AT(closeColl, 88) AT(closeListen, 96) AT(iput, 104) AT(iputSignal, 112)
+AT(iget, 120) AT(iflush, 128) AT(test, 136) AT(rmaProgress, 144) AT(queryLastError, 152)
+AT(finalize, 160)
+#undef T
+
 /* ncclRma_v14_t */
 #define T rma_v14
 SIZE(168) AT(name, 0) AT(init, 8) AT(devices, 16) AT(getProperties, 24) AT(listen, 32)
@@ -143,6 +168,24 @@ AT(connect, 40) AT(createContext, 48) AT(regMrSym, 56) AT(regMrSymDmaBuf, 64) AT
 AT(destroyContext, 80) AT(closeColl, 88) AT(closeListen, 96) AT(iput, 104) AT(iputSignal, 112)
 AT(iget, 120) AT(iflush, 128) AT(test, 136) AT(rmaProgress, 144) AT(queryLastError, 152)
 AT(finalize, 160)
+#undef T
+
+/* ncclRma_v16_t */
+#define T rma_v16
+SIZE(176) AT(name, 0) AT(init, 8) AT(devices, 16) AT(getRmaProperties, 24) AT(getProperties, 32)
+AT(listen, 40) AT(connect, 48) AT(createContext, 56) AT(regMrSym, 64) AT(regMrSymDmaBuf, 72)
+AT(deregMrSym, 80) AT(destroyContext, 88) AT(closeColl, 96) AT(closeListen, 104) AT(iput, 112)
+AT(iputSignal, 120) AT(iget, 128) AT(iflush, 136) AT(test, 144) AT(rmaProgress, 152)
+AT(queryLastError, 160) AT(finalize, 168)
+#undef T
+
+/* ncclRma_v17_t */
+#define T rma_v17
+SIZE(176) AT(name, 0) AT(init, 8) AT(devices, 16) AT(getRmaProperties, 24) AT(getProperties, 32)
+AT(listen, 40) AT(connect, 48) AT(createContext, 56) AT(regMrSym, 64) AT(regMrSymDmaBuf, 72)
+AT(deregMrSym, 80) AT(destroyContext, 88) AT(closeColl, 96) AT(closeListen, 104) AT(iput, 112)
+AT(iputSignal, 120) AT(iget, 128) AT(iflush, 136) AT(test, 144) AT(rmaProgress, 152)
+AT(queryLastError, 160) AT(finalize, 168)
 #undef T
 
 /* flagcxNetAdaptor_v1 */

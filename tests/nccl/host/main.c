@@ -2,7 +2,7 @@
  *
  *   nccl-host [-n RANKS] [-m host|gpu|dmabuf] [-s LARGEST_MESSAGE] LIBRARY TABLES CASES
  *
- * TABLES lists v6 to v12, flagcx, and the one-sided v14 and v15. CASES lists cases or groups of
+ * TABLES lists v6 to v12, flagcx, and the one-sided v13 to v17. CASES lists cases or groups of
  * them. Rank 0 prints a line for each case passed; the plugin's log goes to standard error. */
 #include <dlfcn.h>
 #include <pthread.h>
@@ -21,7 +21,7 @@ static const struct {
 } groups[] = {
     {"tables", table_cases},       {"connections", connection_cases}, {"messages", message_cases},
     {"collectives", collective_cases}, {"rma", rma_cases},            {"rccl", rccl_cases},
-    {NULL, fault_cases},
+    {NULL, fault_cases},           {NULL, rma_setup_cases},
 };
 
 static const char *library_path, *table_names, *case_names, *running = "start";
@@ -64,7 +64,7 @@ void load_library(void) {
     library = dlopen(library_path, RTLD_NOW | RTLD_LOCAL);
     if (!library) fail(__FILE__, __LINE__, "%s", dlerror());
     char symbol[64];
-    const char *kind = version == FLAGCX ? "flagcxNetAdaptor" : version < 14 ? "ncclNet" : "ncclRma";
+    const char *kind = version == FLAGCX ? "flagcxNetAdaptor" : version < 13 ? "ncclNet" : "ncclRma";
     snprintf(symbol, sizeof symbol, "%sPlugin_v%d", kind, version);
     table = dlsym(library, symbol);
     if (!table) fail(__FILE__, __LINE__, "%s", dlerror());

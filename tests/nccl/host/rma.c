@@ -38,19 +38,22 @@ void rma_close(rma_job job) {
     OK(RMA_TABLE->finalize(job.context));
 }
 
-buffer rma_window(rma_job job, size_t len, memory_kind kind) {
-    buffer it = buffer_new(len, kind);
-    int type = kind == HOST_MEMORY ? PTR_HOST : PTR_CUDA;
-    if (kind == GPU_DMABUF) {
+buffer rma_register(rma_job job, buffer it) {
+    int type = it.kind == HOST_MEMORY ? PTR_HOST : PTR_CUDA;
+    if (it.kind == GPU_DMABUF) {
         uint64_t offset;
         int fd = buffer_export(&it, &offset);
-        OK(RMA_TABLE->regMrSymDmaBuf(job.group, it.data, len, type, offset, fd, 0, &it.mr));
+        OK(RMA_TABLE->regMrSymDmaBuf(job.group, it.data, it.len, type, offset, fd, 0, &it.mr));
         close(fd);
     } else {
-        OK(RMA_TABLE->regMrSym(job.group, it.data, len, type, 0, &it.mr));
+        OK(RMA_TABLE->regMrSym(job.group, it.data, it.len, type, 0, &it.mr));
     }
     CHECK(it.mr);
     return it;
+}
+
+buffer rma_window(rma_job job, size_t len, memory_kind kind) {
+    return rma_register(job, buffer_new(len, kind));
 }
 
 void rma_window_free(rma_job job, buffer *it) {
@@ -63,9 +66,9 @@ void rma_window_free(rma_job job, buffer *it) {
     it.to ? it.to->mr : NULL, it.rank
 
 int rma_try_put(rma_job job, rma_operation it, void **request) {
-    if (!it.signals) return RMA_START(iput, request, MOVE_OF(it));
-    return RMA_START(iputSignal, request, MOVE_OF(it), it.signal_offset, it.signals->mr, it.value,
-                     it.op, !it.is_weak);
+    if (!it.signals) return RMA_TABLE->iput(MOVE_OF(it), request);
+    return RMA_TABLE->iputSignal(MOVE_OF(it), it.signal_offset, it.signals->mr, it.value, it.op,
+                                 !it.is_weak, request);
 }
 
 void *rma_put(rma_job job, rma_operation it) {
@@ -77,7 +80,7 @@ void *rma_put(rma_job job, rma_operation it) {
 
 void *rma_get(rma_job job, rma_operation it) {
     void *request;
-    OK(RMA_START(iget, &request, MOVE_OF(it)));
+    OK(RMA_TABLE->iget(MOVE_OF(it), &request));
     CHECK(request);
     return request;
 }

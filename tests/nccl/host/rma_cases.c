@@ -125,6 +125,11 @@ static void one_sided_operations_keep_to_the_contract(void) {
     properties_v12 properties;
     OK(RMA_TABLE->getProperties(0, &properties));
     CHECK(properties.netDeviceType == GIN_PROXY && properties.maxRecvs == MAX_RECVS);
+    if (version >= 16) {
+        rma_properties of_group = {.flushesAllPutsOnAnySignal = true};
+        OK(((rma_v16 *)table)->getRmaProperties(job.group, &of_group));
+        CHECK(!of_group.flushesAllPutsOnAnySignal);
+    }
     operations_out_of_range_are_refused_and_move_nothing(job);
     a_registration_that_fails_on_one_rank_fails_on_all(job);
     a_buffer_registered_again_keeps_its_window(job);
@@ -134,4 +139,38 @@ static void one_sided_operations_keep_to_the_contract(void) {
     rma_close(job);
 }
 
-const test_case rma_cases[] = {CASE(one_sided_operations_keep_to_the_contract), {0}};
+static void move(rma_job job, void *(*start)(rma_job, rma_operation), const buffer *from, const buffer *to, size_t len) {
+    OK(rma_await(job, start(job, (rma_operation){.rank = rank, .from = from, .to = to, .len = len})));
+}
+
+/* It passes where every copy by the driver fails, as only the NIC touches the two other windows. */
+static void signals_need_no_copy_by_the_driver(void) {
+    rma_job job = rma_open(1);
+    buffer host = rma_window(job, largest, HOST_MEMORY);
+    buffer from = rma_register(job, buffer_allocate(largest, memory));
+    buffer to = rma_register(job, buffer_allocate(largest, memory));
+    buffer signals = rma_register(job, buffer_allocate(8, memory));
+    buffer_set(&host, 0);
+    move(job, rma_put, &host, &signals, 8);
+    const size_t lens[] = {8, 4 * KiB, 16 * KiB, largest, 0};
+    for (int at = 0; at < COUNT(lens); at++) {
+        buffer_fill(&host, 0, lens[at], at * ranks + rank);
+        move(job, rma_put, &host, &from, lens[at]);
+        barrier();
+        OK(rma_await(job, rma_put(job, (rma_operation){
+            .rank = (rank + 1) % ranks, .from = &from, .to = &to, .len = lens[at],
+            .signals = &signals, .op = SIGNAL_ADD, .value = 7, .is_weak = at % 2})));
+        barrier();
+        move(job, rma_get, &to, &host, lens[at]);
+        CHECK(buffer_holds(&host, 0, lens[at], at * ranks + (rank + ranks - 1) % ranks));
+        move(job, rma_get, &signals, &host, 8);
+        EQUAL(buffer_word(&host, 0), 7 * (at + 1));
+    }
+    barrier();
+    rma_window_free(job, &host), rma_window_free(job, &from);
+    rma_window_free(job, &to), rma_window_free(job, &signals);
+    rma_close(job);
+}
+
+const test_case rma_cases[] = {
+    CASE(one_sided_operations_keep_to_the_contract), CASE(signals_need_no_copy_by_the_driver), {0}};

@@ -9,8 +9,9 @@ static void tables_have_their_headers_sizes(void) {
     const size_t sizes[] = {
         [FLAGCX] = sizeof(flagcx_v1), [6] = sizeof(net_v6),   [7] = sizeof(net_v7),
         [8] = sizeof(net_v8),         [9] = sizeof(net_v9),   [10] = sizeof(net_v10),
-        [11] = sizeof(net_v11),       [12] = sizeof(net_v12), [14] = sizeof(rma_v14),
-        [15] = sizeof(rma_v15),
+        [11] = sizeof(net_v11),       [12] = sizeof(net_v12), [13] = sizeof(rma_v13),
+        [14] = sizeof(rma_v14),       [15] = sizeof(rma_v15), [16] = sizeof(rma_v16),
+        [17] = sizeof(rma_v17),
     };
     Dl_info info;
     const ElfW(Sym) *symbol;

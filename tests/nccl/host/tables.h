@@ -14,6 +14,9 @@ typedef void (*logger)(int level, unsigned long flags, const char *file, int lin
                        const char *format, ...);
 typedef struct { int trafficClass; } net_config;
 typedef struct { int nContexts, trafficClass, rankStride; } rma_config;
+typedef struct { int nSignals, nCounters, nContexts, queueDepth, trafficClass; } rma_config_v13;
+typedef struct { int nContexts, trafficClass, *peerArray, peerArrayCount; } rma_config_v17;
+typedef struct { bool flushesAllPutsOnAnySignal; } rma_properties;
 typedef struct { int ndevs, devs[4]; } members_v9;
 typedef struct { int ndevs, devs[8]; } members_v12;
 
@@ -124,28 +127,62 @@ typedef struct {
 #define MOVE                                                                                       \
     void *contexts, int context, uint64_t from_offset, void *from, size_t size,                    \
     uint64_t to_offset, void *to, uint32_t rank
-/* The argument is what follows an operation's own arguments. */
-#define RMA(...)                                                                                   \
+#define SIGNAL MOVE, uint64_t offset, void *window, uint64_t value, uint32_t op
+#define GROUP void *context, void *handles[], int ranks, int rank, void *listener, void **group
+#define RMA_START                                                                                  \
     const char *name;                                                                              \
     int (*init)(void **context, uint64_t id, logger);                                              \
-    DEVICES(properties_v12);                                                                       \
-    int (*listen)(void *context, int dev, void *handle, void **comm);                              \
-    int (*connect)(void *context, void *handles[], int ranks, int rank, void *listener, void **);  \
-    int (*createContext)(void *group, rma_config *, void **contexts);                              \
-    int (*regMrSym)(void *group, void *data, size_t, int type, uint64_t flags, void **window);     \
+    int (*devices)(int *count)
+#define RMA_QUERY int (*getRmaProperties)(void *group, rma_properties *)
+#define RMA_LISTEN                                                                                 \
+    int (*getProperties)(int dev, properties_v12 *);                                               \
+    int (*listen)(void *context, int dev, void *handle, void **comm)
+#define RMA_SETUP_V14                                                                              \
+    RMA_LISTEN;                                                                                    \
+    int (*connect)(GROUP);                                                                         \
+    int (*createContext)(void *group, rma_config *, void **contexts)
+/* The arguments are a registration's results. */
+#define RMA_WINDOWS(...)                                                                           \
+    int (*regMrSym)(void *group, void *data, size_t, int type, uint64_t flags, __VA_ARGS__);       \
     int (*regMrSymDmaBuf)(void *group, void *data, size_t, int type, uint64_t offset, int fd,      \
-                          uint64_t flags, void **window);                                          \
+                          uint64_t flags, __VA_ARGS__);                                            \
     int (*deregMrSym)(void *group, void *window);                                                  \
-    int (*destroyContext)(void *), (*closeColl)(void *), (*closeListen)(void *);                   \
+    int (*destroyContext)(void *), (*closeColl)(void *), (*closeListen)(void *)
+/* The arguments are what follows an operation's own. */
+#define RMA_OPERATIONS(...)                                                                        \
     int (*iput)(MOVE, __VA_ARGS__);                                                                \
-    int (*iputSignal)(MOVE, uint64_t offset, void *window, uint64_t value, uint32_t op,            \
-                      bool is_strong, __VA_ARGS__);                                                \
-    int (*iget)(MOVE, __VA_ARGS__);                                                                \
+    int (*iputSignal)(SIGNAL, bool is_strong, __VA_ARGS__);                                        \
+    int (*iget)(MOVE, __VA_ARGS__)
+#define RMA_END                                                                                    \
     int (*iflush)(void *contexts, int context, void *window, uint32_t rank, void **request);       \
     int (*test)(void *group, void *request, int *done);                                            \
     int (*rmaProgress)(void *contexts);                                                            \
     int (*queryLastError)(void *contexts, bool *has_error);                                        \
     int (*finalize)(void *context)
+#define RMA_REST_V15                                                                               \
+    RMA_WINDOWS(void **window); RMA_OPERATIONS(uint32_t flags, void **request); RMA_END
 
-typedef struct { RMA(void **request); } rma_v14;
-typedef struct { RMA(uint32_t flags, void **request); } rma_v15;
+typedef struct {
+    RMA_START; RMA_LISTEN;
+    int (*connect)(GROUP);
+    int (*createContext)(void *group, rma_config_v13 *, void **contexts, void **for_kernels);
+    RMA_WINDOWS(void **window, void **for_kernels);
+    int (*iput)(MOVE, void **request);
+    int (*iputSignal)(SIGNAL, void **request);
+    int (*iget)(MOVE, void **request);
+    RMA_END;
+} rma_v13;
+
+typedef struct {
+    RMA_START; RMA_SETUP_V14; RMA_WINDOWS(void **window); RMA_OPERATIONS(void **request); RMA_END;
+} rma_v14;
+
+typedef struct { RMA_START; RMA_SETUP_V14; RMA_REST_V15; } rma_v15;
+typedef struct { RMA_START; RMA_QUERY; RMA_SETUP_V14; RMA_REST_V15; } rma_v16;
+
+typedef struct {
+    RMA_START; RMA_QUERY; RMA_LISTEN;
+    int (*connect)(GROUP, volatile uint32_t *abort_flag);
+    int (*createContext)(void *group, rma_config_v17 *, void **contexts);
+    RMA_REST_V15;
+} rma_v17;

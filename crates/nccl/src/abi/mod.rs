@@ -15,6 +15,7 @@ mod net;
 mod net_tables;
 mod properties;
 mod rma;
+mod rma_tables;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;

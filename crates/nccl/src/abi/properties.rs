@@ -71,7 +71,8 @@ impl From<Description> for V12 {
                 | if takes_gpu_memory { PTR_CUDA } else { 0 }
                 | if takes_dma_buf { PTR_DMABUF } else { 0 },
             reg_is_global: 1,
-            force_flush: 0,
+            // Data and flags then reach the GPU by different paths.
+            force_flush: device.has_data_direct.into(),
             speed: device.speed.try_into().unwrap_or(c_int::MAX),
             port: device.port as c_int,
             // Unknown, so NCCL uses its own figures.

@@ -1,13 +1,13 @@
-//! `ncclRmaPlugin_v14` and `_v15`.
+//! The slots of the one-sided tables, each in the form that its newest version has.
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ferrywire::Block;
 
-use super::properties::{V12, devices, get_properties};
-use super::{NAME, NCCL, Name, Ptr, answer, buffer, net, read_handle, required};
-use crate::connect::ListenComm;
+use super::properties::V12;
+use super::{NCCL, PLUGINS, Ptr, answer, buffer, net, read_handle, required};
 use crate::failure::{Code, Failure, Result, guard};
 use crate::log::Logger;
 use crate::opaque;
@@ -19,132 +19,21 @@ const SIGNAL_ADD: u32 = 2;
 /// The device type of a plugin whose operations the host's CPU starts.
 const GIN_PROXY: c_int = 2;
 
-/// `ncclRmaConfig_t`. Contexts share the group's connections, so the rest has nothing to decide.
+/// How `ncclRmaConfig_t` starts. Contexts share the group's connections, which reach every rank,
+/// so the traffic class and the choice of peers that follow have nothing to decide.
 #[repr(C)]
-struct Config {
-    contexts: c_int,
-    traffic_class: c_int,
-    rank_stride: c_int,
+pub struct Config {
+    pub contexts: c_int,
 }
 
+/// `ncclRmaProperties_t`
 #[repr(C)]
-struct Table<Operations> {
-    name: Name,
-    init: slot!(*mut Ptr, u64, Option<Logger>),
-    devices: slot!(*mut c_int),
-    get_properties: slot!(c_int, *mut Properties),
-    listen: slot!(Ptr, c_int, Ptr, *mut Ptr),
-    connect: slot!(Ptr, *mut Ptr, c_int, c_int, Ptr, *mut Ptr),
-    create_context: slot!(Ptr, *mut Config, *mut Ptr),
-    reg_mr_sym: slot!(Ptr, Ptr, usize, c_int, u64, *mut Ptr),
-    reg_mr_sym_dma_buf: slot!(Ptr, Ptr, usize, c_int, u64, c_int, u64, *mut Ptr),
-    dereg_mr_sym: slot!(Ptr, Ptr),
-    destroy_context: slot!(Ptr),
-    close_coll: slot!(Ptr),
-    close_listen: slot!(Ptr),
-    operations: Operations,
-    iflush: slot!(Ptr, c_int, Ptr, u32, *mut Ptr),
-    test: slot!(Ptr, Ptr, *mut c_int),
-    progress: slot!(Ptr),
-    query_last_error: slot!(Ptr, *mut bool),
-    finalize: slot!(Ptr),
-}
-
-/// Exports a table. v15 differs by flags that let a doorbell wait, and the engine rings its own.
-macro_rules! export {
-    ($module:ident, $symbol:literal $(, $flags:ident: $type:ty)?) => {
-        mod $module {
-            use super::*;
-
-            type Move = slot!(Ptr, c_int, u64, Ptr, usize, u64, Ptr, u32, $($type,)? *mut Ptr);
-
-            #[repr(C)]
-            struct Operations {
-                iput: Move,
-                iput_signal: slot!(
-                    Ptr, c_int, u64, Ptr, usize, u64, Ptr, u32, u64, Ptr, u64, u32, bool,
-                    $($type,)? *mut Ptr
-                ),
-                iget: Move,
-            }
-
-            #[unsafe(export_name = $symbol)]
-            static TABLE: Table<Operations> = table(Operations { iput, iput_signal, iget });
-
-            unsafe extern "C" fn iput(
-                contexts: Ptr, context: c_int, from_offset: u64, from: Ptr, size: usize,
-                to_offset: u64, to: Ptr, rank: u32, $($flags: $type,)? request: *mut Ptr,
-            ) -> Code {
-                // SAFETY: the contract.
-                unsafe {
-                    start("iput", contexts, request, |it| {
-                        let extent = extent((from, from_offset), (to, to_offset), size)?;
-                        it.put((context as usize, rank as usize), extent, None)
-                    })
-                }
-            }
-
-            unsafe extern "C" fn iput_signal(
-                contexts: Ptr, context: c_int, from_offset: u64, from: Ptr, size: usize,
-                to_offset: u64, to: Ptr, rank: u32, offset: u64, window: Ptr, value: u64,
-                operation: u32, is_strong: bool, $($flags: $type,)? request: *mut Ptr,
-            ) -> Code {
-                // SAFETY: the contract.
-                unsafe {
-                    start("iputSignal", contexts, request, |it| {
-                        let value = addend(operation, value)?;
-                        let signal = Signal { window: opaque::get(window)?, offset, value, is_strong };
-                        let extent = extent((from, from_offset), (to, to_offset), size)?;
-                        it.put((context as usize, rank as usize), extent, Some(signal))
-                    })
-                }
-            }
-
-            unsafe extern "C" fn iget(
-                contexts: Ptr, context: c_int, from_offset: u64, from: Ptr, size: usize,
-                to_offset: u64, to: Ptr, rank: u32, $($flags: $type,)? request: *mut Ptr,
-            ) -> Code {
-                // SAFETY: the contract.
-                unsafe {
-                    start("iget", contexts, request, |it| {
-                        let extent = extent((to, to_offset), (from, from_offset), size)?;
-                        it.get((context as usize, rank as usize), extent)
-                    })
-                }
-            }
-        }
-    };
-}
-
-export!(v14, "ncclRmaPlugin_v14");
-export!(v15, "ncclRmaPlugin_v15", _flags: u32);
-
-const fn table<Operations>(operations: Operations) -> Table<Operations> {
-    Table {
-        name: NAME,
-        init,
-        devices: devices::<NCCL>,
-        get_properties: get_properties::<NCCL, Properties>,
-        listen: net::listen::<NCCL>,
-        connect,
-        create_context,
-        reg_mr_sym,
-        reg_mr_sym_dma_buf,
-        dereg_mr_sym,
-        destroy_context: net::close::<Context>,
-        close_coll: net::close::<Group>,
-        close_listen: net::close::<ListenComm>,
-        operations,
-        iflush,
-        test,
-        progress,
-        query_last_error,
-        finalize: net::finalize,
-    }
+pub struct GroupProperties {
+    flushes_all_puts_on_any_signal: bool,
 }
 
 #[repr(transparent)]
-struct Properties(V12);
+pub struct Properties(V12);
 
 impl From<V12> for Properties {
     fn from(mut properties: V12) -> Self {
@@ -153,19 +42,58 @@ impl From<V12> for Properties {
     }
 }
 
-unsafe extern "C" fn init(context: *mut Ptr, comm_id: u64, logger: Option<Logger>) -> Code {
+/// It fails where no NIC can add signals, and NCCL then turns to its own back end.
+pub unsafe extern "C" fn init(context: *mut Ptr, comm_id: u64, logger: Option<Logger>) -> Code {
     // SAFETY: the contract.
-    unsafe { net::init(context, comm_id, null(), logger, null_mut()) }
+    let code = unsafe { net::init(context, comm_id, null(), logger, null_mut()) };
+    if code != Code::Success {
+        return code;
+    }
+    guard("init", || {
+        PLUGINS[NCCL].check_one_sided().map_err(|failure| {
+            tracing::info!("leaving one-sided operations to the host: {}", failure.message);
+            // SAFETY: the context has just been made, and a host does not finalize what failed.
+            unsafe { net::finalize(context.replace(null_mut())) };
+            // It has no message, as this is nothing to warn of.
+            Failure::usage("")
+        })
+    })
+}
+
+pub unsafe extern "C" fn get_group_properties(
+    _group: Ptr,
+    properties: *mut GroupProperties,
+) -> Code {
+    // A signal vouches only for its own sender's puts.
+    let ours = GroupProperties { flushes_all_puts_on_any_signal: false };
+    // SAFETY: the contract.
+    guard("getRmaProperties", || unsafe { answer(properties, ours) })
+}
+
+pub unsafe extern "C" fn listen(
+    _context: Ptr,
+    device: c_int,
+    handle: Ptr,
+    listener: *mut Ptr,
+) -> Code {
+    // SAFETY: the contract.
+    guard("listen", || unsafe {
+        answer(listener, null_mut())?;
+        let made = PLUGINS[NCCL].listen_one_sided(device)?;
+        answer(handle.cast(), made.handle().encode())?;
+        answer(listener, opaque::give(made))
+    })
 }
 
 // The context is not looked at: NCCL 2.30 passes the net plugin's, which may not be this library.
-unsafe extern "C" fn connect(
+pub unsafe extern "C" fn connect(
     _context: Ptr,
     handles: *mut Ptr,
     ranks: c_int,
     rank: c_int,
     listener: Ptr,
     group: *mut Ptr,
+    abort_flag: *const AtomicU32,
 ) -> Code {
     // SAFETY: the contract, by which there is a handle for each rank.
     guard("connect", || unsafe {
@@ -175,14 +103,18 @@ unsafe extern "C" fn connect(
         }
         let handles = std::slice::from_raw_parts(required(handles)?, ranks as usize);
         let handles = handles.iter().map(|&it| read_handle(it)).collect::<Result<Vec<_>>>()?;
-        answer(
-            group,
-            opaque::give(Group::connect(opaque::get(listener)?, &handles, rank as usize)?),
-        )
+        let abort_flag = abort_flag.as_ref();
+        let is_aborted = || abort_flag.is_some_and(|flag| flag.load(Ordering::Acquire) != 0);
+        let made = Group::connect(opaque::get(listener)?, &handles, rank as usize, is_aborted)?;
+        answer(group, opaque::give(made))
     })
 }
 
-unsafe extern "C" fn create_context(group: Ptr, config: *mut Config, contexts: *mut Ptr) -> Code {
+pub unsafe extern "C" fn create_context(
+    group: Ptr,
+    config: *mut Config,
+    contexts: *mut Ptr,
+) -> Code {
     // SAFETY: the contract.
     guard("createContext", || unsafe {
         answer(contexts, null_mut())?;
@@ -195,7 +127,7 @@ unsafe extern "C" fn create_context(group: Ptr, config: *mut Config, contexts: *
 }
 
 // The flags are hints about PCI ordering. A signal is added only once its data is in place.
-unsafe extern "C" fn reg_mr_sym(
+pub unsafe extern "C" fn reg_mr_sym(
     group: Ptr,
     data: Ptr,
     size: usize,
@@ -210,7 +142,7 @@ unsafe extern "C" fn reg_mr_sym(
     })
 }
 
-unsafe extern "C" fn reg_mr_sym_dma_buf(
+pub unsafe extern "C" fn reg_mr_sym_dma_buf(
     group: Ptr,
     data: Ptr,
     size: usize,
@@ -228,9 +160,80 @@ unsafe extern "C" fn reg_mr_sym_dma_buf(
     })
 }
 
-unsafe extern "C" fn dereg_mr_sym(group: Ptr, window: Ptr) -> Code {
+pub unsafe extern "C" fn dereg_mr_sym(group: Ptr, window: Ptr) -> Code {
     // SAFETY: the contract.
     guard("deregMrSym", || unsafe { opaque::get::<Group>(group)?.deregister(window) })
+}
+
+// The flags of these three let a doorbell wait, and the engine rings its own.
+pub unsafe extern "C" fn iput(
+    contexts: Ptr,
+    context: c_int,
+    from_offset: u64,
+    from: Ptr,
+    size: usize,
+    to_offset: u64,
+    to: Ptr,
+    rank: u32,
+    _flags: u32,
+    request: *mut Ptr,
+) -> Code {
+    // SAFETY: the contract.
+    unsafe {
+        start("iput", contexts, request, |it| {
+            let extent = extent((from, from_offset), (to, to_offset), size)?;
+            it.put((context as usize, rank as usize), extent, None)
+        })
+    }
+}
+
+pub unsafe extern "C" fn iput_signal(
+    contexts: Ptr,
+    context: c_int,
+    from_offset: u64,
+    from: Ptr,
+    size: usize,
+    to_offset: u64,
+    to: Ptr,
+    rank: u32,
+    offset: u64,
+    window: Ptr,
+    value: u64,
+    operation: u32,
+    is_strong: bool,
+    _flags: u32,
+    request: *mut Ptr,
+) -> Code {
+    // SAFETY: the contract.
+    unsafe {
+        start("iputSignal", contexts, request, |it| {
+            let value = addend(operation, value)?;
+            let signal = Signal { window: opaque::get(window)?, offset, value, is_strong };
+            let extent = extent((from, from_offset), (to, to_offset), size)?;
+            it.put((context as usize, rank as usize), extent, Some(signal))
+        })
+    }
+}
+
+pub unsafe extern "C" fn iget(
+    contexts: Ptr,
+    context: c_int,
+    from_offset: u64,
+    from: Ptr,
+    size: usize,
+    to_offset: u64,
+    to: Ptr,
+    rank: u32,
+    _flags: u32,
+    request: *mut Ptr,
+) -> Code {
+    // SAFETY: the contract.
+    unsafe {
+        start("iget", contexts, request, |it| {
+            let extent = extent((to, to_offset), (from, from_offset), size)?;
+            it.get((context as usize, rank as usize), extent)
+        })
+    }
 }
 
 fn addend(operation: u32, value: u64) -> Result<u64> {
@@ -275,7 +278,7 @@ unsafe fn start(
     })
 }
 
-unsafe extern "C" fn iflush(
+pub unsafe extern "C" fn iflush(
     contexts: Ptr,
     context: c_int,
     _window: Ptr,
@@ -286,7 +289,7 @@ unsafe extern "C" fn iflush(
     unsafe { start("iflush", contexts, request, |it| it.flush((context as usize, rank as usize))) }
 }
 
-unsafe extern "C" fn test(_group: Ptr, request: Ptr, done: *mut c_int) -> Code {
+pub unsafe extern "C" fn test(_group: Ptr, request: Ptr, done: *mut c_int) -> Code {
     // SAFETY: the contract.
     guard("test", || unsafe {
         answer(done, 0)?;
@@ -294,12 +297,12 @@ unsafe extern "C" fn test(_group: Ptr, request: Ptr, done: *mut c_int) -> Code {
     })
 }
 
-unsafe extern "C" fn progress(contexts: Ptr) -> Code {
+pub unsafe extern "C" fn progress(contexts: Ptr) -> Code {
     // SAFETY: the contract.
     guard("rmaProgress", || unsafe { opaque::get(contexts).map(Context::progress) })
 }
 
-unsafe extern "C" fn query_last_error(contexts: Ptr, has_error: *mut bool) -> Code {
+pub unsafe extern "C" fn query_last_error(contexts: Ptr, has_error: *mut bool) -> Code {
     // SAFETY: the contract.
     guard("queryLastError", || unsafe {
         answer(has_error, opaque::get::<Context>(contexts)?.has_error())

@@ -34,8 +34,20 @@ pub struct Group {
 }
 
 impl Group {
-    /// Dials the ranks up to this one, and accepts those from this one on. Collective.
-    pub fn connect(listener: &ListenComm, handles: &[Handle], rank: usize) -> Result<Self> {
+    /// Dials the ranks up to this one, and accepts those from this one on. Collective, but it
+    /// fails as soon as `is_aborted`.
+    pub fn connect(
+        listener: &ListenComm,
+        handles: &[Handle],
+        rank: usize,
+        is_aborted: impl Fn() -> bool,
+    ) -> Result<Self> {
+        // NCCL's own waits end with this code too.
+        let aborted = || Failure::new(Code::InternalError, "the communicator was aborted");
+        let pause = || {
+            std::thread::sleep(NAP);
+            if is_aborted() { Err(aborted()) } else { Ok(()) }
+        };
         let domain = &listener.domain;
         let mut connections: Vec<_> = handles.iter().map(|_| None).collect();
         let mut own = None;
@@ -45,6 +57,9 @@ impl Group {
         let mut last_news = Instant::now();
         let mut absence = None;
         while missing > 0 {
+            if is_aborted() {
+                return Err(aborted());
+            }
             let before = missing;
             for other in undialled.by_ref().take(DIALS_AT_ONCE - dials.len()) {
                 dials.push((other, Dial::start(Arc::clone(domain), &handles[other], rank as u64)?));
@@ -75,11 +90,11 @@ impl Group {
             } else if dials.is_empty() && last_news.elapsed() > ASK_AFTER {
                 // One more turn follows, as a rank also stops listening once it has greeted.
                 let other = connections.iter().position(Option::is_none).unwrap_or(rank);
-                let checked = check_listener(domain, &handles[other]);
+                let checked = check_listener(domain, &handles[other], pause);
                 absence = checked.err().map(|it| it.during(format_args!("rank {other}")));
                 last_news = Instant::now();
             } else {
-                std::thread::sleep(NAP);
+                pause()?;
             }
         }
         Ok(Self {

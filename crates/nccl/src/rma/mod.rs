@@ -1,4 +1,7 @@
 //! One-sided communication within a group of ranks: puts, gets and signals on symmetric windows.
+//!
+//! The target's NIC adds each signal. A GPU's driver could not be asked to: the kernel or stream that
+//! waits for the signal may be what blocks the driver's copy.
 
 mod context;
 mod group;

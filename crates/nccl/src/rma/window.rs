@@ -56,7 +56,8 @@ impl Group {
             return Ok(entry.window.as_ptr());
         }
 
-        let local = Published::new(&self.domain, &buffer);
+        // Any window may be given as a signal's.
+        let local = Published::with_nic_atomics(&self.domain, &buffer);
         let (local, numbers) = self.agree(local, |local| local.number)?;
         // Also a barrier: no rank may deregister while another is still looking it up.
         let (remotes, _) = self.agree(self.look_up(&numbers), |_| 0)?;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use ferrywire_nccl_tests::HOST;
 
-use crate::{Job, NET_CASES, NET_TABLES, PROTOCOLS, RMA_TABLES};
+use crate::{Job, NET_CASES, NET_TABLES, PROTOCOLS};
 
 #[test]
 fn every_net_table_keeps_the_contract() {
@@ -45,35 +45,17 @@ fn the_rdma_protocol_writes_large_messages_and_sends_small_ones() {
 }
 
 #[test]
-fn the_one_sided_tables_keep_the_contract() {
-    for transport in ["shm", "tcp"] {
-        Job::over(transport).ranks(3).run(RMA_TABLES, "tables_have_their_headers_sizes,rma");
-    }
-}
-
-#[test]
-fn rccls_one_sided_cases_pass_by_both_routes() {
-    for (transport, table) in [("shm", "v14"), ("tcp", "v15")] {
-        let plain = Job::over(transport).run(table, "rccl").rccl_cases();
-        let dma_buf = Job::over(transport).on_test_gpu("dmabuf").run(table, "rccl").rccl_cases();
-        assert_eq!((plain.0 + dma_buf.0, plain.1 + dma_buf.1), (108, 12));
-    }
-}
-
-#[test]
 fn gpu_memory_registers_by_address_and_by_dma_buf() {
     for (memory, protocol) in [("gpu", "sendrecv"), ("gpu", "rdma"), ("dmabuf", "rdma")] {
         let job = Job::over("shm").protocol(protocol).on_test_gpu(memory).small();
         job.run("v12,flagcx", "properties_keep_to_the_contract,messages");
     }
-    Job::over("tcp").on_test_gpu("gpu").small().run("v15", "rma");
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn real_gpu_memory_carries_messages_and_signals() {
+fn real_gpu_memory_carries_messages() {
     Job::over("shm").option("-m", "gpu").run("v12", "messages");
-    Job::over("shm").option("-m", "gpu").run("v15", "rma,rccl");
 }
 
 #[test]
@@ -96,7 +78,6 @@ fn the_host_is_clean_under_valgrind() {
     for (transport, protocol, tables, cases) in [
         ("shm", "rdma", "v12", "tables,connections,messages,collectives"),
         ("tcp", "sendrecv", "v6,flagcx", "messages"),
-        ("shm", "auto", "v15", "rma"),
     ] {
         let mut valgrind = Command::new("valgrind");
         valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]);

@@ -26,12 +26,6 @@ fn closing_never_waits_for_a_peer() {
 }
 
 #[test]
-fn one_sided_calls_fail_and_name_a_killed_rank() {
-    Job::over("shm").run("v15", "a_killed_rank_fails_one_sided_calls_by_name");
-    Job::over("tcp").run("v14", "a_rank_that_dies_before_it_connects_fails_the_group");
-}
-
-#[test]
 fn flagcx_logs_a_failure_once_and_only_when_asked() {
     let run = |job: Job| job.run("flagcx", "a_killed_peer_fails_test").log;
     assert_eq!(run(Job::over("shm")), "");

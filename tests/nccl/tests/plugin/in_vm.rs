@@ -28,9 +28,16 @@ fn both_protocols_keep_the_contract_over_uc_through_flagcxs_table() {
 
 #[test]
 #[ignore = "needs the RDMA virtual machine"]
-fn the_one_sided_tables_keep_the_contract_over_rc_and_uc() {
-    over("rc").run("v14", "rma");
-    over("uc").run("v15", "rma");
+fn the_one_sided_tables_keep_the_contract_over_rc() {
+    over("rc").run("v17", "rma");
+}
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn a_signal_to_a_gpu_needs_no_copy_by_its_driver() {
+    // Both ranks are on one host, where the engine would choose `shm` if the plugin let it.
+    let job = over("auto").on_test_gpu("dmabuf").env("TEST_GPU_COPIES", "0");
+    job.run("v14", "signals_need_no_copy_by_the_driver");
 }
 
 /// The NIC reaches the buffers through the descriptor and offset, so a wrong one corrupts them.

@@ -4,6 +4,7 @@ mod contract;
 mod environment;
 mod faults;
 mod in_vm;
+mod rma;
 
 use std::process::Command;
 
@@ -11,7 +12,6 @@ use ferrywire_nccl_tests::{HOST, library};
 use ferrywire_test_gpu::Driver;
 
 const NET_TABLES: &str = "v6,v7,v8,v9,v10,v11,v12,flagcx";
-const RMA_TABLES: &str = "v14,v15";
 const NET_CASES: &str = "tables,connections,messages";
 const PROTOCOLS: [&str; 2] = ["sendrecv", "rdma"];
 

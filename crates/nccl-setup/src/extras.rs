@@ -1,0 +1,47 @@
+//! What only an open NIC tells of itself: whether it has atomics, and Data Direct.
+
+use std::fs;
+
+use ferrywire::Settings;
+use ferrywire_host::Host;
+use ferrywire_transport::verbs;
+
+use crate::{Medium, Result, Setup};
+
+/// The transports whose links post a NIC's atomics.
+const WITH_ATOMICS: [&str; 2] = ["rc", "mlx5"];
+
+impl Setup {
+    pub(crate) fn ask_nics(&mut self) -> Result<()> {
+        let options = self.settings.options()?;
+        let host = Host::read(&options.sysfs);
+        for device in &mut self.devices {
+            let Medium::Rdma { port, .. } = &device.medium else { continue };
+            let is_it =
+                |it: &&ferrywire_host::Port| *port == format!("{}:{}", it.device.name, it.number);
+            let Some(port) = host.ports.iter().find(is_it) else { continue };
+            let extras = verbs::extras(&host, &port.device);
+            device.has_atomics = extras.atomics;
+            // NCCL pairs GPUs with NICs by their place on the bus, and names such a NIC this way.
+            if let Some(directory) = extras.data_direct.filter(|_| options.data_direct) {
+                device.name += "_dma";
+                device.pci_path = Some(fs::canonicalize(&directory).unwrap_or(directory));
+                device.has_data_direct = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// `usual`, for an engine that reaches every peer by a NIC with atomics, even one on this host.
+    pub fn with_nic_atomics(&self, usual: Settings) -> Result<Settings> {
+        let mut transports = usual.transport_names()?.unwrap_or(vec!["rc"]);
+        transports.retain(|name| WITH_ATOMICS.contains(name));
+        let Some(transport) = transports.first() else {
+            return Err("the allowed transports include neither rc nor mlx5".into());
+        };
+        match self.devices.iter().find(|device| !device.has_atomics) {
+            Some(device) => Err(format!("{} has no RDMA atomics", device.name).into()),
+            None => Ok(usual.transports(transport)),
+        }
+    }
+}

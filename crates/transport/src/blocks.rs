@@ -20,6 +20,16 @@ impl Block {
     }
 }
 
+/// Rounds a limit down to whole lines of 128 bytes, unless it is less than one.
+///
+/// Blocks are cut only at such limits. Under NCCL's LL128 protocol a kernel takes a line's last
+/// word as proof of the rest, so the line must not travel in two parts.
+#[inline]
+pub fn whole_lines(limit: u64) -> u64 {
+    const LINE: u64 = 128;
+    if limit < LINE { limit } else { limit - limit % LINE }
+}
+
 /// A place in a list of blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {

@@ -17,7 +17,7 @@ pub mod verbs;
 
 use std::sync::Arc;
 
-pub use blocks::{Block, Position, Slices};
+pub use blocks::{Block, Position, Slices, whole_lines};
 pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Place, Staging};
 pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ferrywire_transport::{Direction, Position};
+use ferrywire_transport::{Direction, Position, whole_lines};
 
 use super::ids::{OperationIndex, RailIndex};
 use super::operations::{Data, Operations};
@@ -223,12 +223,8 @@ impl Scheduler {
         let is_small = data.total <= SMALL;
         let halved = u32::from(route != Route::Native && !is_small && self.low_latency_ticks > 0);
         let budget = |rail: &RailState| {
-            let whole = left.min((rail.info.can.chunk >> halved).max(1));
-            if count == 1 {
-                return whole;
-            }
-            // Shares stay small beside the window, or a slow rail could never be given one.
-            whole.min((data.total / (2 * count)).min(rail.info.can.window / 16).max(SMALL))
+            let can = &rail.info.can;
+            left.min(longest_chunk(can.chunk >> halved, can.window, data.total, count))
         };
         let finish = |rail: &RailState| rail.pace.time_for(rail.backlog + budget(rail));
         let is_candidate = |rail: &&RailState| rank(rail) == Some(best);
@@ -253,6 +249,14 @@ impl Assignment {
     pub(super) fn started_at(&self, now: Duration) -> Option<Duration> {
         self.is_timed.then_some(now)
     }
+}
+
+/// The most for one chunk of a transfer of `total` bytes that `rails` rails share.
+#[inline]
+fn longest_chunk(chunk: u64, window: u64, total: u64, rails: u64) -> u64 {
+    // Shares stay small beside the window, or a slow rail could never be given one.
+    let share = if rails == 1 { chunk } else { (total / (2 * rails)).min(window / 16).max(SMALL) };
+    whole_lines(chunk.min(share)).max(1)
 }
 
 /// Whether an operation has more to start. If not, it counts as out of its queue.
@@ -312,5 +316,31 @@ impl<'a> Distances<'a> {
             None => return None,
         };
         Some(Rank::Native { distance: here + at(self.remote, route.remote_port) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_cut_falls_between_lines_of_128_bytes(
+            total in 1..(64u64 << 20),
+            chunk in 128..(8u64 << 20),
+        ) {
+            for gigabits in [10, 25, 40, 50, 56, 100, 200, 400, 800] {
+                // As `rc` sizes its window.
+                let window = (gigabits * 25_000u64).clamp(1 << 20, 16 << 20);
+                for rails in 1..=8 {
+                    let longest = longest_chunk(chunk, window, total, rails);
+                    prop_assert!(longest.is_multiple_of(128) && (128..=chunk).contains(&longest));
+                }
+            }
+        }
     }
 }

@@ -130,7 +130,8 @@ impl<E: Endpoint> Posts<E> {
                 return Err(Error::failed("a block lies outside the peer's region"));
             }
             let offset = slice.remote % remote.part;
-            let most = slice.len.min(remote.part - offset).min(self.limits.message as u64);
+            let longest = crate::whole_lines(self.limits.message as u64);
+            let most = slice.len.min(remote.part - offset).min(longest);
             let cell = endpoint.pool().cell(operation);
             let (local, registered) = self.locate(post.local, slice.local, most, cell)?;
             let key = &remote.parts[(slice.remote / remote.part) as usize];

@@ -67,7 +67,9 @@ impl<N: Nic> Provider<N> {
             rma: nics.iter().all(|nic| nic.limits().rma),
             nics,
             max_message: options.max_message.map_or(usize::MAX, |most| most.max(1) as usize),
-            max_registration: options.max_registration.map_or(u64::MAX, |most| most.max(1)),
+            max_registration: options
+                .max_registration
+                .map_or(u64::MAX, |most| crate::whole_lines(most).max(1)),
             depth: options.queue_depth.map_or(TRANSFERS, |depth| depth as usize),
             retired: Arc::default(),
         }

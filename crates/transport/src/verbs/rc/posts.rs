@@ -77,7 +77,7 @@ impl Posts {
             reserve: if has_stream { (depth / 4).min(32) } else { 0 },
             // One more request may be needed for the flush read.
             chain: (depth / 4).clamp(1, CHAIN as u32 - 1),
-            max_message: terms.max_message.into(),
+            max_message: crate::whole_lines(terms.max_message.into()),
             inline: terms.inline.into(),
             write_segments: capacity.max_send_sge,
             read_segments: capacity.max_send_sge.min(read_segments),

@@ -48,6 +48,12 @@ impl Engine {
         &self.node.address
     }
 
+    /// The transports that have opened, in order of preference.
+    #[doc(hidden)]
+    pub fn transports(&self) -> Vec<&'static str> {
+        self.node.providers().usable.iter().map(|provider| provider.name).collect()
+    }
+
     /// The open connections, oldest first, whichever end made them.
     pub fn peers(&self) -> Vec<Peer> {
         let peers = self.node.peers();

@@ -110,6 +110,12 @@ impl Region {
         close_region(&self.node, &self.core)
     }
 
+    /// Whether a NIC has it registered. If not, CPUs or a GPU's driver copy its bytes.
+    #[doc(hidden)]
+    pub fn is_on_nic(&self) -> bool {
+        self.core.distances.get().is_some_and(|all| all.iter().any(Option::is_some))
+    }
+
     /// Whether `close` has been called on it or on its engine.
     pub fn is_closed(&self) -> bool {
         self.core.gate().is_closed() || self.node.is_inherited()

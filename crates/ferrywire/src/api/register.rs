@@ -203,12 +203,13 @@ impl<T> Deref for Registered<T> {
 pub struct RawMemory {
     memory: Memory,
     owner: Owner,
+    lands_in_order: bool,
 }
 
 impl RawMemory {
     /// `len` bytes of host or GPU memory.
     pub fn new(address: *mut u8, len: u64) -> Self {
-        Self { memory: host_memory(address, len), owner: Owner::Caller }
+        Self { memory: host_memory(address, len), owner: Owner::Caller, lands_in_order: false }
     }
 
     /// This process may not write it either.
@@ -232,10 +233,19 @@ impl RawMemory {
         self
     }
 
+    /// For host memory whose reader polls flags inside the data: eager messages, fused writes and
+    /// [`Region::write_at`] fill it in ascending order. Longer payloads land as their link likes.
+    /// The CPU writes it directly, so a file behind it must not shrink.
+    #[doc(hidden)]
+    pub fn lands_in_order(mut self) -> Self {
+        self.lands_in_order = true;
+        self
+    }
+
     /// Finds out what the memory really is. Its owner may not know: a tensor over a read-only
     /// mapping looks like any other.
     pub(crate) fn locate(self, id: u64, name: &str) -> Result<RegionCore> {
-        let Self { mut memory, owner } = self;
+        let Self { mut memory, owner, lands_in_order } = self;
         let (address, len) = (memory.address, memory.len);
         if (address == 0 && len > 0) || !fits(address as u64, len, u64::MAX) {
             return Err(Error::invalid(format!("{len} bytes at {address:#x} are not memory")));
@@ -251,7 +261,8 @@ impl RawMemory {
             is_file_backed = traits.is_file_backed;
         }
         let mut region = RegionCore::new(id, name, memory, owner);
-        region.is_file_backed = is_file_backed;
+        region.is_file_backed = is_file_backed && !lands_in_order;
+        region.lands_in_order = lands_in_order && region.memory.device.is_none();
         Ok(region)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use ferrywire_sys::Gate;
 use ferrywire_sys::checked_copy::{self, Suspect};
-use ferrywire_sys::copy::copy;
+use ferrywire_sys::copy::{copy, copy_in_order};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
@@ -40,6 +40,8 @@ pub(crate) struct RegionCore {
     pub is_copy: bool,
     /// Its pages can vanish with their file, so only the kernel may touch them.
     pub is_file_backed: bool,
+    /// Host memory that [`Self::scatter`] fills in ascending order.
+    pub lands_in_order: bool,
 }
 
 /// GPU words are updated by copying out and in, which only a lock makes atomic.
@@ -87,6 +89,7 @@ impl RegionCore {
             owner,
             is_copy: false,
             is_file_backed: false,
+            lands_in_order: false,
         }
     }
 
@@ -157,6 +160,11 @@ impl RegionCore {
         from: *const u8,
     ) -> transport::Result<()> {
         let moves = self.moves(pieces, from.cast_mut());
+        if self.lands_in_order {
+            // SAFETY: the caller's contract.
+            moves.for_each(|(here, there, len)| unsafe { copy_in_order(there, here, len) });
+            return Ok(());
+        }
         // SAFETY: the caller's contract.
         unsafe {
             self.copy_all(moves.map(|(here, there, len)| (there, here, len)), Suspect::Destination)

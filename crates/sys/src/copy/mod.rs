@@ -79,6 +79,27 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// A copy whose aligned words become visible in ascending order. `memmove` promises no order, and
+/// often writes a range's first bytes last.
+///
+/// # Safety
+/// `from` is readable and `to` writable for `len` bytes, and nothing else writes `from`.
+pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, len: usize) {
+    use std::sync::atomic::{AtomicU64, Ordering::Release, fence};
+    let head = (to.addr().wrapping_neg() % 8).min(len);
+    let tail = len - (len - head) % 8;
+    // SAFETY: the three parts tile the range, and the middle one is whole, aligned words.
+    unsafe {
+        copy(from, to, head);
+        for at in (head..tail).step_by(8) {
+            let word = from.add(at).cast::<u64>().read_unaligned();
+            AtomicU64::from_ptr(to.add(at).cast()).store(word, Release);
+        }
+        fence(Release);
+        copy(from.add(tail), to.add(tail), len - tail);
+    }
+}
+
 /// Bulk copies that bypass the cache. When it returns, any later store is ordered after them.
 ///
 /// # Safety

@@ -64,7 +64,7 @@ impl Posts {
             reserve: if has_stream { (depth / 4).min(32) } else { 0 },
             // A flush may have to follow.
             chain: (depth / 4).clamp(1, CHAIN as u32 - Flush::MOST_REQUESTS),
-            max_message: terms.max_message.into(),
+            max_message: crate::whole_lines(terms.max_message.into()),
             inline: terms.inline.into(),
             write_segments: capacity.max_send_sge,
             read_segments: capacity.max_send_sge.min(read_segments),

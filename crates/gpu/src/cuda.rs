@@ -17,6 +17,8 @@ pub(super) const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 pub(super) const CU_MEMORYTYPE_DEVICE: c_int = 2;
 pub(super) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
 pub(super) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
+/// From CUDA 12.8. An older driver refuses it.
+const CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE: u64 = 1;
 
 struct Cuda {
     init: unsafe extern "C" fn(c_uint) -> Status,
@@ -146,17 +148,23 @@ impl Dialect for Cuda {
         status == 0 && yes != 0 && self.range_handle.is_some()
     }
 
-    fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String> {
+    fn dmabuf(
+        &self,
+        address: usize,
+        len: usize,
+        by_pcie: bool,
+    ) -> std::result::Result<(OwnedFd, u64), String> {
         let export = self.range_handle.ok_or("the driver is older than CUDA 11.7")?;
         // The driver exports only whole host pages.
         let page = rustix::param::page_size();
         let offset = address % page;
         let start = address - offset;
         let len = (offset + len).next_multiple_of(page);
+        let flags = if by_pcie { CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE } else { 0 };
         let mut fd = -1;
         // SAFETY: the call writes one descriptor, which is then this process's to close.
         unsafe {
-            match export(&mut fd, start, len, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) {
+            match export(&mut fd, start, len, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags) {
                 0 => Ok((OwnedFd::from_raw_fd(fd), offset as u64)),
                 status => Err(self.explain(status)),
             }

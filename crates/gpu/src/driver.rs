@@ -81,7 +81,12 @@ pub trait Dialect: Send + Sync {
     fn supports_dmabuf(&self, device: c_int) -> bool;
 
     /// A dma-buf that covers the range, and the offset in it of the range's first byte.
-    fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String>;
+    fn dmabuf(
+        &self,
+        address: usize,
+        len: usize,
+        by_pcie: bool,
+    ) -> std::result::Result<(OwnedFd, u64), String>;
 
     /// Readies memory for a NIC.
     fn expose(&self, _address: usize) {}

@@ -188,7 +188,15 @@ impl Dialect for Hip {
     }
 
     /// The buffer is the whole block that the allocation was cut from, so the offset is seldom 0.
-    fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String> {
+    fn dmabuf(
+        &self,
+        address: usize,
+        len: usize,
+        by_pcie: bool,
+    ) -> std::result::Result<(OwnedFd, u64), String> {
+        if by_pcie {
+            return Err("only NVIDIA's driver offers that choice".into());
+        }
         let export = self.hsa().and_then(|hsa| hsa.export_dmabuf);
         let export = export.ok_or("the HSA runtime cannot export one")?;
         let mut fd = -1;

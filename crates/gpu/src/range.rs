@@ -1,6 +1,6 @@
 //! A range of one GPU's memory.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use super::ipc::{self, Import};
@@ -87,7 +87,7 @@ impl Range {
                 Err(Error::failed("the GPU's driver does not offer it"))
             }
             (RouteKind::DmaBuf, _) => {
-                let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len);
+                let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len, false);
                 let (fd, offset) =
                     exported.map_err(|cause| Error::failed(format!("exporting it: {cause}")))?;
                 attempt(DeviceRoute::DmaBuf { fd: fd.as_fd(), offset })
@@ -140,6 +140,14 @@ impl DeviceMemory for Range {
             }),
             _ => route::keep_to_one(self.gpu, |route| self.try_route(route, attempt)),
         }
+    }
+
+    fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {
+        let _entered = self.gpu.enter()?;
+        let dialect = &self.gpu.driver.dialect;
+        dialect.expose(self.address);
+        let exported = dialect.dmabuf(self.address, self.len, true);
+        exported.map_err(|cause| Error::failed(format!("mapping a dma-buf through PCIe: {cause}")))
     }
 
     fn export(&self) -> Result<Option<Export>> {

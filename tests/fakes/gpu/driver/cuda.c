@@ -108,6 +108,6 @@ int cuIpcCloseMemHandle(uintptr_t address) { return IN_CONTEXT(release(address, 
 
 int cuMemGetHandleForAddressRange(int *fd, uintptr_t start, size_t len, int type, uint64_t flags) {
     size_t page = getpagesize();
-    bool valid = type == 1 && !flags && len && !(start % page) && !(len % page);
-    return IN_CONTEXT(valid && test_gpu_owns(start) ? export_dmabuf(start, len, fd) : INVALID_VALUE);
+    bool valid = type == 1 && flags <= 1 && len && !(start % page) && !(len % page);
+    return IN_CONTEXT(valid && test_gpu_owns(start) ? export_dmabuf(start, len, flags, fd) : INVALID_VALUE);
 }

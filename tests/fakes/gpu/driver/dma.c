@@ -12,6 +12,7 @@ enum { MAGIC = 0x646d6162 };
 typedef struct {
     int magic, pid;
     size_t offset, len;
+    bool by_pcie;
 } dmabuf;
 
 /* The blocks that a NIC has had by dma-buf. Freed fragments stay in their block, and so does this. */
@@ -27,9 +28,9 @@ void forget_dmabuf_use(uintptr_t address, size_t len) {
     if (value && !strcmp(value, "1")) mark(arena_offset(address), len, false);
 }
 
-int export_dmabuf(uintptr_t start, size_t len, int *fd) {
+int export_dmabuf(uintptr_t start, size_t len, bool by_pcie, int *fd) {
     if (!enabled("TEST_GPU_DMABUF")) return NOT_SUPPORTED;
-    dmabuf buffer = {MAGIC, getpid(), arena_offset(start), len};
+    dmabuf buffer = {MAGIC, getpid(), arena_offset(start), len, by_pcie};
     *fd = memfd_create("test-dmabuf", MFD_CLOEXEC);
     bool made = write(*fd, &buffer, sizeof buffer) == sizeof buffer && !ftruncate(*fd, len);
     return made ? OK : OUT_OF_MEMORY;
@@ -43,6 +44,11 @@ void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len) {
     mark(buffer.offset + offset, len, true);
     counts[BY_DESCRIPTOR]++;
     return arena_bytes(buffer.offset + offset);
+}
+
+bool test_gpu_is_mapped_by_pcie(int fd) {
+    dmabuf buffer;
+    return pread(fd, &buffer, sizeof buffer, 0) == sizeof buffer && buffer.magic == MAGIC && buffer.by_pcie;
 }
 
 void *test_gpu_dma_by_address(uintptr_t address, size_t len) {

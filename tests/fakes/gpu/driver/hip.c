@@ -102,5 +102,5 @@ int hsa_amd_portable_export_dmabuf(uintptr_t address, size_t len, int *fd, uint6
     uintptr_t start = found.address / BLOCK * BLOCK;
     uintptr_t end = (found.address + found.len + BLOCK - 1) / BLOCK * BLOCK;
     *offset = address - start;
-    return export_dmabuf(start, end - start, fd) ? HSA_ERROR : OK;
+    return export_dmabuf(start, end - start, false, fd) ? HSA_ERROR : OK;
 }

@@ -73,7 +73,7 @@ int swap_capture_mode(int *mode);
 int export_ipc(ipc_handle *handle, uintptr_t address);
 int import_ipc(int gpu, uintptr_t *address, ipc_handle handle, unsigned flags);
 
-int export_dmabuf(uintptr_t start, size_t len, int *fd);
+int export_dmabuf(uintptr_t start, size_t len, bool by_pcie, int *fd);
 void forget_dmabuf_use(uintptr_t address, size_t len);
 
 uint64_t test_gpu_count(int what);
@@ -82,4 +82,5 @@ void test_gpu_hold(uintptr_t address, bool held);
 bool test_gpu_has_blocked(uintptr_t address);
 bool test_gpu_owns(uintptr_t address);
 void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len);
+bool test_gpu_is_mapped_by_pcie(int fd);
 void *test_gpu_dma_by_address(uintptr_t address, size_t len);

@@ -1,8 +1,8 @@
 //! The guarantees on a simulated network. `SEEDS=7` replays one schedule, and `SEEDS=0..200000` runs many.
 
 mod copies;
-mod panics;
 mod nic_atomics;
+mod panics;
 mod patience;
 mod rails;
 mod speed;

@@ -172,6 +172,7 @@ impl Session {
             self.operations[culprit.operation].failure.get_or_insert(error);
         }
         additions::condemn(&mut self.operations, &rail, &self.peer);
+        self.additions.wake();
         if rail.is_up && rail.is_socket() && fault.is_hang_up() {
             self.health.suspect_exit(&mut self.rails, &mut self.actions);
         }

@@ -22,8 +22,11 @@ impl Session {
 
     /// Call about once a millisecond while the connection is busy.
     pub fn handle_sweep(&mut self) {
+        // No completion will tell that such a rail has room again.
+        if self.rails.iter().any(|rail| rail.is_full && rail.posts.is_empty()) {
+            self.additions.wake();
+        }
         self.rails.iter_mut().for_each(|rail| rail.is_full = false);
-        self.additions.wake();
     }
 
     /// Call ten times a second, or ten times in the shorter timeout if that is more.

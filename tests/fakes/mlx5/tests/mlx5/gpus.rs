@@ -1,7 +1,7 @@
 //! Engines on the software NIC, with the memory of stand-in GPUs behind its PCI bus.
 
-use ferrywire::{Access, Atomic, AtomicOp, RawMemory, Region, Then};
-use ferrywire_conformance::{Bed, Pair, Side, finish, remote, whole};
+use ferrywire::{Access, Atomic, AtomicOp, ErrorKind, RawMemory, Region, Then};
+use ferrywire_conformance::{Bed, Pair, Side, finish, kind_of, remote, whole};
 use ferrywire_test_gpu::{Count, Driver};
 use ferrywire_transport::verbs::sys::ACCESS_RELAXED_ORDERING;
 
@@ -110,3 +110,13 @@ case!(
     ["TEST_NIC_DATA_DIRECT" = "1", "FERRYWIRE_DATA_DIRECT" = "0"],
     |bed| { takes_path(bed, Driver::Cuda, (1, 0), Path::Usual) }
 );
+
+case!(a_peer_on_this_host_neither_maps_nor_adds_to_a_nics_words, [], |bed| {
+    Driver::Cuda.load();
+    let [a, b] = [(); 2].map(|()| bed.second(&[("transports", "shm,mlx5")]));
+    let peer = a.engine.connect(b.engine.address()).unwrap();
+    let there = remote(&peer, &on_gpu(&b, 0, 0));
+    assert_eq!((peer.transport(), there.is_mapped()), ("shm", false));
+    let refusal = kind_of(peer.atomic(&there, 0, Atomic::u64(AtomicOp::Add(1))));
+    assert_eq!(refusal, ErrorKind::Unsupported);
+});

@@ -294,7 +294,10 @@ fn garbage_from_a_peer_is_an_error() {
         bad[1].local.bytes[15] = 77;
         bad[2].remote.class = "RoCE v1, IPv4".into();
         assert!(bad.iter().all(|route| ends.far_side.answer(route, &offer).is_err()));
-        assert!((0..offer.len()).all(|len| ends.far_side.answer(&good, &offer[..len]).is_err()));
+        // Without its last byte, it is the first release's offer.
+        assert!(
+            (0..offer.len() - 1).all(|len| ends.far_side.answer(&good, &offer[..len]).is_err())
+        );
 
         // Whatever still parses must not take this end beyond its own limits.
         let mut random = Random(7);

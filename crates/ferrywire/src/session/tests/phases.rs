@@ -207,3 +207,14 @@ fn after_a_panic_every_running_operation_is_handed_to_the_driver() {
     assert_eq!(cause(&driver), Some(Cause::Bug));
     assert_eq!(Arc::strong_count(&driver.source), 1);
 }
+
+#[test]
+fn a_peer_that_knows_nothing_of_nic_atomics_can_only_load_such_a_word() {
+    let mut session = Driver::open(1).session;
+    let mut region = local(1, true);
+    std::sync::Arc::get_mut(&mut region).unwrap().memory.nic_atomics = true;
+    session.handle_described(region, description(1));
+    let word = |op| Word { region: 1, offset: 8, atomic: Atomic::u64(op) };
+    assert_eq!(session.admit_word(&word(AtomicOp::Add(1))).err(), Some(Refusal::ReadOnly));
+    assert!(session.admit_word(&word(AtomicOp::Load)).is_ok());
+}

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use ferrywire_host::variables::{Environment, Reading, Typed, Value};
 use ferrywire_host::{DeviceList, Host, Interface, Port, interfaces, lists, unquote};
 
+use crate::numbering::{InNccl, Numbering, in_pci_order, pci_path};
 use crate::{Result, Setup};
 
 /// What NCCL assumes of an interface that does not tell its speed, in megabits a second.
@@ -37,6 +38,7 @@ pub struct Device {
     pub rail: Option<i16>,
     pub plane: Option<i16>,
     pub medium: Medium,
+    pub in_nccl: InNccl,
     /// Where its engine listens.
     pub(crate) address: SocketAddr,
 }
@@ -64,8 +66,11 @@ impl Setup {
         let list = DeviceList::parse(options.devices.as_deref().unwrap_or_default())?;
         let selection = host.select(&list, options.gid_index);
         selection.check(&options.sources)?;
-        for choice in selection.selected() {
-            self.devices.push(of_port(&choice.port, &host, hca.as_ref(), environment, address)?);
+        let numbering = Numbering::read(&host, environment);
+        for port in in_pci_order(&host, selection.selected().map(|choice| &choice.port)) {
+            let in_nccl = numbering.compare(port, self.devices.len());
+            let device = of_port(port, &host, hca.as_ref(), environment, address)?;
+            self.devices.push(Device { in_nccl, ..device });
         }
         if self.devices.is_empty() && list.is_explicit() {
             let setting = options.sources.name("devices");
@@ -119,6 +124,7 @@ fn of_interface(index: usize, interface: &Interface, address: SocketAddr) -> Dev
         rail: None,
         plane: None,
         medium: Medium::Interface,
+        in_nccl: InNccl::Unlisted,
         address,
     }
 }
@@ -145,7 +151,7 @@ fn of_port(
     let [rail, plane] = hca.and_then(|hca| rail_and_plane(hca, port, host)).unwrap_or_default();
     Ok(Device {
         name: port.device.name.clone(),
-        pci_path: fs::canonicalize(directory(port).join("device")).ok(),
+        pci_path: pci_path(host, port),
         guid,
         port: siblings + 1,
         speed: if port.speed == 0 { ASSUMED_SPEED } else { port.speed },
@@ -156,6 +162,7 @@ fn of_port(
             is_ethernet: port.is_ethernet(),
             partition_key,
         },
+        in_nccl: InNccl::Unlisted,
         address,
     })
 }

@@ -3,6 +3,7 @@
 //! The plugin starts from this, and `ferrywire doctor` reports it, so the two cannot disagree.
 
 mod devices;
+mod numbering;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use std::time::Duration;
 pub use devices::{Device, Medium};
 use ferrywire::Settings;
 use ferrywire_host::variables::{ENGINE, Environment, NCCL};
+pub use numbering::InNccl;
 
 /// Each error is the user's to mend, and names the variable.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

@@ -140,16 +140,16 @@ pub struct Dial {
 impl Dial {
     pub fn start(domain: Arc<Domain>, handle: &Handle, rank: u64) -> Result<Self> {
         if let (Some(ours), Some(theirs)) = (domain.protocol, handle.protocol)
-            && ours != theirs
+            && (ours == Protocol::SendRecv) != (theirs == Protocol::SendRecv)
         {
             return Err(Failure::usage(format_args!(
-                "{} is {ours} here and {theirs} at {}",
-                Protocol::VARIABLE,
-                handle.address
+                "the protocol is {ours} here and {theirs} at {}: give every rank the same {}",
+                handle.address,
+                Protocol::VARIABLE
             )));
         }
         let stage = Stage::Connecting(start_connect(&domain, handle)?);
-        let protocol = domain.protocol.or(handle.protocol);
+        let protocol = domain.protocol.max(handle.protocol);
         Ok(Self { stage, listener: handle.listener, protocol, rank, domain })
     }
 
@@ -179,6 +179,13 @@ impl Dial {
     fn greet(&self, connection: Connection) -> Result<Stage> {
         let suited = if connection.has_rma() { Protocol::Rdma } else { Protocol::SendRecv };
         let protocol = self.protocol.unwrap_or(suited);
+        if protocol == Protocol::GpuRdma && suited != Protocol::Rdma {
+            return Err(Failure::usage(format_args!(
+                "GPU memory needs native writes, and the {} connection to {} has none",
+                connection.transport(),
+                connection.address()
+            )));
+        }
         let mut bytes = [0; 24];
         pack_words(&[self.listener, protocol as u64, self.rank], &mut bytes);
         let greeting = connection.notify(&bytes)?;

@@ -8,6 +8,7 @@ use ferrywire::{Engine, ErrorKind, Region, Settings};
 
 use crate::connect::Arrivals;
 use crate::failure::{Code, Failure, Result};
+use crate::gpu_memory::GpuPath;
 use crate::net::Protocol;
 use crate::registration::Cache;
 
@@ -15,8 +16,9 @@ pub struct Domain {
     pub engine: Engine,
     pub address: SocketAddr,
     pub secret: u128,
-    /// The protocol that the user insists on.
+    /// The protocol that the user insists on, or that GPU memory needs.
     pub protocol: Option<Protocol>,
+    pub gpu_path: GpuPath,
     /// Stands for the buffer of an empty message, which need not be registered.
     pub nothing: Region,
     pub cache: Mutex<Cache>,
@@ -25,7 +27,13 @@ pub struct Domain {
 }
 
 impl Domain {
-    pub fn open(settings: Settings, protocol: Option<Protocol>) -> Result<Self> {
+    pub fn open(settings: Settings, protocol: Option<Protocol>, gpu_path: GpuPath) -> Result<Self> {
+        let (settings, protocol) = match gpu_path {
+            GpuPath::Nic { transport, .. } => {
+                (settings.transports(transport), Some(Protocol::GpuRdma))
+            }
+            _ => (settings, protocol),
+        };
         let system = |message| Failure::new(Code::SystemError, message);
         // The token travels in the handle, so it is always the plugin's own.
         let random = ferrywire::random_token()?;
@@ -46,6 +54,7 @@ impl Domain {
             address,
             secret,
             protocol,
+            gpu_path,
             nothing,
             cache: Mutex::default(),
             arrivals: Mutex::default(),

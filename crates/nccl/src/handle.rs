@@ -11,7 +11,9 @@ pub const SIZE: usize = 56;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"FWnc");
 /// Of the handle, the greeting and the advertisements.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+/// It lacks only [`Protocol::GpuRdma`], so a handle without that keeps this number.
+const FIRST_VERSION: u8 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(test, derive(Debug))]
@@ -20,7 +22,7 @@ pub struct Handle {
     /// The listening engine's token.
     pub secret: u128,
     pub listener: u64,
-    /// The protocol that the listener's user insists on.
+    /// The protocol that the listener insists on.
     pub protocol: Option<Protocol>,
     /// The dialler's own note of its unfinished attempt, or 0.
     pub attempt: u64,
@@ -32,8 +34,10 @@ impl Handle {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
             IpAddr::V6(ip) => ip.to_bits(),
         };
+        let version =
+            if self.protocol == Some(Protocol::GpuRdma) { VERSION } else { FIRST_VERSION };
         let head = u64::from(MAGIC)
-            | u64::from(VERSION) << 32
+            | u64::from(version) << 32
             | self.protocol.map_or(0, |protocol| protocol as u64) << 40
             | u64::from(self.address.port()) << 48;
         let halves = |wide: u128| [wide as u64, (wide >> 64) as u64];
@@ -54,7 +58,7 @@ impl Handle {
             ));
         }
         let version = (head >> 32) as u8;
-        if version != VERSION {
+        if !(FIRST_VERSION..=VERSION).contains(&version) {
             return Err(Failure::usage(format_args!(
                 "the peer's plugin speaks version {version} and this one {VERSION}: \
                  install the same ferrywire on every host"
@@ -85,7 +89,7 @@ mod tests {
         #[test]
         fn a_handle_survives_the_trip(
             (ip, port, secret, listener, attempt) in any::<(IpAddr, u16, u128, u64, u64)>(),
-            protocol in 0..3u64,
+            protocol in 0..4u64,
         ) {
             let address = SocketAddr::new(ip.to_canonical(), port);
             let protocol = Protocol::from_number(protocol);
@@ -93,8 +97,9 @@ mod tests {
             prop_assert_eq!(Handle::decode(&handle.encode()).unwrap(), handle);
 
             let mut later = handle.encode();
-            later[4] += 1;
-            prop_assert!(Handle::decode(&later).unwrap_err().message.contains("version 2"));
+            prop_assert_eq!(later[4] == VERSION, protocol == Some(Protocol::GpuRdma));
+            later[4] = VERSION + 1;
+            prop_assert!(Handle::decode(&later).unwrap_err().message.contains("version 3"));
         }
 
         #[test]

@@ -2,12 +2,14 @@
 //!
 //! `abi` exports the tables and turns their pointers into types. `net` and `rma` turn the two
 //! interfaces into engine calls. Each device in use is a `domain`: one engine, which its
-//! communicators and registrations share, and which ends with the last of them.
+//! communicators and registrations share, and which ends with the last of them. `gpu_memory`
+//! decides which devices take GPU memory, and keeps the GPU's driver off the data path.
 
 mod abi;
 mod connect;
 mod domain;
 mod failure;
+mod gpu_memory;
 mod handle;
 mod log;
 mod net;

@@ -4,21 +4,30 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrywire::Settings;
-use ferrywire_gpu as gpu;
 use ferrywire_host::variables::Environment;
-use ferrywire_nccl_setup::{Device, Medium, Setup};
+use ferrywire_nccl_setup::{Device, InNccl, Medium, Setup};
 
 use crate::connect::{Dial, ListenComm};
 use crate::domain::Domain;
 use crate::failure::{Failure, Result};
+use crate::gpu_memory::{GpuPath, try_devices};
 use crate::handle::Handle;
 use crate::lock;
 use crate::log;
 use crate::net::{Protocol, SendComm};
 
-/// One for each family of tables, so that hosts that share a process do not end each other's work.
+/// A family of tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    /// Those with `finalize`. Their hosts have back ends that share device names with the plugin.
+    Nccl,
+    EarlyNccl,
+    FlagCx,
+}
+
+/// One for each family, so that hosts that share a process do not end each other's work.
 pub struct Plugin {
-    environment: fn() -> Environment,
+    family: Family,
     state: Mutex<State>,
 }
 
@@ -34,6 +43,8 @@ struct State {
     setup: Option<Setup>,
     /// The protocol that the user insists on.
     protocol: Option<Protocol>,
+    /// For each physical device.
+    gpu_paths: Vec<GpuPath>,
     /// The members of each virtual device.
     fused: Vec<Vec<usize>>,
     /// The virtual devices date from before the last `init`. A host that has reloaded the library
@@ -48,10 +59,11 @@ struct State {
 }
 
 impl Plugin {
-    pub const fn new(environment: fn() -> Environment) -> Self {
+    pub const fn new(family: Family) -> Self {
         let state = State {
             setup: None,
             protocol: None,
+            gpu_paths: Vec::new(),
             fused: Vec::new(),
             fused_are_old: false,
             contexts: 0,
@@ -59,7 +71,7 @@ impl Plugin {
             dials: BTreeMap::new(),
             last_dial: 0,
         };
-        Self { environment, state: Mutex::new(state) }
+        Self { family, state: Mutex::new(state) }
     }
 
     /// Reads the variables and finds the devices, unless they are in use.
@@ -67,7 +79,7 @@ impl Plugin {
         let state = &mut *lock(&self.state);
         state.domains.retain(|_, domain| domain.strong_count() > 0);
         if state.contexts == 0 && state.domains.is_empty() {
-            state.set_up(&(self.environment)())?;
+            state.set_up(self.family)?;
         }
         state.contexts += usize::from(will_finalize);
         Ok(())
@@ -104,7 +116,8 @@ impl Plugin {
             device.rail = device.rail.filter(|_| device.rail == other.rail);
             device.plane = device.plane.filter(|_| device.plane == other.plane);
         }
-        let (takes_gpu_memory, takes_dma_buf) = gpu_support(&device, settings);
+        let sysfs = settings.options().unwrap_or_default().sysfs;
+        let (takes_gpu_memory, takes_dma_buf) = state.gpu_path(&members).offer(&device, &sysfs);
         Ok(Description { device, members, takes_gpu_memory, takes_dma_buf })
     }
 
@@ -168,13 +181,30 @@ impl Plugin {
 }
 
 impl State {
-    fn set_up(&mut self, environment: &Environment) -> Result<()> {
+    fn set_up(&mut self, family: Family) -> Result<()> {
         let earlier = self.setup.take();
+        let environment = &match family {
+            Family::FlagCx => Environment::of_process().for_flagcx(),
+            _ => Environment::of_process(),
+        };
         self.protocol = Protocol::asked(environment)?;
-        let setup = Setup::read(environment, Settings::new()).map_err(Failure::usage)?;
+        let dma_buf = environment.number("NCCL_DMABUF_ENABLE").map_err(Failure::usage)?;
+        let dma_buf = dma_buf.map(|number| number != 0);
+        let mut setup = Setup::read(environment, Settings::new()).map_err(Failure::usage)?;
         setup.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         // A transport that cannot open fails here, while the host can still choose another plugin.
-        Domain::open(setup.settings_for(&[&setup.devices[0]], None), self.protocol)?;
+        let settings = setup.settings_for(&[&setup.devices[0]], None);
+        let transports = Domain::open(settings, None, GpuPath::Unneeded)?.engine.transports();
+
+        self.gpu_paths = if family == Family::FlagCx {
+            let path = GpuPath::NicOrStaged { allows_dma_buf: dma_buf != Some(false) };
+            vec![path; setup.devices.len()]
+        } else {
+            try_devices(&setup, &transports, self.protocol, dma_buf)
+        };
+        if family == Family::Nccl {
+            rename_clashing(&mut setup.devices, &self.gpu_paths, environment);
+        }
 
         let names: Vec<_> = setup.devices.iter().map(|device| device.name.as_str()).collect();
         tracing::info!("version {}, using {}", env!("CARGO_PKG_VERSION"), names.join(", "));
@@ -199,6 +229,12 @@ impl State {
         members.ok_or_else(|| Failure::argument(format_args!("there is no device {index}")))
     }
 
+    /// A virtual device takes GPU memory only if all its members do.
+    fn gpu_path(&self, members: &[usize]) -> GpuPath {
+        let first = self.gpu_paths[members[0]];
+        if members.iter().all(|&it| self.gpu_paths[it] == first) { first } else { GpuPath::Refused }
+    }
+
     fn domain(&mut self, index: i32, class: Option<u8>) -> Result<Arc<Domain>> {
         let setup = self.setup()?;
         let members = self.members(index)?;
@@ -208,18 +244,33 @@ impl State {
         if let Some(domain) = self.domains.get(&key).and_then(Weak::upgrade) {
             return Ok(domain);
         }
-        let domain = Arc::new(Domain::open(setup.settings_for(&devices, class), self.protocol)?);
+        let settings = setup.settings_for(&devices, class);
+        let domain = Arc::new(Domain::open(settings, self.protocol, self.gpu_path(&key.0))?);
         self.domains.insert(key, Arc::downgrade(&domain));
         Ok(domain)
     }
 }
 
-/// Whether `device` can move GPU memory at all, and whether it can by dma-buf.
-fn gpu_support(device: &Device, settings: &Settings) -> (bool, bool) {
-    let gpus = if gpu::loaded() { gpu::list().unwrap_or_default() } else { Vec::new() };
-    let Some(first) = gpus.first() else { return (false, false) };
-    let by_dma_buf = gpus.iter().all(|gpu| gpu.supports_dmabuf());
-    let sysfs = settings.options().unwrap_or_default().sysfs;
-    let by_copy = device.medium == Medium::Interface;
-    (by_copy || by_dma_buf || gpu::peer_memory_module(&sysfs, first.vendor()).is_some(), by_dma_buf)
+/// NCCL merges devices of one name. Its own back ends would then take the plugin's number for
+/// theirs, and the plugin would get GPU buffers because they can. Another name keeps them apart.
+fn rename_clashing(devices: &mut [Device], gpu_paths: &[GpuPath], environment: &Environment) {
+    let needs_plain_names = environment.typed("NCCL_NET_FORCE_MERGE").is_some();
+    for (device, &gpu_path) in devices.iter_mut().zip(gpu_paths) {
+        let (clash, remedy) = match device.in_nccl {
+            InNccl::OtherNumber => ("another number", "list the ports to use in NCCL_IB_HCA"),
+            InNccl::SameNumber if gpu_path == GpuPath::Refused => {
+                ("GPU memory, which it cannot take here", "set NCCL_NET_GDR_LEVEL=LOC")
+            }
+            _ => continue,
+        };
+        if needs_plain_names {
+            let name = &device.name;
+            tracing::warn!(
+                "{name} keeps its name for NCCL_NET_FORCE_MERGE, though NCCL's own back ends may \
+                 give it {clash}: {remedy}"
+            );
+        } else {
+            device.name += "_fw";
+        }
+    }
 }

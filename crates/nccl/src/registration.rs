@@ -5,10 +5,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use ferrywire::{Access, RawMemory, Region};
-use ferrywire_gpu::{self as gpu, DeviceMemory};
+use ferrywire_gpu::{self as gpu, DeviceMemory, RouteKind};
 
 use crate::domain::{Domain, region_name};
 use crate::failure::{Code, Failure, Result};
+use crate::gpu_memory::{GpuPath, NicOnly};
 use crate::lock;
 
 /// Where the host says that a buffer is.
@@ -44,13 +45,22 @@ impl Buffer {
             _ if !gpu::loaded() => {
                 return Err(Failure::usage("GPU memory, but no CUDA or HIP driver is loaded"));
             }
-            BufferKind::Gpu => gpu::locate(address, len),
+            BufferKind::Gpu => gpu::locate_unchecked(address, len),
             BufferKind::DmaBuf { fd, offset } => {
                 gpu::from_dmabuf(address, len, fd, offset).map(Some)
             }
         };
         let device = device.map_err(|error| Failure::new(Code::SystemError, error))?;
         Ok(Self { address, len, device })
+    }
+
+    /// Its GPU, as `domain`'s NICs are to reach it.
+    fn device_for(&self, domain: &Domain) -> Result<Option<Arc<dyn DeviceMemory>>> {
+        if self.device.is_none() || !domain.gpu_path.forbids_dma_buf() {
+            return Ok(self.device.clone());
+        }
+        let device = gpu::force_route(self.address, self.len, RouteKind::PeerMemory);
+        device.map(Some).map_err(|error| Failure::new(Code::SystemError, error))
     }
 }
 
@@ -65,15 +75,52 @@ pub struct Published {
 impl Published {
     pub fn new(domain: &Domain, buffer: &Buffer) -> Result<Self> {
         let memory = RawMemory::new(buffer.address as *mut u8, buffer.len);
-        let memory = match &buffer.device {
-            Some(device) => memory.device(Arc::clone(device)),
+        let memory = match buffer.device_for(domain)? {
+            Some(device) => memory.device(device),
             None => memory,
         };
+        Self::register(domain, memory)
+    }
+
+    /// A buffer of sends and receives, on which a kernel may spin.
+    fn for_messages(domain: &Domain, buffer: &Buffer) -> Result<Self> {
+        let memory = RawMemory::new(buffer.address as *mut u8, buffer.len);
+        let memory = match (buffer.device_for(domain)?, domain.gpu_path) {
+            (None, _) => memory.lands_in_order(),
+            (Some(device), GpuPath::NicOrStaged { .. }) => memory.device(device),
+            (Some(device), GpuPath::Nic { .. }) => memory.device(Arc::new(NicOnly(device))),
+            (Some(_), GpuPath::Unneeded | GpuPath::Refused) => {
+                return Err(Failure::usage(
+                    "this device takes host memory only, as its properties say; NCCL_DEBUG=INFO \
+                     shows why, and NCCL_NET_GDR_LEVEL=LOC keeps NCCL's buffers on the host",
+                ));
+            }
+        };
+        let published = Self::register(domain, memory)?;
+        // Host memory too, as it may be written to a peer's GPU.
+        if domain.gpu_path.is_nic_only() && buffer.len > 0 && !published.region.is_on_nic() {
+            let (len, address) = (buffer.len, buffer.address);
+            let message = format_args!("no NIC registers the {len} bytes at {address:#x}");
+            return Err(Failure::new(Code::SystemError, message));
+        }
+        Ok(published)
+    }
+
+    /// `memory` is a [`Buffer`]'s.
+    fn register(domain: &Domain, memory: RawMemory) -> Result<Self> {
         let number = domain.fresh_number();
-        // SAFETY: whoever made `buffer` keeps it valid until `drop` has closed the region.
+        // SAFETY: whoever made the buffer keeps it valid until `drop` has closed the region.
         let region =
             unsafe { domain.engine.register_raw(&region_name(number), memory, Access::ReadWrite) }?;
-        Ok(Self { region, number, is_on_gpu: buffer.device.is_some() })
+        Ok(Self { is_on_gpu: region.is_on_device(), region, number })
+    }
+
+    /// Zeroed host memory of the plugin's own.
+    pub fn scratch(domain: &Domain, len: u64) -> Result<Self> {
+        let number = domain.fresh_number();
+        let bytes = vec![0; len as usize];
+        let region = domain.engine.register(&region_name(number), bytes, Access::ReadWrite)?;
+        Ok(Self { region, number, is_on_gpu: false })
     }
 
     /// An empty region. While it is open, a peer's look-up of its number succeeds.
@@ -108,7 +155,8 @@ impl Cache {
     }
 }
 
-/// What the net tables call a memory handle. It serves every communicator.
+/// What the net tables call a memory handle. It serves every communicator on its device, and
+/// host memory's serves those on other devices too.
 pub struct Registration {
     buffer: Buffer,
     number: u64,
@@ -123,7 +171,7 @@ impl Registration {
         let mut cache = lock(&domain.cache);
         let published = match cache.containing(&buffer) {
             Some(published) => published,
-            None => Arc::new(Published::new(domain, &buffer)?),
+            None => Arc::new(Published::for_messages(domain, &buffer)?),
         };
         let number = domain.fresh_number();
         cache.0.insert((buffer.address, number), (buffer.len, Arc::clone(&published)));
@@ -153,6 +201,10 @@ impl Registration {
 
     #[cold]
     fn within(&self, domain: &Arc<Domain>) -> Result<&Published> {
+        // Registering calls the driver, and this is the data path. NCCL registers on each device.
+        if self.buffer.device.is_some() && !matches!(domain.gpu_path, GpuPath::NicOrStaged { .. }) {
+            return Err(Failure::argument("this GPU buffer is registered on another device"));
+        }
         let mut elsewhere = lock(&self.elsewhere);
         let known = elsewhere.iter().position(|other| Arc::ptr_eq(domain, &other.domain));
         let index = known.unwrap_or(elsewhere.len());

@@ -17,10 +17,21 @@ static struct {
     int (*set_context)(void *context);
     void *context;
 } cuda;
+static void *driver;
 
+void *gpu_function(const char *name) { return dlsym(driver, name); }
+
+/* HIP is only started: no buffer can be made on it. GPU_ORDINAL chooses the GPU. */
 void start_gpu(void) {
-    if (cuda.context) return;
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (driver) return;
+    int ordinal = atoi(getenv("GPU_ORDINAL") ?: "0");
+    if (getenv("GPU_IS_AMD")) {
+        CHECK(driver = dlopen("libamdhip64.so", RTLD_NOW));
+        OK(((int (*)(unsigned))gpu_function("hipInit"))(0));
+        OK(((int (*)(int))gpu_function("hipSetDevice"))(ordinal));
+        return;
+    }
+    driver = dlopen("libcuda.so.1", RTLD_NOW);
     if (!driver) fail(__FILE__, __LINE__, "%s", dlerror());
     int (*init)(unsigned) = dlsym(driver, "cuInit");
     int (*retain)(void **, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
@@ -30,7 +41,7 @@ void start_gpu(void) {
     cuda.export = dlsym(driver, "cuMemGetHandleForAddressRange");
     cuda.set_context = dlsym(driver, "cuCtxSetCurrent");
     OK(init(0));
-    OK(retain(&cuda.context, 0));
+    OK(retain(&cuda.context, ordinal));
 }
 
 static size_t allocation_len(size_t len) {

@@ -19,7 +19,7 @@ typedef struct {
 
 /* Each list ends with an empty entry. */
 extern const test_case table_cases[], connection_cases[], message_cases[], collective_cases[],
-    rma_cases[], rccl_cases[], fault_cases[];
+    rma_cases[], rccl_cases[], fault_cases[], gpu_cases[], order_cases[];
 
 /* main.c */
 extern int rank, ranks;
@@ -69,6 +69,8 @@ typedef struct {
     void *mr;
 } buffer;
 void start_gpu(void);
+/* A function of the driver that start_gpu has loaded, or NULL. */
+void *gpu_function(const char *name);
 buffer buffer_new(size_t len, memory_kind kind);
 void buffer_free(buffer *);
 /* A dma-buf of a GPU_DMABUF buffer, which starts `offset` bytes into it. */
@@ -84,6 +86,8 @@ bool buffer_untouched(const buffer *, size_t at, size_t len);
 
 /* net.c: a slot's own result is returned; the helpers after them check theirs. */
 extern int device;
+/* Whether receives carry the hint of LL and LL128, that a kernel polls their data. */
+extern bool is_polled;
 int net_init(void);
 void net_finalize(void);
 int net_devices(void);
@@ -111,6 +115,8 @@ void ring_close(ring);
 ring meet(void *listener, void *handle);
 buffer net_buffer(void *comm, size_t len);
 void net_buffer_free(void *comm, buffer *);
+/* Whether the device takes GPU memory by NIC alone, so that a send waits for its receive. */
+bool sends_wait(void);
 void *post_send(void *comm, const buffer *, size_t at, size_t len, int tag);
 void *post_recv(void *comm, const buffer *, size_t at, size_t len, int tag);
 /* Tests until the request is done or fails, and returns the result. */

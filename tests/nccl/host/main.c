@@ -1,9 +1,10 @@
 /* Loads the plugin as NCCL does, and drives its tables as NCCL's proxy threads would.
  *
- *   nccl-host [-n RANKS] [-m host|gpu|dmabuf] [-s LARGEST_MESSAGE] LIBRARY TABLES CASES
+ *   nccl-host [-n RANKS] [-m host|gpu|dmabuf] [-s LARGEST_MESSAGE] [-p 0|1] LIBRARY TABLES CASES
  *
  * TABLES lists v6 to v12, flagcx, and the one-sided v14 and v15. CASES lists cases or groups of
- * them. Rank 0 prints a line for each case passed; the plugin's log goes to standard error. */
+ * them. With -p 1, receives say that a kernel polls their data. Rank 0 prints a line for each case
+ * passed; the plugin's log goes to standard error. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -21,7 +22,7 @@ static const struct {
 } groups[] = {
     {"tables", table_cases},       {"connections", connection_cases}, {"messages", message_cases},
     {"collectives", collective_cases}, {"rma", rma_cases},            {"rccl", rccl_cases},
-    {NULL, fault_cases},
+    {NULL, fault_cases},           {NULL, gpu_cases},                {NULL, order_cases},
 };
 
 static const char *library_path, *table_names, *case_names, *running = "start";
@@ -110,8 +111,9 @@ static void each_rank(void) {
 }
 
 int main(int count, char **arguments) {
-    for (int option; (option = getopt(count, arguments, "n:m:s:")) != -1;) {
+    for (int option; (option = getopt(count, arguments, "n:m:p:s:")) != -1;) {
         if (option == 'n') ranks = atoi(optarg);
+        else if (option == 'p') is_polled = atoi(optarg);
         else if (option == 's') largest = strtoul(optarg, NULL, 0);
         else if (option == 'm' && !strcmp(optarg, "gpu")) memory = GPU_MEMORY;
         else if (option == 'm' && !strcmp(optarg, "dmabuf")) memory = GPU_DMABUF;

@@ -233,7 +233,8 @@ static void wrong_buffers_are_refused_and_nothing_is_posted(ring it) {
     if (memory == GPU_DMABUF) {
         uint64_t offset;
         int fd = buffer_export(&own, &offset);
-        CHECK(net_reg_dmabuf(it.send, own.data, 64, offset + MiB, fd, &mr) != SUCCESS);
+        int result = net_reg_dmabuf(it.send, own.data, 64, offset + MiB, fd, &mr);
+        EQUAL(result, version == FLAGCX ? SUCCESS : SYSTEM_ERROR);
         close(fd);
     }
     CHECK(!request && !mr);
@@ -271,11 +272,11 @@ static void messages_keep_to_the_contract(void) {
     barrier();
     ring_close(own);
     if (!is_cut_short()) a_long_message_fails_its_group_at_once();
-    sends_may_all_be_posted_before_any_receive(it);
+    if (!sends_wait()) sends_may_all_be_posted_before_any_receive(it);
     empty_messages_need_no_memory_handle(it);
     grouped_receives_match_by_tag_in_posting_order(it);
     full_communicators_push_back_with_a_null_request(it);
-    a_finished_sends_buffer_may_be_reused_at_once(it);
+    if (!sends_wait()) a_finished_sends_buffer_may_be_reused_at_once(it);
     a_registration_serves_every_communicator_and_may_overlap_others(it);
     wrong_buffers_are_refused_and_nothing_is_posted(it);
     a_service_thread_registers_beside_the_progress_thread(it);

@@ -4,6 +4,7 @@
 #include "host.h"
 
 int device;
+bool is_polled;
 static void *context;
 
 #define V(number) ((net_v##number *)table)
@@ -130,13 +131,13 @@ int net_isend(void *comm, void *data, size_t len, int tag, void *mr, void **requ
 int net_irecv(void *comm, int n, void **data, size_t *sizes, int *tags, void **mrs, void **request) {
     int narrow[2 * MAX_RECVS];
     for (int at = 0; at < n; at++) narrow[at] = sizes[at];
-    /* NCCL's hint that it may not test this request. */
-    *request = (void *)1;
+    void *const hint = (void *)1, *const before = is_polled ? hint : request;
+    *request = before;
     int result = version == FLAGCX ? F->irecv(comm, n, data, sizes, tags, mrs, NULL, request)
                  : version <= 8    ? V(6)->irecv(comm, n, data, narrow, tags, mrs, request)
                  : version == 9    ? V(9)->irecv(comm, n, data, sizes, tags, mrs, request)
                                    : V(10)->irecv(comm, n, data, sizes, tags, mrs, NULL, request);
-    CHECK(*request != (void *)1);
+    CHECK(*request != before);
     return result;
 }
 
@@ -191,6 +192,12 @@ buffer net_buffer(void *comm, size_t len) {
 void net_buffer_free(void *comm, buffer *it) {
     OK(net_dereg_mr(comm, it->mr));
     buffer_free(it);
+}
+
+bool sends_wait(void) {
+    properties_v12 it;
+    OK(net_properties(device, &it));
+    return version != FLAGCX && (it.ptrSupport & PTR_CUDA);
 }
 
 void *post_send(void *comm, const buffer *it, size_t at, size_t len, int tag) {

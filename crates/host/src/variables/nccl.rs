@@ -41,6 +41,17 @@ pub static NCCL: Ecosystem = Ecosystem {
             Number(Strtoll, 0, 0xffff),
             "The index of the partition key.",
         ),
+        Variable::new(
+            "NCCL_DMABUF_ENABLE",
+            Number(Strtoll, 0, i64::MAX),
+            "0 keeps [GPU memory](nccl.md#gpu-memory) from dma-buf; anything else tries that first.",
+        ),
+        Variable::new(
+            "NCCL_NET_FORCE_MERGE",
+            Text,
+            "If it is set, [devices](nccl.md#devices) keep their plain names.",
+        )
+        .taking("groups of devices"),
         Variable::new("NCCL_SOCKET_IFNAME", Text, "The interfaces to listen on, with `^` and `=`.")
             .taking("a list of interfaces"),
         Variable::new(

@@ -2,8 +2,6 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use ferrywire_gpu as gpu;
-
 use super::net_tables::{CLOSE, Close, DATA_V10, DataV10, Flush, SetupV6, setup_v6};
 use super::properties::{V8, devices, get_properties};
 use super::{FLAGCX, NAME, Name, PLUGINS, PTR_CUDA, Ptr, Unused, answer, net, required};
@@ -52,14 +50,9 @@ extern "C" fn init() -> Code {
 }
 
 /// FlagCX registers a user's buffer on any accelerator, whatever the properties say, and hangs after
-/// an error. Success with no handle makes it copy through host memory.
-///
-/// # Safety
-/// `handle` is null or writable.
-unsafe fn decline_foreign_device(kind: c_int, handle: *mut Ptr) -> Option<Code> {
-    // SAFETY: the caller's promise.
-    let decline = || guard("regMr", || unsafe { answer(handle, std::ptr::null_mut()) });
-    (kind == PTR_CUDA && !gpu::loaded()).then(decline)
+/// an error. Success with no handle, which a failed call has left, makes it copy the buffer instead.
+fn decline_on_failure(kind: c_int, result: Code) -> Code {
+    if kind == PTR_CUDA && result != Code::InternalError { Code::Success } else { result }
 }
 
 // The one flag asks for strict ordering, which the engine's completions already give.
@@ -72,10 +65,7 @@ unsafe extern "C" fn reg_mr(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe {
-        decline_foreign_device(kind, handle)
-            .unwrap_or_else(|| net::reg_mr(comm, data, size, kind, handle))
-    }
+    decline_on_failure(kind, unsafe { net::reg_mr(comm, data, size, kind, handle) })
 }
 
 unsafe extern "C" fn reg_mr_dma_buf(
@@ -89,10 +79,9 @@ unsafe extern "C" fn reg_mr_dma_buf(
     handle: *mut Ptr,
 ) -> Code {
     // SAFETY: the contract.
-    unsafe {
-        decline_foreign_device(kind, handle)
-            .unwrap_or_else(|| net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle))
-    }
+    decline_on_failure(kind, unsafe {
+        net::reg_mr_dma_buf(comm, data, size, kind, offset, fd, handle)
+    })
 }
 
 unsafe extern "C" fn get_device_from_name(name: *mut c_char, index: *mut c_int) -> Code {

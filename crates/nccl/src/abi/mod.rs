@@ -19,11 +19,9 @@ mod rma;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 
-use ferrywire_host::variables::Environment;
-
 use crate::failure::{Failure, Result};
 use crate::handle::{self, Handle};
-use crate::plugin::Plugin;
+use crate::plugin::{Family, Plugin};
 use crate::registration::{Buffer, BufferKind};
 
 type Ptr = *mut c_void;
@@ -40,11 +38,8 @@ const NCCL: usize = 0;
 const EARLY_NCCL: usize = 1;
 const FLAGCX: usize = 2;
 
-static PLUGINS: [Plugin; 3] = [
-    Plugin::new(Environment::of_process),
-    Plugin::new(Environment::of_process),
-    Plugin::new(|| Environment::of_process().for_flagcx()),
-];
+static PLUGINS: [Plugin; 3] =
+    [Plugin::new(Family::Nccl), Plugin::new(Family::EarlyNccl), Plugin::new(Family::FlagCx)];
 
 /// A table's name, which `NCCL_NET` selects.
 #[repr(transparent)]

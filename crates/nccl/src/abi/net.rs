@@ -46,6 +46,9 @@ unsafe fn class_of(context: Ptr) -> Option<u8> {
     unsafe { opaque::find::<Context>(context) }?.class
 }
 
+/// What `irecv` finds in its result under LL and LL128, whose kernels poll the data itself.
+const OPTIONAL_COMPLETION: usize = 1;
+
 /// The request of a flush. A receive is visible to the GPU by the time it is done.
 struct Flushed;
 
@@ -235,7 +238,8 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize>>(
 ) -> Code {
     // SAFETY: the contract, by which each list has `count` entries.
     guard("irecv", || unsafe {
-        // It may hold NCCL's hint that completion is optional, which must not pass for a request.
+        // The hint must not pass for a request.
+        let is_polled = required(request)?.read().addr() == OPTIONAL_COMPLETION;
         answer(request, null_mut())?;
         let data = required(data)?;
         let sizes = required(sizes)?;
@@ -244,7 +248,8 @@ pub unsafe extern "C" fn irecv<Size: TryInto<usize>>(
             let handle = if handles.is_null() { null_mut() } else { *handles.add(at) };
             Ok(message(*tags.add(at), *data.add(at), length(sizes.add(at).read())?, handle))
         });
-        answer(request, opaque::get::<RecvComm>(comm)?.receive(messages)?.unwrap_or_default())
+        let posted = opaque::get::<RecvComm>(comm)?.receive(messages, is_polled)?;
+        answer(request, posted.unwrap_or_default())
     })
 }
 

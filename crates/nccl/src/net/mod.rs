@@ -6,8 +6,13 @@
 //! receive for the number, and advertises the buffer if it is large or on a GPU. The sender then
 //! either sends eagerly to that receive, or writes to the buffer and signals the length into the
 //! receiver's mailbox. The receiver watches for both, so the ends need not agree on which.
+//!
+//! [`Protocol::GpuRdma`] is the same, but every buffer is advertised and every message with any
+//! bytes waits for that. An eager message would need the GPU's driver at one end or the other, and
+//! a sender cannot know where the next receive will be.
 
 mod advert;
+mod detour;
 mod recv;
 mod request;
 mod send;
@@ -36,15 +41,17 @@ const MAX_MESSAGE: u64 = i32::MAX as u64;
 /// The longest message that the engine sends without asking the receiver.
 const EAGER_LIMIT: u64 = 16 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
     SendRecv = 1,
     Rdma = 2,
+    /// Takes the place of `Rdma` if only a NIC may move either end's GPU memory.
+    GpuRdma = 3,
 }
 
 impl Protocol {
     pub const VARIABLE: &str = "FERRYWIRE_NCCL_PROTOCOL";
-    pub const ALL: [Self; 2] = [Self::SendRecv, Self::Rdma];
+    pub const ALL: [Self; 3] = [Self::SendRecv, Self::Rdma, Self::GpuRdma];
 
     /// The one that the user insists on.
     pub fn asked(environment: &Environment) -> Result<Option<Self>> {
@@ -62,6 +69,7 @@ impl fmt::Display for Protocol {
         f.write_str(match self {
             Self::SendRecv => "sendrecv",
             Self::Rdma => "rdma",
+            Self::GpuRdma => "rdma for GPUs",
         })
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::advert::{self, Advert, Streams};
+use super::detour::{Detour, Spares};
 use super::{EAGER_LIMIT, Located, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS};
 use super::{Message, Protocol, Request};
 use crate::connect::{Connection, Greeted};
@@ -43,14 +44,19 @@ impl Mailbox {
 struct Posting {
     requests: Pool<Request>,
     streams: Streams,
+    spares: Spares,
 }
 
 pub struct RecvComm {
     // First, so that nothing lands once the rest is gone.
     connection: Connection,
     posting: Mutex<Posting>,
-    /// Under [`Protocol::Rdma`].
+    /// Unless the protocol is [`Protocol::SendRecv`].
     mailbox: Option<Arc<Mailbox>>,
+    /// Under [`Protocol::GpuRdma`].
+    advertises_all: bool,
+    /// Long messages come on a stream, and not by a NIC's write.
+    is_streamed: bool,
     /// NCCL's RDMA transport cuts a message to its receive, and its sockets refuse one that is
     /// longer. Each transport does as the one that it stands in for.
     may_truncate: bool,
@@ -61,19 +67,29 @@ impl RecvComm {
     pub fn new(domain: Arc<Domain>, greeted: Greeted) -> Result<Self> {
         let mailbox = match greeted.protocol {
             Protocol::SendRecv => None,
-            Protocol::Rdma => Some(Arc::new(Mailbox::new(&domain)?)),
+            Protocol::Rdma | Protocol::GpuRdma => Some(Arc::new(Mailbox::new(&domain)?)),
         };
-        let posting = Posting { requests: Pool::new(MAX_RECEIVES), streams: Streams::default() };
+        let requests = Pool::new(MAX_RECEIVES);
+        let posting = Posting { requests, streams: Streams::default(), spares: Spares::default() };
         let connection = greeted.connection;
-        let may_truncate = !matches!(connection.transport(), "shm" | "tcp");
-        Ok(Self { connection, posting: Mutex::new(posting), mailbox, may_truncate, domain })
+        Ok(Self {
+            posting: Mutex::new(posting),
+            mailbox,
+            advertises_all: greeted.protocol == Protocol::GpuRdma,
+            is_streamed: !connection.has_rma(),
+            may_truncate: !matches!(connection.transport(), "shm" | "tcp"),
+            connection,
+            domain,
+        })
     }
 
-    /// Posts all of `messages` as one request, or none of them if there is no room.
+    /// Posts all of `messages` as one request, or none of them if there is no room. `is_polled`
+    /// says that a kernel reads the buffer as it fills.
     #[inline]
     pub fn receive<'a>(
         &'a self,
         messages: impl ExactSizeIterator<Item = Result<Message<'a>>>,
+        is_polled: bool,
     ) -> Result<Option<*mut c_void>> {
         let count = messages.len();
         if !(1..=MAX_GROUP).contains(&count) {
@@ -85,11 +101,18 @@ impl RecvComm {
             *buffer = Located::new(&self.domain, message?)?;
             buffer.len = buffer.len.min(MAX_MESSAGE);
         }
-        let buffers = &buffers[..count];
 
-        let Posting { requests, streams } = &mut *lock(&self.posting);
+        let Posting { requests, streams, spares } = &mut *lock(&self.posting);
         let Some(slot) = requests.vacant() else { return Ok(None) };
+        // The engine lands an eager message in order by itself.
+        let Located { len, is_on_gpu, .. } = buffers[0];
+        let spare =
+            (is_polled && self.is_streamed && count == 1 && len > EAGER_LIMIT && !is_on_gpu)
+                .then(|| spares.for_request(slot.index, &self.domain, len))
+                .transpose()?;
         let mut request = slot.occupy();
+        request.detour = spare.as_ref().map(|spare| Detour::new(&mut buffers[0], spare));
+        let buffers = &buffers[..count];
         request.may_truncate = self.may_truncate;
         if let Some(mailbox) = &self.mailbox {
             request.mailbox.get_or_insert_with(|| Arc::clone(mailbox));
@@ -116,8 +139,13 @@ impl RecvComm {
         for (word, buffer) in (first_word..).zip(buffers) {
             let Located { tag, region, number, offset, len, is_on_gpu } = *buffer;
             let id = streams.advance(tag);
-            let is_advertised = len > EAGER_LIMIT || is_on_gpu;
-            let posted = self.connection.receive(id.0, region, offset, len);
+            let is_advertised = self.advertises_all || len > EAGER_LIMIT || is_on_gpu;
+            let posted = if self.advertises_all {
+                // Only an empty message comes this way, and even that would stage for a GPU.
+                self.connection.receive(id.0, &self.domain.nothing, 0, 0)
+            } else {
+                self.connection.receive(id.0, region, offset, len)
+            };
             request.add(tag, len, is_advertised.then_some(word), posted);
             if is_advertised {
                 let len = len as u32;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferrywire::{ErrorKind, Transfer};
 
+use super::detour::Detour;
 use super::recv::Mailbox;
 use crate::failure::{Failure, Result};
 
@@ -25,6 +26,8 @@ pub struct Request {
     pub(super) mailbox: Option<Arc<Mailbox>>,
     /// Whether a message that is longer than its buffer is cut short. If not, it is an error.
     pub(super) may_truncate: bool,
+    /// Only for a receive of one buffer.
+    pub(super) detour: Option<Detour>,
     failure: Option<Failure>,
 }
 
@@ -102,6 +105,9 @@ impl Request {
             };
             part.len = len.min(part.capacity);
             part.transfer = None;
+        }
+        if is_done && let Some(detour) = self.detour.take() {
+            detour.finish(self.parts[0].len)?;
         }
         Ok(is_done)
     }

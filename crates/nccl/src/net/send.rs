@@ -28,7 +28,7 @@ const LINGER: Duration = Duration::from_millis(100);
 
 struct Posting {
     requests: Pool<Request>,
-    /// Under [`Protocol::Rdma`].
+    /// Unless the protocol is [`Protocol::SendRecv`].
     writer: Option<Writer>,
     /// The last message that was reported as done before the peer acknowledged it.
     unconfirmed: Option<Transfer>,
@@ -50,7 +50,9 @@ impl SendComm {
         tracing::info!("sending to {peer} over {transport} with protocol {protocol}");
         let writer = match protocol {
             Protocol::SendRecv => None,
-            Protocol::Rdma => Some(Writer::new(&domain, &connection)?),
+            Protocol::Rdma | Protocol::GpuRdma => {
+                Some(Writer::new(&domain, &connection, protocol)?)
+            }
         };
         let posting =
             Mutex::new(Posting { requests: Pool::new(MAX_SENDS), writer, unconfirmed: None });
@@ -122,6 +124,8 @@ struct Writer {
     /// The receive that waits for the next advertisements, until the connection ends.
     listening: ferrywire::Result<Transfer>,
     regions: RemoteRegions,
+    /// Under [`Protocol::GpuRdma`]: a message waits for its advertisement, however long.
+    writes_all: bool,
     /// The last buffer advertised was on a GPU, where a write beats an eager message's copy.
     target_is_gpu: bool,
     /// When a message first waited, if no advertisement has come since.
@@ -132,7 +136,7 @@ struct Writer {
 }
 
 impl Writer {
-    fn new(domain: &Domain, peer: &Peer) -> Result<Self> {
+    fn new(domain: &Domain, peer: &Peer, protocol: Protocol) -> Result<Self> {
         let name = region_name(domain.fresh_number());
         let inbox = domain.engine.register(&name, vec![0; advert::MAX_BATCH], Access::ReadOnly)?;
         Ok(Self {
@@ -140,6 +144,7 @@ impl Writer {
             listening: peer.receive(advert::TAG, &inbox, 0, inbox.len()),
             inbox,
             regions: RemoteRegions::default(),
+            writes_all: protocol == Protocol::GpuRdma,
             target_is_gpu: false,
             waiting_since: None,
             written: 0,
@@ -150,7 +155,8 @@ impl Writer {
     #[inline]
     fn choose(&mut self, peer: &Peer, message: Located<'_>) -> ferrywire::Result<Way> {
         let is_large = message.len > EAGER_LIMIT;
-        if message.len > 0 && (is_large || message.is_on_gpu || self.target_is_gpu) {
+        let prefers_write = self.writes_all || is_large || message.is_on_gpu || self.target_is_gpu;
+        if message.len > 0 && prefers_write {
             self.read_adverts(peer)?;
             if self.streams.upcoming(message.tag).is_none() && peer.progress() {
                 self.read_adverts(peer)?;
@@ -158,8 +164,8 @@ impl Writer {
             if let Some(advert) = self.streams.upcoming(message.tag) {
                 return self.write(peer, message, advert);
             }
-            if is_large && self.waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
-            {
+            let mut waited = || self.waiting_since.get_or_insert_with(Instant::now).elapsed();
+            if self.writes_all || (is_large && waited() < PATIENCE) {
                 return Ok(Way::Wait);
             }
         }
@@ -173,8 +179,13 @@ impl Writer {
         message: Located<'_>,
         advert: Advert,
     ) -> ferrywire::Result<Way> {
-        let buffer = self.regions.find(peer, advert.region)?;
         let mailbox = self.regions.find(peer, advert.mailbox)?;
+        // An empty receive has no region.
+        let buffer = if advert.len == 0 {
+            mailbox.clone()
+        } else {
+            self.regions.find(peer, advert.region)?
+        };
         let (Some(buffer), Some(mailbox)) = (buffer, mailbox) else { return Ok(Way::Wait) };
         self.streams.advance(message.tag);
         self.written += 1;

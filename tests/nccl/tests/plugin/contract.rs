@@ -24,6 +24,16 @@ fn both_protocols_keep_the_contract_over_shm_and_tcp() {
 }
 
 #[test]
+fn polled_receives_keep_the_contract_and_fill_in_order() {
+    for transport in ["shm", "tcp"] {
+        for protocol in PROTOCOLS {
+            let job = Job::over(transport).protocol(protocol).small().option("-p", 1);
+            job.run("v12", "messages,polled_lines_land_in_order");
+        }
+    }
+}
+
+#[test]
 fn a_ring_all_reduce_over_four_processes_is_exact() {
     for transport in ["shm", "tcp"] {
         for protocol in PROTOCOLS {
@@ -64,7 +74,7 @@ fn rccls_one_sided_cases_pass_by_both_routes() {
 fn gpu_memory_registers_by_address_and_by_dma_buf() {
     for (memory, protocol) in [("gpu", "sendrecv"), ("gpu", "rdma"), ("dmabuf", "rdma")] {
         let job = Job::over("shm").protocol(protocol).on_test_gpu(memory).small();
-        job.run("v12,flagcx", "properties_keep_to_the_contract,messages");
+        job.run("flagcx", "properties_keep_to_the_contract,messages");
     }
     Job::over("tcp").on_test_gpu("gpu").small().run("v15", "rma");
 }
@@ -72,7 +82,7 @@ fn gpu_memory_registers_by_address_and_by_dma_buf() {
 #[test]
 #[ignore = "needs a GPU"]
 fn real_gpu_memory_carries_messages_and_signals() {
-    Job::over("shm").option("-m", "gpu").run("v12", "messages");
+    Job::over("shm").option("-m", "gpu").run("flagcx", "messages");
     Job::over("shm").option("-m", "gpu").run("v15", "rma,rccl");
 }
 

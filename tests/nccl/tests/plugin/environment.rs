@@ -11,19 +11,24 @@ const INVALID_USAGE: &str = "init: 5\n";
 
 /// A sysfs tree: a card with two functions, a second card, and a third whose port is down.
 fn sysfs() -> TempDir {
+    sysfs_of(&[
+        ("mlx5_0", "0000:1b:00.0", 1, "4: ACTIVE", 400),
+        ("mlx5_1", "0000:1b:00.1", 1, "4: ACTIVE", 400),
+        ("mlx5_10", "0000:9b:00.0", 2, "4: ACTIVE", 400),
+        ("mlx5_2", "0000:3c:00.0", 3, "1: DOWN", 400),
+    ])
+}
+
+/// Each port's name, PCI address, card, state and gigabits a second.
+fn sysfs_of(ports: &[(&str, &str, u8, &str, u16)]) -> TempDir {
     let root = tempfile::tempdir().unwrap();
-    for (name, pci, card, state) in [
-        ("mlx5_0", "0000:1b:00.0", 1, "4: ACTIVE"),
-        ("mlx5_1", "0000:1b:00.1", 1, "4: ACTIVE"),
-        ("mlx5_10", "0000:9b:00.0", 2, "4: ACTIVE"),
-        ("mlx5_2", "0000:3c:00.0", 3, "1: DOWN"),
-    ] {
+    for &(name, pci, card, state, speed) in ports {
         let device = root.path().join("class/infiniband").join(name);
         for (file, text) in [
             ("sys_image_guid", format!("b83f:d203:0000:000{card}").as_str()),
             ("ports/1/state", state),
             ("ports/1/link_layer", "InfiniBand"),
-            ("ports/1/rate", "400 Gb/sec (4X NDR)"),
+            ("ports/1/rate", &format!("{speed} Gb/sec (4X NDR)")),
             ("ports/1/gids/0", "fe80:0000:0000:0000:b83f:d203:0000:0001"),
         ] {
             fs::create_dir_all(device.join(file).parent().unwrap()).unwrap();
@@ -31,6 +36,8 @@ fn sysfs() -> TempDir {
         }
         let function = root.path().join("devices/pci0000:00").join(pci);
         fs::create_dir_all(&function).unwrap();
+        let driver = if name.starts_with("mlx5") { "mlx5_core" } else { "other" };
+        symlink(driver, function.join("driver")).unwrap();
         symlink(function, device.join("device")).unwrap();
     }
     root
@@ -81,6 +88,32 @@ fn devices_are_chosen_as_nccl_chooses_them() {
 }
 
 #[test]
+fn a_name_that_nccl_also_uses_has_nccls_number() {
+    let root = sysfs_of(&[
+        ("mlx5_0", "0000:9b:00.0", 1, "4: ACTIVE", 400),
+        ("mlx5_1", "0000:1b:00.0", 2, "4: ACTIVE", 400),
+        ("mlx5_2", "0000:3c:00.0", 3, "4: ACTIVE", 100),
+        ("other0", "0000:5d:00.0", 4, "4: ACTIVE", 25),
+    ]);
+    let hca = |list| ("NCCL_IB_HCA", list);
+    let merge = ("NCCL_NET_FORCE_MERGE", "mlx5_0,mlx5_1");
+    for (table, variables, expected) in [
+        ("v12", &[][..], &["mlx5_1", "mlx5_0_fw"][..]),
+        ("v12", &[hca("mlx5")], &["mlx5_1", "mlx5_2", "mlx5_0"]),
+        ("v12", &[hca("^mlx5_2,other")], &["mlx5_1", "mlx5_0"]),
+        // The GPU-initiated back end does not count the other vendor's port.
+        ("v12", &[hca("mlx5_0,other")], &["other0", "mlx5_0_fw"]),
+        ("v12", &[("FERRYWIRE_DEVICES", "mlx5_0")], &["mlx5_0_fw"]),
+        ("v12", &[merge], &["mlx5_1", "mlx5_0"]),
+        ("v10", &[], &["mlx5_1", "mlx5_0"]),
+        ("flagcx", &[], &["mlx5_1", "mlx5_0"]),
+    ] {
+        assert_eq!(names(&describe(&root, table, variables)), expected, "{variables:?}");
+    }
+    describe(&root, "v12", &[merge]).logged("mlx5_0 keeps its name");
+}
+
+#[test]
 fn a_wrong_variable_fails_init_with_its_name() {
     let root = sysfs();
     for (name, value, cause) in [
@@ -90,6 +123,7 @@ fn a_wrong_variable_fails_init_with_its_name() {
         ("NCCL_SOCKET_FAMILY", "ipv4", "AF_INET or AF_INET6"),
         ("NCCL_IB_TC", "256", "from 0 to 255"),
         ("NCCL_IB_GID_INDEX", "auto", "from 0 to 255"),
+        ("NCCL_DMABUF_ENABLE", "never", "a whole number from 0"),
         ("NCCL_IB_PKEY", "9", "no partition key 9"),
         ("FERRYWIRE_NCCL_PROTOCOL", "write", "auto, sendrecv or rdma"),
         ("FERRYWIRE_TRANSPORTS", "rdma", "a list of shm"),

@@ -1,6 +1,9 @@
 //! The tables over Soft-RoCE. Even ranks use one end of a rail, and odd ranks the other.
 
-use crate::{Job, PROTOCOLS};
+use ferrywire_test_gpu::Count;
+
+use crate::gpu::support;
+use crate::{DRIVER_WORK, Job, PROTOCOLS};
 
 fn over(transport: &str) -> Job {
     Job::over(transport).env("NCCL_IB_HCA", "=rxe0,rxe1").small()
@@ -42,11 +45,42 @@ fn a_nic_writes_to_a_callers_dma_buf() {
     assert_eq!(job().option("-s", 4096).run("v15", "rccl").rccl_cases(), (18, 6));
 }
 
+/// With the automatic choice, `shm` and `tcp` are there to be taken by mistake.
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn a_message_of_any_size_passes_while_a_kernel_blocks_every_copy() {
+    let job = over("auto").on_test_gpu("dmabuf").counting(DRIVER_WORK).option("-s", 16 << 20);
+    job.run("v12", "messages_pass_while_a_kernel_spins")
+        .logged("over rc with protocol rdma for GPUs");
+}
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn a_device_that_would_stage_takes_host_memory_only() {
+    let on_gpu = |transport| over(transport).on_test_gpu("gpu");
+    // Without the test driver's help, Soft-RoCE refuses a dma-buf and cannot pin the address.
+    for job in [on_gpu("uc"), on_gpu("auto").env("LD_PRELOAD", "")] {
+        let found = support(job, "v12", Count::DmaByDescriptor);
+        assert_eq!(found, "rxe0_fw takes 1, regMr 5, counted none");
+    }
+}
+
+fn breaking_a_rail(job: Job) -> Job {
+    job.env("BREAK_RAIL", "ip link set rail0a down").env("MEND_RAIL", "ip link set rail0a up")
+}
+
+/// In GPU memory, which the plugin refuses to stage.
 #[test]
 #[ignore = "needs the RDMA virtual machine"]
 fn a_virtual_device_survives_the_loss_of_a_rail() {
-    let job = Job::over("rc").small().env("NCCL_IB_QPS_PER_CONNECTION", "2");
-    let job = job.env("BREAK_RAIL", "ip link set rail0a down");
-    let job = job.env("MEND_RAIL", "ip link set rail0a up");
-    job.run("v12", "messages_survive_the_loss_of_a_rail").logged("rxe0");
+    let job = Job::over("auto").small().on_test_gpu("gpu").env("NCCL_IB_QPS_PER_CONNECTION", "2");
+    breaking_a_rail(job).run("v12", "messages_survive_the_loss_of_a_rail").logged("rail rxe0");
+}
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn with_no_rail_left_gpu_messages_fail_and_take_no_socket() {
+    let job = over("auto").on_test_gpu("gpu").counting(DRIVER_WORK).env("FERRYWIRE_TIMEOUT", "4");
+    let report = breaking_a_rail(job).run("v12", "losing_every_rail_fails_and_stages_nothing");
+    report.logged("no rc rail has worked");
 }

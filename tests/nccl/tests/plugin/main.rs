@@ -3,17 +3,20 @@
 mod contract;
 mod environment;
 mod faults;
+mod gpu;
 mod in_vm;
 
 use std::process::Command;
 
 use ferrywire_nccl_tests::{HOST, library};
-use ferrywire_test_gpu::Driver;
+use ferrywire_test_gpu::{Count, Driver};
 
 const NET_TABLES: &str = "v6,v7,v8,v9,v10,v11,v12,flagcx";
 const RMA_TABLES: &str = "v14,v15";
 const NET_CASES: &str = "tables,connections,messages";
 const PROTOCOLS: [&str; 2] = ["sendrecv", "rdma"];
+/// What the driver does for a transfer that no NIC carries.
+const DRIVER_WORK: &[Count] = &[Count::Copies, Count::PinnedAllocations];
 
 /// A run of the host, on loopback and with none of the caller's settings.
 struct Job {
@@ -72,6 +75,12 @@ impl Job {
     fn on_test_gpu(mut self, memory: &str) -> Self {
         Driver::Cuda.install(&mut self.command);
         self.option("-m", memory)
+    }
+
+    /// The test driver's counters that a case is to read.
+    fn counting(self, counts: &[Count]) -> Self {
+        let numbers: Vec<_> = counts.iter().map(|&count| (count as i32).to_string()).collect();
+        self.env("DRIVER_COUNTS", numbers.join(" "))
     }
 
     #[track_caller]

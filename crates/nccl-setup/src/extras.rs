@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use ferrywire::Settings;
 use ferrywire_host::Host;
 use ferrywire_transport::verbs;
 
@@ -32,16 +31,16 @@ impl Setup {
         Ok(())
     }
 
-    /// `usual`, for an engine that reaches every peer by a NIC with atomics, even one on this host.
-    pub fn with_nic_atomics(&self, usual: Settings) -> Result<Settings> {
-        let mut transports = usual.transport_names()?.unwrap_or(vec!["rc"]);
+    /// An allowed transport by which every device has atomics, or why there is none.
+    pub fn transport_with_atomics(&self) -> Result<&'static str> {
+        let mut transports = self.settings.transport_names()?.unwrap_or(vec!["rc"]);
         transports.retain(|name| WITH_ATOMICS.contains(name));
         let Some(transport) = transports.first() else {
             return Err("the allowed transports include neither rc nor mlx5".into());
         };
         match self.devices.iter().find(|device| !device.has_atomics) {
             Some(device) => Err(format!("{} has no RDMA atomics", device.name).into()),
-            None => Ok(usual.transports(transport)),
+            None => Ok(transport),
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod devices;
 mod extras;
+mod numbering;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 pub use devices::{Device, Medium};
 use ferrywire::Settings;
 use ferrywire_host::variables::{ENGINE, Environment, NCCL};
+pub use numbering::InNccl;
 
 /// Each error is the user's to mend, and names the variable.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;

@@ -57,7 +57,7 @@ impl Group {
         }
 
         // Any window may be given as a signal's.
-        let local = Published::with_nic_atomics(&self.domain, &buffer);
+        let local = Published::for_signals(&self.domain, &buffer);
         let (local, numbers) = self.agree(local, |local| local.number)?;
         // Also a barrier: no rank may deregister while another is still looking it up.
         let (remotes, _) = self.agree(self.look_up(&numbers), |_| 0)?;

@@ -12,7 +12,7 @@ use crate::error::ErrorKind::{Cancelled, Closed, PeerLost};
 use crate::session::state::Phase;
 use crate::session::{Action, Disposal, Fault, FollowUp, RailIndex, Step};
 use crate::wire::control::{self, CLOSED_BY_CHOICE, Control, Goodbye};
-use crate::wire::frame::{Header, Kind, Refusal, Table};
+use crate::wire::frame::{Header, Kind, Refusal, Table, Word};
 
 const SECOND: RailIndex = RailIndex(1);
 const WORD: [Block; 1] = [Block::new(0, 0, 8)];
@@ -212,7 +212,7 @@ fn after_a_panic_every_running_operation_is_handed_to_the_driver() {
 fn a_peer_that_knows_nothing_of_nic_atomics_can_only_load_such_a_word() {
     let mut session = Driver::open(1).session;
     let mut region = local(1, true);
-    std::sync::Arc::get_mut(&mut region).unwrap().memory.nic_atomics = true;
+    Arc::get_mut(&mut region).unwrap().memory.nic_atomics = true;
     session.handle_described(region, description(1));
     let word = |op| Word { region: 1, offset: 8, atomic: Atomic::u64(op) };
     assert_eq!(session.admit_word(&word(AtomicOp::Add(1))).err(), Some(Refusal::ReadOnly));

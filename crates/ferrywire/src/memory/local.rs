@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use ferrywire_sys::Gate;
 use ferrywire_sys::checked_copy::{self, Suspect};
-use ferrywire_sys::copy::{copy, copy_in_order};
+use ferrywire_sys::copy::{copy, copy_in_order, prefetch};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
@@ -43,6 +43,9 @@ pub(crate) struct RegionCore {
     /// Host memory that [`Self::scatter`] fills in ascending order.
     pub lands_in_order: bool,
 }
+
+/// A copy of such a length ends before the hardware has learnt to fetch ahead.
+const PREFETCHED: std::ops::RangeInclusive<usize> = 1024..=16 << 10;
 
 /// GPU words are updated by copying out and in, which only a lock makes atomic.
 static DEVICE_ATOMICS: Mutex<()> = Mutex::new(());
@@ -216,7 +219,12 @@ impl RegionCore {
     ) -> transport::Result<()> {
         if !self.needs_staging() {
             // SAFETY: the contract of `gather` or `scatter`.
-            moves.for_each(|(from, to, len)| unsafe { copy(from, to, len) });
+            moves.for_each(|(from, to, len)| unsafe {
+                if PREFETCHED.contains(&len) {
+                    (0..len).step_by(64).for_each(|offset| prefetch(from.add(offset)));
+                }
+                copy(from, to, len)
+            });
             return Ok(());
         }
         let moves = moves.filter(|&(_, _, len)| len > 0).map(|(from, to, len)| Move {

@@ -29,6 +29,7 @@ use crate::wire::frame::{Header, Kind, MAX_PIECES, Table, Verdict};
 const PROMPT_STREAK: u8 = 8;
 /// The bytes of a few small frames.
 const FEW_FRAMES: usize = 1024;
+const WORTH_A_CALL: usize = 64 << 10;
 /// How often a link that is not being read gets to do its own work.
 const SUSPENDED_POLL: Duration = Duration::from_millis(2);
 
@@ -182,6 +183,12 @@ impl Rail {
         !self.is_socket && self.outbox.bytes() <= FEW_FRAMES
     }
 
+    /// Whether its frames are so few that a system call would cost more than sending them.
+    #[inline]
+    pub fn gains_by_waiting(&self) -> bool {
+        self.is_socket && (1..WORTH_A_CALL).contains(&self.outbox.bytes())
+    }
+
     /// Whether it has nothing to send, to finish receiving or to report.
     #[inline]
     pub fn is_idle(&self) -> bool {
@@ -212,6 +219,16 @@ impl Rail {
         };
         if is_due {
             self.outbox.push_acks();
+        }
+    }
+
+    /// Whether a frame of this kind is likely to be answered in the turn that reads it.
+    #[inline]
+    pub fn answers_at_once(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Read | Kind::Atomic => true,
+            Kind::Write | Kind::Notify | Kind::Message => self.prompt_streak < PROMPT_STREAK,
+            _ => false,
         }
     }
 

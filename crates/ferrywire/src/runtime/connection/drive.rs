@@ -27,7 +27,10 @@ use crate::wire::frame::charge;
 pub(crate) const DRIVEN: u32 = 8;
 /// Threads that only submit could keep every poller off the locks, so one submission in this many
 /// takes a turn itself while as many are running.
-const SUBMISSIONS_PER_TURN: u32 = 64;
+const SUBMISSIONS_PER_TURN: u32 = 256;
+/// Behind this many ordered frames, further ones share their system calls. A peer may delay its
+/// answers to 64.
+const MANY_UNANSWERED: usize = 96;
 /// No descriptor announces what ends a hold.
 const HOLD_POLL: Duration = Duration::from_millis(2);
 
@@ -64,10 +67,11 @@ impl Connection {
             let core = &mut *locked.core;
             let submitted = action(&mut core.session);
             core.submissions = core.submissions.wrapping_add(1);
-            let is_backed_up = core.submissions.is_multiple_of(SUBMISSIONS_PER_TURN)
+            let is_backed_up = core.session.unanswered_frames() >= MANY_UNANSWERED;
+            let takes_turn = core.submissions.is_multiple_of(SUBMISSIONS_PER_TURN)
                 && core.session.running() >= SUBMISSIONS_PER_TURN.into();
-            locked.finish(Occasion::Submission);
-            if is_backed_up {
+            locked.finish(if is_backed_up { Occasion::Backlog } else { Occasion::Submission });
+            if takes_turn {
                 self.take_turn(true, true, found);
             }
             submitted

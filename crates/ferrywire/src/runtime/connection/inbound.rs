@@ -57,6 +57,8 @@ impl Locked<'_> {
             && let Err(violation) = self.handle_frames(index)
         {
             self.core.session.handle_violation(violation);
+            // The rails must be gone before another of them is read.
+            self.run_actions();
         }
     }
 
@@ -117,6 +119,9 @@ impl Locked<'_> {
                 continue;
             }
             let Some((header, inline)) = rail.intake.next_frame()? else { break };
+            if rail.answers_at_once(header.kind) {
+                self.connection.expect_send();
+            }
             if rail.outbox.bytes() > MOST_UNSENT {
                 return Err("requests without reading the answers");
             }

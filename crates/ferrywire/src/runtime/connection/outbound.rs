@@ -24,6 +24,8 @@ const BURST: usize = 256;
 pub enum Occasion {
     /// A caller has started an operation.
     Submission,
+    /// The same, behind many that have no answer yet. Those answers will bring a turn soon.
+    Backlog,
     /// A turn has found something on this rail.
     Poll(RailIndex, Turn),
     Other,
@@ -57,6 +59,10 @@ impl Locked<'_> {
             return occasion;
         };
         self.connection.flush(index, rail, occasion, self.found);
+        if rail.outbox.owes_urgent_acks() {
+            // They wait for the caller's answer.
+            self.connection.expect_send();
+        }
         Occasion::Other
     }
 
@@ -191,8 +197,10 @@ impl Locked<'_> {
             },
         };
         // The frame is on its way while the session records it.
-        if matches!(occasion, Occasion::Submission) && rail.is_quick_to_flush() {
+        if matches!(occasion, Occasion::Submission | Occasion::Backlog) && rail.is_quick_to_flush()
+        {
             rail.flush();
+            self.connection.note_sent(rail);
         }
         session.handle_chunk_sent(assignment, &started);
         if let Some(cause) = rail.failure.take() {
@@ -289,7 +297,8 @@ impl Connection {
         found: &mut Found,
     ) {
         match occasion {
-            Occasion::Submission => rail.note_submission(),
+            Occasion::Backlog if rail.gains_by_waiting() => return found.has_unsent = true,
+            Occasion::Submission | Occasion::Backlog => rail.note_submission(),
             Occasion::Poll(polled, turn) if polled == index => rail.queue_acks(turn),
             _ => {}
         }
@@ -300,6 +309,7 @@ impl Connection {
 
     fn flush_busy(self: &Arc<Self>, index: RailIndex, rail: &mut Rail, found: &mut Found) {
         let sent = rail.flush();
+        self.note_sent(rail);
         let has_unsent = rail.outbox.bytes() > 0;
         found.activity |= sent > 0 || rail.failure.is_some();
         found.work |= rail.was_bulk(sent);

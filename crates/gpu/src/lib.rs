@@ -21,6 +21,7 @@ mod peer_access;
 mod pinned;
 mod range;
 mod route;
+mod scratch;
 mod virtual_memory;
 
 use std::os::fd::BorrowedFd;

@@ -89,6 +89,12 @@ pub trait DeviceMemory: Send + Sync {
     /// error has every cause. An AMD GPU keeps to its first route for the life of the process.
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()>;
 
+    /// A byte on this range's GPU, and its address, that NICs may write and that nothing reads. It
+    /// registers by this range's route, and lasts as long as the process.
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        Err(Error::failed(format!("{} has no scratch memory", self.describe())))
+    }
+
     /// A dma-buf that is mapped through the GPU's PCIe window, even where a faster link joins the
     /// GPU to the CPU, and the offset of the range's first byte in it.
     fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::allocation::Allocation;
 use super::mappings::Mappings;
 use super::pinned::Pinned;
-use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route};
+use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route, scratch};
 use crate::{DeviceMemory, DeviceRoute, Error, Event, Export, Move, Place, Result, Staging};
 use ferrywire_sys::Fd;
 
@@ -163,7 +163,18 @@ impl DeviceMemory for Range {
         }
     }
 
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let forced = if let Reach::Forced(route) = self.reach { Some(route) } else { None };
+        let address = scratch::address(self.gpu, forced)?;
+        let mut byte = Self::new(self.gpu, address, 1, Backing::Borrowed);
+        byte.reach = forced.map_or(Reach::Usual, Reach::Forced);
+        Ok((address, Arc::new(byte)))
+    }
+
     fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {
+        if matches!(self.reach, Reach::Forced(RouteKind::PeerMemory)) {
+            return Err(Error::failed("this memory is to go by peer memory"));
+        }
         let _entered = self.gpu.enter()?;
         let dialect = &self.gpu.driver.dialect;
         dialect.expose(self.address);

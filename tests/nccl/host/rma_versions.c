@@ -12,11 +12,11 @@ volatile uint32_t abort_flag;
 static int put_with_flags(MOVE, void **request) { return FLAGGED(iput)(MOVED, 0, request); }
 static int get_with_flags(MOVE, void **request) { return FLAGGED(iget)(MOVED, 0, request); }
 
-static int signal_with_flags(SIGNAL, bool is_strong, void **request) {
+static int signal_with_flags(RMA_SIGNAL, bool is_strong, void **request) {
     return FLAGGED(iputSignal)(SIGNALLED, is_strong, 0, request);
 }
 
-static int signal_v13(SIGNAL, bool is_strong, void **request) {
+static int signal_v13(RMA_SIGNAL, bool is_strong, void **request) {
     return AS(13)->iputSignal(SIGNALLED, request);
 }
 
@@ -40,7 +40,7 @@ static int register_dmabuf_v13(void *group, void *data, size_t len, int type, ui
     return result;
 }
 
-static int connect_v17(GROUP) {
+static int connect_v17(RMA_JOIN) {
     return AS(17)->connect(context, handles, ranks, rank, listener, group, &abort_flag);
 }
 

@@ -127,8 +127,8 @@ typedef struct {
 #define MOVE                                                                                       \
     void *contexts, int context, uint64_t from_offset, void *from, size_t size,                    \
     uint64_t to_offset, void *to, uint32_t rank
-#define SIGNAL MOVE, uint64_t offset, void *window, uint64_t value, uint32_t op
-#define GROUP void *context, void *handles[], int ranks, int rank, void *listener, void **group
+#define RMA_SIGNAL MOVE, uint64_t offset, void *window, uint64_t value, uint32_t op
+#define RMA_JOIN void *context, void *handles[], int ranks, int rank, void *listener, void **group
 #define RMA_START                                                                                  \
     const char *name;                                                                              \
     int (*init)(void **context, uint64_t id, logger);                                              \
@@ -139,7 +139,7 @@ typedef struct {
     int (*listen)(void *context, int dev, void *handle, void **comm)
 #define RMA_SETUP_V14                                                                              \
     RMA_LISTEN;                                                                                    \
-    int (*connect)(GROUP);                                                                         \
+    int (*connect)(RMA_JOIN);                                                                         \
     int (*createContext)(void *group, rma_config *, void **contexts)
 /* The arguments are a registration's results. */
 #define RMA_WINDOWS(...)                                                                           \
@@ -151,7 +151,7 @@ typedef struct {
 /* The arguments are what follows an operation's own. */
 #define RMA_OPERATIONS(...)                                                                        \
     int (*iput)(MOVE, __VA_ARGS__);                                                                \
-    int (*iputSignal)(SIGNAL, bool is_strong, __VA_ARGS__);                                        \
+    int (*iputSignal)(RMA_SIGNAL, bool is_strong, __VA_ARGS__);                                        \
     int (*iget)(MOVE, __VA_ARGS__)
 #define RMA_END                                                                                    \
     int (*iflush)(void *contexts, int context, void *window, uint32_t rank, void **request);       \
@@ -164,11 +164,11 @@ typedef struct {
 
 typedef struct {
     RMA_START; RMA_LISTEN;
-    int (*connect)(GROUP);
+    int (*connect)(RMA_JOIN);
     int (*createContext)(void *group, rma_config_v13 *, void **contexts, void **for_kernels);
     RMA_WINDOWS(void **window, void **for_kernels);
     int (*iput)(MOVE, void **request);
-    int (*iputSignal)(SIGNAL, void **request);
+    int (*iputSignal)(RMA_SIGNAL, void **request);
     int (*iget)(MOVE, void **request);
     RMA_END;
 } rma_v13;
@@ -182,7 +182,7 @@ typedef struct { RMA_START; RMA_QUERY; RMA_SETUP_V14; RMA_REST_V15; } rma_v16;
 
 typedef struct {
     RMA_START; RMA_QUERY; RMA_LISTEN;
-    int (*connect)(GROUP, volatile uint32_t *abort_flag);
+    int (*connect)(RMA_JOIN, volatile uint32_t *abort_flag);
     int (*createContext)(void *group, rma_config_v17 *, void **contexts);
     RMA_REST_V15;
 } rma_v17;

@@ -1,5 +1,6 @@
 //! GPU memory that refuses every driver call but registration.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ferrywire_gpu::{DeviceMemory, DeviceRoute, Event, Export, Place, Staging, Vendor};
@@ -44,6 +45,14 @@ impl DeviceMemory for NicOnly {
 
     fn register(&self, attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
         self.0.register(attempt)
+    }
+
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        self.0.scratch_byte()
+    }
+
+    fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {
+        self.0.pcie_dmabuf()
     }
 
     unsafe fn copy(&self, _: &[Move], _: Place, _: Place) -> Result<()> {

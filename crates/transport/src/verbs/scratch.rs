@@ -5,8 +5,7 @@
 //! is registered without relaxed ordering, and then reads it. RCCL does the same.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use ferrywire_sys::sync::lock;
 
@@ -36,7 +35,7 @@ impl Scratches {
 }
 
 fn register(beside: &dyn DeviceMemory, adapter: &Adapter) -> Result<Pinned> {
-    let (address, gpu) = allocation(beside)?;
+    let (address, gpu) = beside.scratch_byte()?;
     let memory = Memory {
         address,
         len: 1,
@@ -52,15 +51,4 @@ fn register(beside: &dyn DeviceMemory, adapter: &Adapter) -> Result<Pinned> {
         Ok(())
     })?;
     Ok(pinned.expect("a route has succeeded"))
-}
-
-type Allocation = (usize, Arc<dyn DeviceMemory>);
-
-/// Each GPU has one. It is never freed, because freeing waits for every kernel on the GPU.
-fn allocation(beside: &dyn DeviceMemory) -> Result<Allocation> {
-    static BY_GPU: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
-    Ok(match lock(&BY_GPU).entry(beside.gpu_id()) {
-        Entry::Occupied(known) => known.get().clone(),
-        Entry::Vacant(new) => new.insert(beside.allocate_beside(1)?).clone(),
-    })
 }

@@ -175,6 +175,10 @@ impl DeviceMemory for RouteRecorder {
         self.device.pci_address()
     }
 
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        self.device.scratch_byte()
+    }
+
     unsafe fn copy(&self, moves: &[Move], from: Place, to: Place) -> Result<()> {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.copy(moves, from, to) }

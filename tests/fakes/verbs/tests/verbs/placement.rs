@@ -19,7 +19,7 @@ struct Gpu {
     exports: bool,
     pci_address: Option<String>,
     vendor: Vendor,
-    /// The pool's address, if its first byte is free to allocate.
+    /// The pool's address, if its first byte is spare.
     pool: Option<usize>,
 }
 
@@ -36,11 +36,7 @@ impl DeviceMemory for Gpu {
         self.vendor
     }
 
-    fn gpu_id(&self) -> usize {
-        self.pool.unwrap_or(0)
-    }
-
-    fn allocate_beside(&self, _: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
         let pool = self.pool.ok_or_else(|| Error::failed("out of memory"))?;
         Ok((pool, Arc::new(Self { offset: 0, pci_address: None, ..*self })))
     }

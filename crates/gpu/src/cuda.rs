@@ -30,6 +30,8 @@ pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_
 pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
 pub(super) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
 pub(super) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
+/// From CUDA 12.8. An older driver refuses it.
+const CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE: u64 = 1;
 pub(super) const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: c_int = 1;
 pub(super) const CU_CTX_SYNC_MEMOPS: c_uint = 0x80;
 
@@ -315,17 +317,23 @@ impl Dialect for Cuda {
         self.has(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) && self.range_handle.is_some()
     }
 
-    fn dmabuf(&self, address: usize, len: usize) -> std::result::Result<(OwnedFd, u64), String> {
+    fn dmabuf(
+        &self,
+        address: usize,
+        len: usize,
+        by_pcie: bool,
+    ) -> std::result::Result<(OwnedFd, u64), String> {
         let export = self.range_handle.ok_or("the driver is older than CUDA 11.7")?;
         // The driver exports only whole host pages.
         let page = rustix::param::page_size();
         let offset = address % page;
         let start = address - offset;
         let len = (offset + len).next_multiple_of(page);
+        let flags = if by_pcie { CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE } else { 0 };
         let mut fd = -1;
         // SAFETY: the call writes one descriptor, which is then this process's to close.
         unsafe {
-            match export(&mut fd, start, len, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) {
+            match export(&mut fd, start, len, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags) {
                 0 => Ok((OwnedFd::from_raw_fd(fd), offset as u64)),
                 status => Err(self.explain(status)),
             }

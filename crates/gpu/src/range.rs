@@ -1,12 +1,12 @@
 //! A range of one GPU's memory.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use super::allocation::Allocation;
 use super::mappings::Mappings;
 use super::pinned::Pinned;
-use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route};
+use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route, scratch};
 use crate::{DeviceMemory, DeviceRoute, Error, Event, Export, Move, Place, Result, Staging};
 use ferrywire_sys::Fd;
 
@@ -108,7 +108,7 @@ impl Range {
                 Err(Error::failed("the GPU's driver does not offer it"))
             }
             (RouteKind::DmaBuf, _) => {
-                let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len);
+                let exported = self.gpu.driver.dialect.dmabuf(self.address, self.len, false);
                 let (fd, offset) =
                     exported.map_err(|cause| Error::failed(format!("exporting it: {cause}")))?;
                 attempt(DeviceRoute::DmaBuf { fd: fd.as_fd(), offset })
@@ -161,6 +161,25 @@ impl DeviceMemory for Range {
             }),
             _ => route::choose(self.gpu, |route| self.try_route(route, attempt)),
         }
+    }
+
+    fn scratch_byte(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let forced = if let Reach::Forced(route) = self.reach { Some(route) } else { None };
+        let address = scratch::address(self.gpu, forced)?;
+        let mut byte = Self::new(self.gpu, address, 1, Backing::Borrowed);
+        byte.reach = forced.map_or(Reach::Usual, Reach::Forced);
+        Ok((address, Arc::new(byte)))
+    }
+
+    fn pcie_dmabuf(&self) -> Result<(OwnedFd, u64)> {
+        if matches!(self.reach, Reach::Forced(RouteKind::PeerMemory)) {
+            return Err(Error::failed("this memory is to go by peer memory"));
+        }
+        let _entered = self.gpu.enter()?;
+        let dialect = &self.gpu.driver.dialect;
+        dialect.expose(self.address);
+        let exported = dialect.dmabuf(self.address, self.len, true);
+        exported.map_err(|cause| Error::failed(format!("mapping a dma-buf through PCIe: {cause}")))
     }
 
     fn export(&self) -> Result<Option<Export>> {

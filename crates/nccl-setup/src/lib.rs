@@ -3,6 +3,8 @@
 //! The plugin starts from this, and `ferrywire doctor` reports it, so the two cannot disagree.
 
 mod devices;
+mod extras;
+mod numbering;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -10,6 +12,7 @@ use std::time::Duration;
 pub use devices::{Device, Medium};
 use ferrywire::Settings;
 use ferrywire_host::variables::{ENGINE, Environment, NCCL};
+pub use numbering::InNccl;
 
 /// Each error is the user's to mend, and names the variable.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -29,6 +32,8 @@ impl Setup {
         let mut this = Self::with_ports(environment, settings, interfaces[0].address)?;
         if this.devices.is_empty() {
             this.devices = interfaces;
+        } else {
+            this.ask_nics()?;
         }
         Ok(this)
     }

@@ -114,11 +114,27 @@ fn no_listener(peer: &Peer, error: ferrywire::Error) -> Failure {
     Failure::new(Code::RemoteError, format_args!("the listener at {} is closed", peer.address()))
 }
 
-/// Fails unless the listener is still open. It blocks, and the listener sees nothing of it.
-pub fn check_listener(domain: &Domain, handle: &Handle) -> Result<()> {
-    let connection = Connection(start_connect(domain, handle)?.wait(None)?);
-    let marker = connection.region(&region_name(handle.listener));
-    marker.map(drop).map_err(|error| no_listener(&connection, error))
+/// Fails unless the listener is still open, which sees nothing of this. It blocks, calling `pause`
+/// between looks, and fails if that does.
+pub fn check_listener(
+    domain: &Domain,
+    handle: &Handle,
+    pause: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let connecting = start_connect(domain, handle)?;
+    let connection = loop {
+        match connecting.try_wait() {
+            Some(peer) => break Connection(peer?),
+            None => pause()?,
+        }
+    };
+    let lookup = connection.start_lookup(&region_name(handle.listener))?;
+    loop {
+        match lookup.try_wait() {
+            Some(marker) => return marker.map(drop).map_err(|it| no_listener(&connection, it)),
+            None => pause()?,
+        }
+    }
 }
 
 enum Stage {
@@ -140,16 +156,16 @@ pub struct Dial {
 impl Dial {
     pub fn start(domain: Arc<Domain>, handle: &Handle, rank: u64) -> Result<Self> {
         if let (Some(ours), Some(theirs)) = (domain.protocol, handle.protocol)
-            && ours != theirs
+            && (ours == Protocol::SendRecv) != (theirs == Protocol::SendRecv)
         {
             return Err(Failure::usage(format_args!(
-                "{} is {ours} here and {theirs} at {}",
-                Protocol::VARIABLE,
-                handle.address
+                "the protocol is {ours} here and {theirs} at {}: give every rank the same {}",
+                handle.address,
+                Protocol::VARIABLE
             )));
         }
         let stage = Stage::Connecting(start_connect(&domain, handle)?);
-        let protocol = domain.protocol.or(handle.protocol);
+        let protocol = domain.protocol.max(handle.protocol);
         Ok(Self { stage, listener: handle.listener, protocol, rank, domain })
     }
 
@@ -179,6 +195,13 @@ impl Dial {
     fn greet(&self, connection: Connection) -> Result<Stage> {
         let suited = if connection.has_rma() { Protocol::Rdma } else { Protocol::SendRecv };
         let protocol = self.protocol.unwrap_or(suited);
+        if protocol == Protocol::GpuRdma && suited != Protocol::Rdma {
+            return Err(Failure::usage(format_args!(
+                "GPU memory needs native writes, and the {} connection to {} has none",
+                connection.transport(),
+                connection.address()
+            )));
+        }
         let mut bytes = [0; 24];
         pack_words(&[self.listener, protocol as u64, self.rank], &mut bytes);
         let greeting = connection.notify(&bytes)?;

@@ -60,7 +60,15 @@ struct End {
 unsafe impl Link for End {
     fn capabilities(&self) -> Capabilities {
         let rma = self.rma;
-        Capabilities { stream: true, rma, inline: 32, chunk: 1024, window: 8192, copy_below: 64 }
+        Capabilities {
+            stream: true,
+            rma,
+            atomics: false,
+            inline: 32,
+            chunk: 1024,
+            window: 8192,
+            copy_below: 64,
+        }
     }
 
     fn describe(&self) -> String {

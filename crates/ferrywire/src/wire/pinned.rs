@@ -175,6 +175,8 @@ fn every_control_message_keeps_its_bytes() {
         key: None,
         distances: Vec::new(),
         ticket: None,
+        is_on_device: false,
+        atomic_ports: None,
     };
     let route = Route {
         local_port: 1,
@@ -210,6 +212,8 @@ fn every_control_message_keeps_its_bytes() {
         Selected { transport: "rc".into() },
         AskPorts,
         Ports(vec![port()]),
+        DeviceRegion(bare()),
+        NicAtomicRegion { description: bare(), is_on_device: true, ports: vec![2, 3] },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -234,6 +238,8 @@ fn every_control_message_keeps_its_bytes() {
             Selected { .. } => "0f 02 'rc'",
             AskPorts => "10",
             Ports(_) => &format!("11 01 {PORT}"),
+            DeviceRegion(_) => "12 07 02 'kv' 8020 01 04 00 00 00",
+            NicAtomicRegion { .. } => "13 07 02 'kv' 8020 01 04 00 00 00 01 020203",
         };
         words.to_owned()
     });
@@ -303,7 +309,7 @@ const TIMEOUT: Duration = Duration::new(10, 300);
 fn the_appendix_and_each_feature_bit_keep_their_bytes() {
     assert_pinned(&Features::PARTIAL_MAPPINGS, "01");
     assert_pinned(&Features::ADDRESS_UPDATES, "02");
-    assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::OURS }, "0a ac02 03");
+    assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::OURS }, "0a ac02 0f");
 }
 
 /// What is read from each hello and welcome when `tail` follows it.

@@ -36,11 +36,24 @@ pub static NCCL: Ecosystem = Ecosystem {
             "Anything but 0 means `shm,tcp`.",
         )
         .feeds_as("transports", |off| (off.number()? != 0).then(|| "shm,tcp".into())),
+        Variable::new("NCCL_IB_DATA_DIRECT", Number(Strtoll, 0, 2), "2 means 1.")
+            .feeds_as("data_direct", |mode| Some((mode.number()? != 0).to_string())),
         Variable::new(
             "NCCL_IB_PKEY",
             Number(Strtoll, 0, 0xffff),
             "The index of the partition key.",
         ),
+        Variable::new(
+            "NCCL_DMABUF_ENABLE",
+            Number(Strtoll, 0, i64::MAX),
+            "0 keeps [GPU memory](nccl.md#gpu-memory) from dma-buf; anything else tries that first.",
+        ),
+        Variable::new(
+            "NCCL_NET_FORCE_MERGE",
+            Text,
+            "If it is set, [devices](nccl.md#devices) keep their plain names.",
+        )
+        .taking("groups of devices"),
         Variable::new("NCCL_SOCKET_IFNAME", Text, "The interfaces to listen on, with `^` and `=`.")
             .taking("a list of interfaces"),
         Variable::new(

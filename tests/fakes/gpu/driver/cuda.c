@@ -258,10 +258,10 @@ int cuIpcCloseMemHandle(uintptr_t address) { return IN_CONTEXT(close_ipc(address
 
 int cuMemGetHandleForAddressRange(int *fd, uintptr_t start, size_t len, int type, uint64_t flags) {
     size_t page = getpagesize();
-    bool valid = type == 1 && !flags && len && !(start % page) && !(len % page);
+    bool valid = type == 1 && flags <= 1 && len && !(start % page) && !(len % page);
     /* The pages of a plain allocation may reach past it. */
     allocation found;
     bool is_mapping = initialised() && find(start, 1, &found) && found.kind == MAPPING;
     valid = valid && (is_mapping ? lies_in(start, len, nic_reaches, 0) : arena_offset(start) < GPUS * GPU_BYTES);
-    return IN_CONTEXT(valid ? export_dmabuf(start, len, fd) : INVALID_VALUE);
+    return IN_CONTEXT(valid ? export_dmabuf(start, len, flags, fd) : INVALID_VALUE);
 }

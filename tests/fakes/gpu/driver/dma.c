@@ -13,6 +13,7 @@ enum { MAGIC = 0x646d6162 };
 typedef struct {
     int magic, pid;
     size_t offset, len;
+    bool by_pcie;
 } dmabuf;
 
 /* The blocks that a NIC has had by dma-buf. Freed fragments stay in their block, and so does this. */
@@ -34,9 +35,9 @@ bool nic_reaches(const allocation *memory, int unused) {
     return memory->kind == PLAIN || (memory->kind == MAPPING && memory->for_rdma && !is_amd);
 }
 
-int export_dmabuf(uintptr_t start, size_t len, int *fd) {
+int export_dmabuf(uintptr_t start, size_t len, bool by_pcie, int *fd) {
     if (!enabled("TEST_GPU_DMABUF")) return NOT_SUPPORTED;
-    dmabuf buffer = {MAGIC, getpid(), arena_offset(start), len};
+    dmabuf buffer = {MAGIC, getpid(), arena_offset(start), len, by_pcie};
     *fd = memfd_create("test-dmabuf", MFD_CLOEXEC);
     bool made = write(*fd, &buffer, sizeof buffer) == sizeof buffer && !ftruncate(*fd, len);
     return made ? OK : OUT_OF_MEMORY;
@@ -61,6 +62,11 @@ void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len) {
     mark(buffer.offset + offset, len, true);
     counts[BY_DESCRIPTOR]++;
     return arena_bytes(buffer.offset + offset);
+}
+
+bool test_gpu_is_mapped_by_pcie(int fd) {
+    dmabuf buffer;
+    return pread(fd, &buffer, sizeof buffer, 0) == sizeof buffer && buffer.magic == MAGIC && buffer.by_pcie;
 }
 
 void *test_gpu_dma_by_address(uintptr_t address, size_t len) {

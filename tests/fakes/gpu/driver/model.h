@@ -211,7 +211,7 @@ int run_kernel(int gpu, unsigned blocks, unsigned threads, kernel_arguments argu
 /* dma.c */
 
 bool nic_reaches(const allocation *memory, int unused);
-int export_dmabuf(uintptr_t start, size_t len, int *fd);
+int export_dmabuf(uintptr_t start, size_t len, bool by_pcie, int *fd);
 void forget_dmabuf_use(uintptr_t address, size_t len);
 
 /* For tests. lib.rs wraps these. Those that take a GPU initialise the driver. */
@@ -236,4 +236,5 @@ void test_gpu_unmap(uintptr_t address, size_t len);
 void test_gpu_remap(int gpu, uintptr_t address, size_t len);
 bool test_gpu_owns(uintptr_t address);
 void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len);
+bool test_gpu_is_mapped_by_pcie(int fd);
 void *test_gpu_dma_by_address(uintptr_t address, size_t len);

@@ -1,6 +1,7 @@
 //! The guarantees on a simulated network. `SEEDS=7` replays one schedule, and `SEEDS=0..200000` runs many.
 
 mod copies;
+mod nic_atomics;
 mod panics;
 mod patience;
 mod rails;

@@ -30,6 +30,7 @@ pub fn socket(id: RailId) -> RailInfo {
     let can = Capabilities {
         stream: true,
         rma: false,
+        atomics: false,
         inline: 0,
         chunk: CHUNK,
         window: WINDOW,
@@ -102,6 +103,8 @@ pub fn description(id: u64) -> Description {
         key: None,
         distances: Vec::new(),
         ticket: None,
+        is_on_device: false,
+        atomic_ports: None,
     }
 }
 

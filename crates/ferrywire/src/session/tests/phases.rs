@@ -12,7 +12,7 @@ use crate::error::ErrorKind::{Cancelled, Closed, PeerLost};
 use crate::session::state::Phase;
 use crate::session::{Action, Disposal, Fault, FollowUp, RailIndex, Step};
 use crate::wire::control::{self, CLOSED_BY_CHOICE, Control, Goodbye};
-use crate::wire::frame::{Header, Kind, Refusal, Table};
+use crate::wire::frame::{Header, Kind, Refusal, Table, Word};
 
 const SECOND: RailIndex = RailIndex(1);
 const WORD: [Block; 1] = [Block::new(0, 0, 8)];
@@ -206,4 +206,15 @@ fn after_a_panic_every_running_operation_is_handed_to_the_driver() {
     assert!(matches!(&abandoned[..], [(only, _)] if Arc::ptr_eq(only, &completion)));
     assert_eq!(cause(&driver), Some(Cause::Bug));
     assert_eq!(Arc::strong_count(&driver.source), 1);
+}
+
+#[test]
+fn a_peer_that_knows_nothing_of_nic_atomics_can_only_load_such_a_word() {
+    let mut session = Driver::open(1).session;
+    let mut region = local(1, true);
+    Arc::get_mut(&mut region).unwrap().memory.nic_atomics = true;
+    session.handle_described(region, description(1));
+    let word = |op| Word { region: 1, offset: 8, atomic: Atomic::u64(op) };
+    assert_eq!(session.admit_word(&word(AtomicOp::Add(1))).err(), Some(Refusal::ReadOnly));
+    assert!(session.admit_word(&word(AtomicOp::Load)).is_ok());
 }

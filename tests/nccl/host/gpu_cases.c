@@ -12,6 +12,11 @@ static uint64_t counted(void) {
     return sum;
 }
 
+static void lose_routes(void) {
+    setenv("TEST_GPU_DMABUF", "0", 1);
+    setenv("TEST_GPU_PEER_MEMORY", "0", 1);
+}
+
 static buffer registered(void *comm, size_t len, bool is_on_gpu) {
     memory_kind of_gpu = memory;
     if (!is_on_gpu) memory = HOST_MEMORY;
@@ -20,11 +25,11 @@ static buffer registered(void *comm, size_t len, bool is_on_gpu) {
     return it;
 }
 
-/* Until the kernel stops, no copy to or from the buffer gets anywhere. */
-static void spin_on(const buffer *it, bool spins) {
-    setenv("TEST_GPU_COPIES", spins ? "0" : "1", 1);
-    void (*hold)(char *, bool) = gpu_function("test_gpu_hold");
-    if (hold && it->kind != HOST_MEMORY) hold(it->allocation, spins);
+/* Until the kernel stops, the driver blocks every copy, launch and wait. */
+static void spin_kernel(bool spins) {
+    void (*spin)(bool) = gpu_function("test_gpu_spin");
+    CHECK(spin);
+    spin(spins);
 }
 
 static void send_one(void *comm, const buffer *it, size_t at, size_t len, bool is_first) {
@@ -79,7 +84,7 @@ static void pass_every_size(bool from_gpu, bool to_gpu, bool is_sender_first) {
     if (rank == 0) buffer_fill(&own, 0, total, 1);
 
     uint64_t before = counted();
-    spin_on(&own, true);
+    spin_kernel(true);
     barrier();
     for (int which = 0; which < COUNT(lens); at += lens[which++]) {
         if (rank == 0) send_one(comm, &own, at, lens[which], is_sender_first);
@@ -88,7 +93,7 @@ static void pass_every_size(bool from_gpu, bool to_gpu, bool is_sender_first) {
     pass_group(it, &own, at);
     barrier();
     EQUAL(counted() - before, 0);
-    spin_on(&own, false);
+    spin_kernel(false);
 
     if (rank == 1) CHECK(buffer_holds(&own, 0, total, 1) && buffer_untouched(&own, total, 8));
     net_buffer_free(comm, &own);
@@ -107,19 +112,19 @@ static void messages_pass_while_a_kernel_spins(void) {
 
 /* The rank with no GPU has to wait for advertisements, and to make them. */
 static void a_peer_without_gpu_support_spares_the_driver(void) {
-    if (rank == 0) setenv("TEST_GPU_DMABUF", "0", 1), setenv("TEST_GPU_PEER_MEMORY", "0", 1);
+    if (rank == 0) lose_routes();
     OK(net_init());
     EQUAL(sends_wait(), rank);
     ring it = ring_open();
     buffer own = registered(it.send, 16, rank == 1);
     buffer_fill(&own, 0, 8, rank);
     uint64_t before = counted();
-    spin_on(&own, true);
+    spin_kernel(true);
     void *receive = post_recv(it.recv, &own, 8, 8, 0);
     EQUAL(await_length(post_send(it.send, &own, 0, 8, 0)), 8);
     EQUAL(await_length(receive), 8);
     EQUAL(counted() - before, 0);
-    spin_on(&own, false);
+    spin_kernel(false);
     CHECK(buffer_holds(&own, 8, 8, 1 - rank));
     barrier();
     net_buffer_free(it.send, &own);
@@ -134,6 +139,7 @@ static void losing_every_rail_fails_and_stages_nothing(void) {
     pass_round(it, 8, 1);
     buffer own = net_buffer(it.send, 16);
     uint64_t before = counted();
+    spin_kernel(true);
     barrier();
     if (rank == 0) OK(system(getenv("BREAK_RAIL")));
     barrier();
@@ -141,6 +147,7 @@ static void losing_every_rail_fails_and_stages_nothing(void) {
     EQUAL(await_result(post_send(it.send, &own, 0, 8, 0), NULL), REMOTE_ERROR);
     EQUAL(await_result(receive, NULL), REMOTE_ERROR);
     EQUAL(counted() - before, 0);
+    spin_kernel(false);
     barrier();
     if (rank == 0) OK(system(getenv("MEND_RAIL")));
     net_buffer_free(it.send, &own);
@@ -156,7 +163,7 @@ static void describe_gpu_support(void) {
     OK(net_properties(device, &properties));
     printf("%s takes %d", properties.name, properties.ptrSupport);
     if (!getenv("GPU_IS_AMD")) {
-        if (getenv("LOSE_ROUTES")) setenv("TEST_GPU_DMABUF", "0", 1), setenv("TEST_GPU_PEER_MEMORY", "0", 1);
+        if (getenv("LOSE_ROUTES")) lose_routes();
         ring it = ring_open();
         buffer own = buffer_new(64, GPU_MEMORY);
         printf(", regMr %d", net_reg_mr(it.send, own.data, own.len, PTR_CUDA, &own.mr));

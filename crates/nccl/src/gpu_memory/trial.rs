@@ -2,7 +2,7 @@
 
 use ferrywire::{Access, Engine, RawMemory, Settings};
 use ferrywire_gpu::{self as gpu, RouteKind, Vendor};
-use ferrywire_nccl_setup::{Medium, Setup};
+use ferrywire_nccl_setup::Setup;
 
 use super::GpuPath;
 use super::current::gpu_in_use;
@@ -10,6 +10,9 @@ use crate::net::Protocol;
 
 /// One of the driver's blocks, so that the trial shares none with the program's memory.
 const TRIAL_BYTES: u64 = 2 << 20;
+
+/// libfabric and UCX have native writes too, but may call the GPU's driver themselves.
+const DRIVER_FREE: [&str; 2] = ["rc", "mlx5"];
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -30,12 +33,9 @@ pub fn try_devices(
     };
     // The one that a peer on another host would get.
     let transport = transports.iter().find(|&&name| name != "shm");
-    let Some(&transport) = transport.filter(|&&name| !["tcp", "uc"].contains(&name)) else {
-        return refuse_all("the transport has no native writes");
+    let Some(&transport) = transport.filter(|&&name| DRIVER_FREE.contains(&name)) else {
+        return refuse_all("the transport is neither rc nor mlx5");
     };
-    if setup.devices[0].medium == Medium::Interface {
-        return refuse_all("no RDMA port is in use");
-    }
     if protocol == Some(Protocol::SendRecv) {
         return refuse_all(&format!("{} is sendrecv", Protocol::VARIABLE));
     }

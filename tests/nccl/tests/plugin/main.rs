@@ -15,8 +15,15 @@ const NET_TABLES: &str = "v6,v7,v8,v9,v10,v11,v12,flagcx";
 const RMA_TABLES: &str = "v14,v15";
 const NET_CASES: &str = "tables,connections,messages";
 const PROTOCOLS: [&str; 2] = ["sendrecv", "rdma"];
-/// What the driver does for a transfer that no NIC carries.
-const DRIVER_WORK: &[Count] = &[Count::Copies, Count::PinnedAllocations];
+/// The driver calls that a transfer might make.
+const DRIVER_WORK: &[Count] = &[
+    Count::Copies,
+    Count::Launches,
+    Count::Waits,
+    Count::PinnedAllocations,
+    Count::ModuleLoads,
+    Count::PointerQueries,
+];
 
 /// A run of the host, on loopback and with none of the caller's settings.
 struct Job {

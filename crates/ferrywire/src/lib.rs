@@ -70,6 +70,7 @@ mod text;
 pub use api::*;
 pub use atomic::{Atomic, AtomicOp};
 pub use error::{Cause, Error, ErrorKind, Result};
+pub use ferrywire_gpu::Vendor;
 pub use ferrywire_transport::Block;
 pub use limits::{MAX_NAME, MAX_NOTIFICATION};
 pub use memory::secret_name;

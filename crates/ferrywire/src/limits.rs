@@ -21,5 +21,12 @@ pub const UNREAD_LIMIT: usize = 256 << 20;
 /// The most memory that is kept, and pinned, for copies between streams and GPUs or files.
 pub const STAGING_LIMIT: usize = 64 << 20;
 
+/// How much staged payload shares one driver call.
+pub const STAGED_BATCH: u64 = 4 << 20;
+
+/// The most GPU memory in an engine's buffers for packed transfers, and in one of them.
+pub const GPU_BUFFER_LIMIT: u64 = 1 << 30;
+pub const LARGEST_GPU_BUFFER: u64 = 128 << 20;
+
 /// The most peer events that wait for one reader.
 pub const EVENT_LIMIT: usize = 4096;

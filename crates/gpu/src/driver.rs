@@ -11,9 +11,12 @@ use super::device::{Device, Gpu};
 use super::virtual_memory::VirtualCalls;
 use crate::{Error, Move, Result};
 
+/// The maker of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Vendor {
+    /// Its driver is CUDA.
     Nvidia,
+    /// Its driver is HIP.
     Amd,
 }
 

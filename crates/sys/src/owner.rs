@@ -46,6 +46,15 @@ pub fn of_tcp_peer(socket: impl AsFd) -> io::Result<Owner> {
 
 /// The user who made the other end of a Unix socket.
 pub fn of_unix_peer(socket: &Fd) -> io::Result<Owner> {
+    unix_peer(socket).map(|peer| classify(peer.uid))
+}
+
+/// Whether this process made the other end of a Unix socket.
+pub fn is_own_process(socket: &Fd) -> bool {
+    unix_peer(socket).is_ok_and(|peer| peer.pid as u32 == std::process::id())
+}
+
+fn unix_peer(socket: &Fd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let fd = socket.as_raw_fd();
     let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -53,7 +62,7 @@ pub fn of_unix_peer(socket: &Fd) -> io::Result<Owner> {
     let status = unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    if status == 0 { Ok(classify(peer.uid)) } else { Err(io::Error::last_os_error()) }
+    if status == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }
 
 impl Entry {

@@ -67,6 +67,11 @@ pub trait Transport: Send + Sync {
         true
     }
 
+    /// Whether its links can let the peer map memory.
+    fn shares_memory(&self) -> bool {
+        false
+    }
+
     /// How many links to make between a pair of ports.
     fn lanes(&self) -> u8 {
         1

@@ -187,7 +187,7 @@ fn claim(
 ) -> Option<Result<Peer>> {
     let outcome = node.check_process().err().map(Err).or_else(|| attempt.outcome())?;
     is_claimed.store(true, Relaxed);
-    Some(outcome.map(|connection| Peer { connection }))
+    Some(outcome.map(Peer::new))
 }
 
 impl Future for Connecting {

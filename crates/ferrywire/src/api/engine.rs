@@ -59,7 +59,7 @@ impl Engine {
         let peers = self.node.peers();
         let open =
             peers.iter().filter(|it| it.transport.get().is_some() && it.ended.get().is_none());
-        open.map(|connection| Peer { connection: connection.clone() }).collect()
+        open.map(|connection| Peer::new(connection.clone())).collect()
     }
 
     /// Whether it has been closed, or belongs to the parent process.

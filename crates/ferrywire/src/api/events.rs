@@ -55,10 +55,10 @@ impl Events {
         let is_over = self.node.is_closed() && self.node.peers().is_empty();
         match self.subscription.pop().transpose()? {
             Some((connection, Change::Connected)) => {
-                Ok(Some(Event::Connected(Peer { connection })))
+                Ok(Some(Event::Connected(Peer::new(connection))))
             }
             Some((connection, Change::Ended(why))) => {
-                Ok(Some(Event::Disconnected(Peer { connection }, why)))
+                Ok(Some(Event::Disconnected(Peer::new(connection), why)))
             }
             None if is_over => self.node.check_open().map(|()| None),
             None => Ok(None),

@@ -50,6 +50,7 @@ impl Peer {
     pub fn receive(&self, tag: u64, local: &Region, offset: u64, len: u64) -> Result<Transfer> {
         self.connection.node.check_process()?;
         self.check_local(local)?.check((offset, len), true)?;
+        self.await_stream(&local.core)?;
         self.submit(|session| session.receive(tag, &local.core, offset, len))
     }
 
@@ -63,6 +64,7 @@ impl Peer {
     ) -> Result<(Transfer, bool)> {
         self.check_open()?;
         self.check_local(local)?.check((offset, len), false)?;
+        self.await_stream(&local.core)?;
         self.connection.expect_send();
         let region = &local.core;
         // This may wait for a GPU, so it comes before the session is locked.

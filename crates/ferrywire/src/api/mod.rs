@@ -16,6 +16,7 @@ mod register;
 mod remote;
 #[doc(hidden)]
 pub mod simulation;
+mod streams;
 mod transfer;
 
 pub use connecting::{ConnectOptions, Connecting};

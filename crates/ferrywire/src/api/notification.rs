@@ -93,6 +93,6 @@ impl Engine {
         }
         let Some((connection, data)) = self.node.inbox.pop() else { return Ok(None) };
         connection.notification_taken(data.len());
-        Ok(Some(Notification { peer: Peer { connection }, data }))
+        Ok(Some(Notification { peer: Peer::new(connection), data }))
     }
 }

@@ -86,9 +86,15 @@ pub(super) struct Part {
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) connection: Arc<Connection>,
+    /// The GPU stream behind whose work its transfers start.
+    pub(super) stream: Option<usize>,
 }
 
 impl Peer {
+    pub(crate) fn new(connection: Arc<Connection>) -> Self {
+        Self { connection, stream: None }
+    }
+
     /// The other engine's address.
     pub fn address(&self) -> &str {
         &self.connection.identity.address
@@ -193,8 +199,11 @@ impl Peer {
             has_follow_up: then.is_framed(),
             is_mapped: false,
             needs_staging: false,
-            is_remote_on_device: remote.description.is_on_device,
+            is_local_on_device: false,
+            is_remote_on_device: remote.is_on_device(),
             is_registered: false,
+            may_pack: false,
+            is_same_host: false,
         };
         match follow_up {
             Some(follow_up) if route(facts) == Route::Fused => self.submit(|session| {
@@ -337,6 +346,9 @@ impl Peer {
     #[inline]
     fn start(&self, checked: Checked<'_>, then: Then<'_>, is_timed: bool) -> Result<Transfer> {
         let Checked { direction, local, remote, blocks, total } = checked;
+        if self.stream.is_some() && local.memory.device.is_some() {
+            return self.start_parts(direction, &[checked], then);
+        }
         let route = checked.route(then.is_framed());
         if route == Route::Direct && checked.copy_directly()? {
             return self.after_direct(direction, total, then, is_timed);
@@ -374,10 +386,21 @@ impl Peer {
         }
         let parts: Result<Vec<_>> =
             parts.iter().map(|part| self.check_part(direction, part)).collect();
+        self.start_parts(direction, &parts?, then)
+    }
+
+    fn start_parts(
+        &self,
+        direction: Direction,
+        parts: &[Checked<'_>],
+        then: Then<'_>,
+    ) -> Result<Transfer> {
+        let events = self.record(parts.iter().map(|part| &**part.local))?;
+        let is_held = !events.is_empty();
         let mut queued = Vec::new();
         let mut copied = 0;
-        for part in parts? {
-            if part.route(false) == Route::Direct && part.copy_directly()? {
+        for part in parts {
+            if !is_held && part.route(false) == Route::Direct && part.copy_directly()? {
                 copied += part.total;
             } else {
                 queued.push(part.to_part()?);
@@ -387,9 +410,13 @@ impl Peer {
             return self.after_direct(direction, copied, then, true);
         }
         let follow_up = then.to_follow_up()?;
-        self.submit_timed(true, |session| {
-            session.transfer_parts(direction, queued, copied, follow_up)
-        })
+        let ((id, completion), _) = self.connection.submit(|session| {
+            let ticket = session.transfer_parts(direction, queued, copied, follow_up, is_held)?;
+            session.time(ticket.0);
+            Ok(ticket)
+        })?;
+        self.connection.release_after(id, events);
+        Ok(Transfer::submitted(self.connection.clone(), id, completion))
     }
 
     #[inline]
@@ -487,6 +514,7 @@ impl Peer {
                 local.name()
             )));
         }
+        local.core.check_mapping()?;
         Ok(local)
     }
 
@@ -544,8 +572,11 @@ impl Checked<'_> {
             has_follow_up,
             is_mapped: self.remote.window.is_some(),
             needs_staging: self.local.needs_staging(),
-            is_remote_on_device: self.remote.description.is_on_device,
+            is_local_on_device: self.local.memory.device.is_some(),
+            is_remote_on_device: self.remote.is_on_device(),
             is_registered: false,
+            may_pack: false,
+            is_same_host: false,
         })
     }
 
@@ -554,7 +585,7 @@ impl Checked<'_> {
     fn copy_directly(&self) -> Result<bool> {
         let Some(window) = &self.remote.window else { return Ok(false) };
         let blocks = self.blocks.iter().copied();
-        // SAFETY: the blocks and both rights are checked.
+        // SAFETY: the blocks and both rights are checked, and the direct route has no GPU.
         match unsafe { copy_blocks(self.direction, self.local, window, blocks, self.total) } {
             Ok(()) => Ok(true),
             Err(Interruption::Unmapped) => Ok(false),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ferrywire_gpu::Vendor;
 use ferrywire_sys::Entered;
 
 use crate::atomic::{Atomic, AtomicOp};
@@ -86,6 +87,11 @@ impl Region {
         self.core.memory.device.is_some()
     }
 
+    /// The vendor of the GPU that it is on, and that GPU's number in this process.
+    pub fn gpu(&self) -> Option<(Vendor, usize)> {
+        self.core.memory.device.as_ref().map(|device| (device.vendor(), device.ordinal()))
+    }
+
     /// Applies an atomic as a peer's would be applied, and returns the old value.
     pub fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64> {
         let _alive = self.reach((offset, atomic.width.into()), atomic.writes())?;
@@ -144,12 +150,14 @@ impl Region {
         if self.core.memory.device.is_some() {
             self.node.check_process()?;
         }
-        match self.core.owner {
-            Owner::Engine(_) | Owner::Region(_) => Ok(None),
+        let inside = match self.core.owner {
+            Owner::Engine(_) | Owner::Region(_) => None,
             Owner::Caller => {
-                self.core.gate().enter().map(Some).ok_or_else(|| self.core.closed_error())
+                Some(self.core.gate().enter().ok_or_else(|| self.core.closed_error())?)
             }
-        }
+        };
+        self.core.check_mapping()?;
+        Ok(inside)
     }
 }
 

@@ -31,6 +31,21 @@ impl Engine {
         Ok(region)
     }
 
+    /// As [`allocate`](Self::allocate), on the GPU with this number. It starts the driver if the
+    /// process has not. Peers on this host map it, also from another container.
+    pub fn allocate_on_gpu(
+        &self,
+        name: &str,
+        len: u64,
+        access: Access,
+        gpu: usize,
+    ) -> Result<Region> {
+        self.node.check_name(name)?;
+        let region =
+            RegionCore::on_gpu(self.node.next_id(), name, len, None, || gpu::allocate(gpu, len))?;
+        self.add_region(region, access)
+    }
+
     /// Makes a region of `bytes`, where they are.
     pub fn register(&self, name: &str, mut bytes: Vec<u8>, access: Access) -> Result<Region> {
         self.node.check_name(name)?;

@@ -37,7 +37,7 @@ impl RemoteRegion {
 
     /// Whether it is GPU memory. An engine of the first release does not tell.
     pub fn is_on_device(&self) -> bool {
-        self.core.description.is_on_device
+        self.core.is_on_device()
     }
 
     /// Whether it is known to be closed, or its connection to have ended.

@@ -51,8 +51,7 @@ pub fn connect(
         Request { attempt: attempt.clone(), label: Vec::new(), devices: None, token: None };
     let agreed = (admitted.id(), &theirs, their_terms);
     let outbound = start_dialled(&dialler.node, request, agreed, dialled, sockets)?;
-    let peers =
-        [outbound, admitted.start(&listener.node, accepted)?].map(|connection| Peer { connection });
+    let peers = [outbound, admitted.start(&listener.node, accepted)?].map(Peer::new);
     Ok((Connecting::new(&dialler.node, attempt), peers))
 }
 
@@ -146,5 +145,5 @@ pub fn read_introduction(
         let agreed = (connection, &introduction, terms(appendix));
         start_dialled(&engine.node, request, agreed, socket, vec![ends.there])
     };
-    started.ok().map(|connection| Peer { connection })
+    started.ok().map(Peer::new)
 }

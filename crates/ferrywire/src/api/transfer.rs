@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use crate::completion::{Answer, Completion};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::wait::{SPIN, drive, park, thread_waker};
 use crate::runtime::{Connection, Effort};
 use crate::wire::control::OperationId;
 
@@ -117,13 +116,7 @@ impl Transfer {
         id: OperationId,
         limit: Option<Duration>,
     ) -> Result<u64> {
-        let sleep = |left| {
-            if connection.wake_at_end(id, &thread_waker()) {
-                park(left);
-            }
-        };
-        let turn = || connection.progress(Effort::Waiting);
-        drive(limit, SPIN, || self.outcome(), turn, sleep).unwrap_or_else(|| {
+        connection.wait_for(id, limit, || self.outcome()).unwrap_or_else(|| {
             let peer = &connection.identity.address;
             let limit = limit.unwrap_or_default();
             let message = format!("the transfer with peer {peer} is still running after {limit:?}");

@@ -3,59 +3,85 @@
 //! A GPU copy waits for its GPU and a file's pages for their disk, so those run as jobs on threads
 //! of their own, and report when they end. Streams reach such memory through [`Stage`]s.
 
+pub(crate) mod device;
+mod jobs;
 mod mapped;
 mod staging;
+mod stepped;
 
+use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::Error;
-pub(crate) use mapped::{Interruption, MappedCopy, MappedQueue, Unmapping, copy_blocks};
+pub(crate) use jobs::{Job, Outcome, Output};
+pub(crate) use mapped::{Unmapping, copy_blocks, copy_claims, step_size};
 pub(crate) use staging::{Stage, Staging};
+pub(crate) use stepped::{Claim, Copied, CopyQueue, Interruption, StepSize, SteppedCopy};
 
-use crate::atomic::Atomic;
-use crate::memory::{CopyFailure, RegionCore};
+use self::jobs::Work;
+use crate::limits::STAGED_BATCH;
+use crate::memory::RegionCore;
 use crate::pool::{self, Pool};
-use crate::wire::frame::Piece;
 
-/// The jobs of one queue run in order, apart from mapped copies.
+/// Each is for the connection with this serial number. Jobs of one queue end in order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Queue {
-    /// What has arrived from the connection with this serial number.
+    /// What has arrived.
     Inbound(u64),
     Outbound(u64),
+    /// Steps of mapped copies, and of packed ones. Two run at once, so that they overlap.
     Mapped(u64),
+    Packed(u64),
 }
 
 impl pool::Key for Queue {
     fn width(self) -> usize {
-        if let Self::Mapped(_) = self { 2 } else { 1 }
+        if matches!(self, Self::Mapped(_) | Self::Packed(_)) { 2 } else { 1 }
     }
 }
 
-pub(crate) enum Job {
-    /// Copies pieces of the region, end to end, into a stage.
-    Gather(Vec<Piece>),
-    /// Copies a stage into pieces of the region.
-    Scatter(Vec<Piece>, Stage),
-    Atomic {
-        offset: u64,
-        atomic: Atomic,
-    },
+/// A GPU, and the handle of one of the program's streams.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GpuStream(pub usize, pub usize);
+
+impl pool::Key for GpuStream {
+    fn width(self) -> usize {
+        1
+    }
 }
 
-pub(crate) enum Output {
-    Gathered(Stage),
-    /// An atomic's old value, or 0.
-    Value(u64),
+/// A job, and whom to tell of its end, on the job's thread.
+pub(crate) struct Order {
+    queue: Queue,
+    work: Work,
+    done: Box<dyn FnOnce(Outcome) + Send>,
 }
 
-pub(crate) type Outcome = Result<Output, CopyFailure>;
+impl Order {
+    /// # Safety
+    /// The job's pieces or its word lie within their regions, which are writable where it writes.
+    /// A stage or a buffer holds all the pieces. Only [`Job::Nothing`] has no region.
+    pub unsafe fn new(
+        queue: Queue,
+        region: Option<Arc<RegionCore>>,
+        job: Job,
+        done: impl FnOnce(Outcome) + Send + 'static,
+    ) -> Self {
+        Self { queue, work: Work { region, job }, done: Box::new(done) }
+    }
+}
+
+type Waiting = Mutex<BTreeMap<Queue, VecDeque<Order>>>;
 
 pub(crate) struct Copier {
     pub staging: Arc<Staging>,
     pub pool: Pool<Queue>,
+    /// Waits for the program's GPU work. That may never end, so nothing waits for these threads.
+    pub stream_waits: Pool<GpuStream>,
+    waiting: Arc<Waiting>,
 }
 
 impl Copier {
@@ -68,59 +94,61 @@ impl Copier {
             spin: Duration::from_micros(100),
             linger: Duration::from_secs(1),
         };
-        Self { staging: Arc::default(), pool: Pool::new(options) }
+        Self {
+            staging: Arc::default(),
+            pool: Pool::new(options),
+            stream_waits: Pool::new(pool::Options { name: "ferrywire-wait", ..options }),
+            waiting: Arc::default(),
+        }
     }
 
-    /// Starts a job, and calls `done` on the job's thread.
-    ///
-    /// # Safety
-    /// The pieces or the word lie within the region, which is writable if the job writes. A stage
-    /// that is scattered holds all the pieces.
-    pub unsafe fn start(
-        &self,
-        queue: Queue,
-        region: Arc<RegionCore>,
-        job: Job,
-        done: impl FnOnce(Outcome) + Send + 'static,
-    ) {
-        let staging = self.staging.clone();
-        self.pool.start(queue, move || {
-            // SAFETY: the caller's contract.
-            let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { run(&staging, &region, job) }));
-            // Whoever learns of the end may free the memory.
-            drop(region);
-            let bug =
-                |_| Err(Error::failed("the copy panicked; this is a bug in ferrywire").into());
-            done(outcome.unwrap_or_else(bug));
-        });
+    /// Jobs that are started together, or that wait together, share driver calls.
+    pub fn start(&self, orders: Vec<Order>) {
+        let mut waiting = lock(&self.waiting);
+        let mut unserved = Vec::new();
+        for order in orders {
+            let queue = waiting.entry(order.queue).or_default();
+            unserved.extend(queue.is_empty().then_some(order.queue));
+            queue.push_back(order);
+        }
+        drop(waiting);
+        for queue in unserved {
+            let (staging, waiting) = (self.staging.clone(), self.waiting.clone());
+            self.pool.start(queue, move || while run_batch(&staging, &waiting, queue) {});
+        }
+    }
+
+    /// Drops the jobs that have not started, and waits for the rest.
+    pub fn close(&self) {
+        self.pool.close();
+        let unstarted = std::mem::take(&mut *lock(&self.waiting));
+        drop(unstarted);
+        self.staging.clear();
     }
 }
 
-/// # Safety
-/// As for [`Copier::start`].
-unsafe fn run(staging: &Arc<Staging>, region: &RegionCore, job: Job) -> Outcome {
-    let _inside = region.gate().enter().ok_or(CopyFailure::Closed)?;
-    let copied = match job {
-        Job::Gather(pieces) => {
-            let len = pieces.iter().map(|piece| piece.1 as usize).sum();
-            staging.grow(region, len);
-            let stage = staging.take(region, len)?;
-            // SAFETY: the caller's contract, the gate keeps the memory, and the stage is as long.
-            let gathered = unsafe { region.gather(pieces.into_iter(), stage.span().address) };
-            gathered.map(|()| Output::Gathered(stage.compact()))
-        }
-        Job::Scatter(pieces, stage) => {
-            let span = stage.span();
-            // SAFETY: the caller's contract, and the gate keeps the memory.
-            let scattered = unsafe { region.scatter(pieces.into_iter(), span.address) };
-            drop(stage);
-            staging.grow(region, span.len);
-            scattered.map(|()| Output::Value(0))
-        }
-        Job::Atomic { offset, atomic } => {
-            // SAFETY: as above.
-            unsafe { region.apply(offset, atomic) }.map(Output::Value)
-        }
-    };
-    Ok(copied?)
+/// Runs a queue's first job with those that go with it. True if others were left waiting.
+fn run_batch(staging: &Arc<Staging>, waiting: &Waiting, queue: Queue) -> bool {
+    let mut all = lock(waiting);
+    let Some(orders) = all.get_mut(&queue) else { return false };
+    let (mut batch, mut listeners, mut bytes) = (Vec::<Work>::new(), Vec::new(), 0);
+    while let Some(Order { work, done, .. }) = orders.pop_front_if(|next| {
+        batch.first().is_none_or(|first| bytes < STAGED_BATCH && first.goes_with(&next.work))
+    }) {
+        bytes += work.job.bytes();
+        batch.push(work);
+        listeners.push(done);
+    }
+    let has_more = !orders.is_empty();
+    if !has_more {
+        all.remove(&queue);
+    }
+    drop(all);
+
+    // The regions are let go first, as whoever learns of the end may free the memory.
+    let outcomes = catch_unwind(AssertUnwindSafe(|| jobs::run(staging, batch)));
+    let bug = || Err(Error::failed("the copy panicked; this is a bug in ferrywire").into());
+    let mut outcomes = outcomes.unwrap_or_default().into_iter();
+    listeners.into_iter().for_each(|done| done(outcomes.next().unwrap_or_else(bug)));
+    has_more
 }

@@ -1,38 +1,44 @@
 //! Host memory that stands in, on a stream, for a region that the CPU must not touch.
 //!
-//! An engine keeps up to [`STAGING_LIMIT`] of buffers, pinned for GPUs. When they are all in use,
-//! a payload gets plain memory of its own size, which the rails' windows bound.
+//! It is a ring of buffers, pinned for GPUs, from which payloads are cut one behind the other. An
+//! engine keeps up to [`STAGING_LIMIT`] of them. When they are all in use, a payload gets plain
+//! memory of its own size, which the rails' windows bound.
 
 use std::sync::{Arc, Mutex};
 
 use ferrywire_sys::sync::lock;
 use ferrywire_sys::{Error, Pages, Result, Span};
 
-use crate::limits::STAGING_LIMIT;
+use crate::limits::{STAGED_BATCH, STAGING_LIMIT};
 use crate::memory::RegionCore;
 
-/// Most chunks fit, so most buffers can serve any payload.
-const SMALLEST_BUFFER: usize = 1 << 20;
-/// A payload that would waste more of a buffer than this does not wait in one.
-const MOST_WASTE: usize = 16;
+const BUFFER: usize = STAGED_BATCH as usize;
+/// A GPU reads and writes whole lines fastest.
+const ALIGNMENT: usize = 256;
 
+/// Its stages share it, and once they have all gone it is cut from the start again.
 struct Buffer {
-    memory: Box<dyn ferrywire_transport::Staging>,
-    capacity: usize,
+    /// Behind a lock only to be shareable.
+    memory: Arc<Mutex<Box<dyn ferrywire_transport::Staging>>>,
+    used: usize,
     is_pinned: bool,
 }
 
 impl Buffer {
-    fn suits(&self, region: &RegionCore, len: usize) -> bool {
-        self.capacity >= len && self.is_pinned >= region.memory.device.is_some()
+    fn suits(&self, region: &RegionCore) -> bool {
+        self.is_pinned >= region.memory.device.is_some()
+    }
+
+    fn is_idle(&mut self) -> bool {
+        Arc::get_mut(&mut self.memory).is_some()
     }
 }
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Buffer>,
-    /// The capacity of all buffers, idle or not.
-    total: usize,
+    buffers: Vec<Buffer>,
+    /// Those that are being made.
+    growing: usize,
 }
 
 #[derive(Default)]
@@ -41,64 +47,69 @@ pub(crate) struct Staging(Mutex<State>);
 /// Room for one payload.
 pub(crate) struct Stage {
     span: Span,
-    backing: Backing,
-}
-
-enum Backing {
-    Buffer(Option<Buffer>, Arc<Staging>),
-    Plain(#[expect(dead_code, reason = "the span points into it")] Vec<u8>),
+    is_pinned: bool,
+    _memory: Box<dyn Send>,
 }
 
 impl Staging {
     /// Never pins memory, so any thread may call it.
-    pub fn take(self: &Arc<Self>, region: &RegionCore, len: usize) -> Result<Stage> {
+    pub fn take(&self, region: &RegionCore, len: usize) -> Result<Stage> {
         let mut state = lock(&self.0);
-        let Some(found) = state.idle.iter().rposition(|buffer| buffer.suits(region, len)) else {
-            return Stage::plain(len);
-        };
-        let buffer = state.idle.swap_remove(found);
-        let span = Span { address: buffer.memory.address(), len };
-        Ok(Stage { span, backing: Backing::Buffer(Some(buffer), self.clone()) })
+        for buffer in state.buffers.iter_mut().filter(|buffer| buffer.suits(region)) {
+            if buffer.is_idle() {
+                buffer.used = 0;
+            }
+            if len <= BUFFER - buffer.used {
+                let address = lock(&buffer.memory).address().wrapping_add(buffer.used);
+                buffer.used += len.next_multiple_of(ALIGNMENT);
+                let (span, _memory) = (Span { address, len }, Box::new(buffer.memory.clone()));
+                return Ok(Stage { span, is_pinned: buffer.is_pinned, _memory });
+            }
+        }
+        Stage::plain(len)
     }
 
     /// Adds a buffer if none is idle and the limit allows. Pinning it may wait for the GPU.
-    pub fn grow(&self, region: &RegionCore, len: usize) {
-        let capacity = len.next_power_of_two().max(SMALLEST_BUFFER);
+    pub fn grow(&self, region: &RegionCore) {
         let mut state = lock(&self.0);
-        let has_one = state.idle.iter().any(|buffer| buffer.suits(region, len));
-        if has_one || state.total + capacity > STAGING_LIMIT {
+        let has_one = state.buffers.iter_mut().any(|it| it.suits(region) && it.is_idle());
+        if has_one || state.buffers.len() + state.growing >= STAGING_LIMIT / BUFFER {
             return;
         }
-        state.total += capacity;
+        state.growing += 1;
         drop(state);
         let memory = match &region.memory.device {
-            Some(device) => device.staging(capacity).ok(),
-            None => Pages::new(capacity).ok().map(|pages| Box::new(pages) as _),
+            Some(device) => device.staging(BUFFER).ok(),
+            None => Pages::new(BUFFER).ok().map(|pages| Box::new(pages) as _),
         };
         let is_pinned = region.memory.device.is_some();
         let mut state = lock(&self.0);
-        match memory {
-            Some(memory) => state.idle.push(Buffer { memory, capacity, is_pinned }),
-            None => state.total -= capacity,
-        }
+        state.growing -= 1;
+        let buffer = |memory| Buffer { memory: Arc::new(Mutex::new(memory)), used: 0, is_pinned };
+        state.buffers.extend(memory.map(buffer));
     }
 
     pub fn clear(&self) {
-        lock(&self.0).idle.clear();
+        lock(&self.0).buffers.clear();
     }
 }
 
 impl Stage {
     fn plain(len: usize) -> Result<Self> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::<u8>::new();
         if bytes.try_reserve_exact(len).is_err() {
             return Err(Error::failed(format!("there is no room to stage {len} bytes")));
         }
-        Ok(Self { span: Span { address: bytes.as_mut_ptr(), len }, backing: Backing::Plain(bytes) })
+        let span = Span { address: bytes.as_mut_ptr(), len };
+        Ok(Self { span, is_pinned: false, _memory: Box::new(bytes) })
     }
 
     pub fn span(&self) -> Span {
         self.span
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
     }
 
     /// Fills it from the front of `bytes`.
@@ -108,52 +119,58 @@ impl Stage {
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), self.span.address, bytes.len()) };
         self
     }
-
-    /// Moves a small payload out of its buffer, as many of them may wait for one slow stream.
-    pub fn compact(self) -> Self {
-        let Span { address, len } = self.span;
-        let is_wasteful = matches!(&self.backing, Backing::Buffer(Some(buffer), _) if len * MOST_WASTE <= buffer.capacity);
-        let Some(Ok(plain)) = is_wasteful.then(|| Self::plain(len)) else { return self };
-        // SAFETY: both are this long.
-        unsafe { std::ptr::copy_nonoverlapping(address, plain.span.address, len) };
-        plain
-    }
-}
-
-impl Drop for Stage {
-    fn drop(&mut self) {
-        if let Backing::Buffer(buffer, staging) = &mut self.backing {
-            lock(&staging.0).idle.extend(buffer.take());
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
-    fn take(staging: &Arc<Staging>, len: usize) -> Stage {
+    fn take(staging: &Staging, len: usize) -> Stage {
         let region = RegionCore::copy_of(1, &[]).unwrap();
-        staging.grow(&region, len);
+        staging.grow(&region);
         staging.take(&region, len).unwrap()
+    }
+
+    fn kept(staging: &Staging) -> usize {
+        lock(&staging.0).buffers.len() * BUFFER
     }
 
     #[test]
     fn buffers_stay_within_the_limit_and_are_used_again() {
-        let staging = Arc::default();
+        let staging = Staging::default();
         let stages: Vec<_> = (0..100).map(|_| take(&staging, 1 << 20)).collect();
-        let is_plain = |stage: &&Stage| matches!(stage.backing, Backing::Plain(_));
-        assert_eq!(stages.iter().filter(is_plain).count(), 100 - (STAGING_LIMIT >> 20));
+        let first = stages[0].span().address;
+        assert_eq!(kept(&staging), STAGING_LIMIT);
         drop(stages);
-        assert!(!is_plain(&&take(&staging, 1 << 20)));
-        assert_eq!(lock(&staging.0).total, STAGING_LIMIT);
+        assert_eq!(take(&staging, 1 << 20).span().address, first);
     }
 
     #[test]
-    fn small_payloads_wait_without_a_buffer() {
-        let staging = Arc::default();
-        let waiting: Vec<_> = (0..1024).map(|_| take(&staging, 8192).compact()).collect();
-        assert_eq!(lock(&staging.0).total, SMALLEST_BUFFER);
-        assert!(waiting.iter().all(|stage| stage.span().len == 8192));
+    fn small_payloads_share_a_buffer() {
+        let staging = Staging::default();
+        let _waiting: Vec<_> = (0..500).map(|_| take(&staging, 8192)).collect();
+        assert_eq!(kept(&staging), 2 * BUFFER);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn live_stages_never_overlap(steps in prop::collection::vec((1..5usize << 20, 0..12usize), 1..40)) {
+            let staging = Staging::default();
+            let mut live: Vec<Stage> = Vec::new();
+            for (len, dropped) in steps {
+                let stage = take(&staging, len);
+                let range = |it: &Stage| it.span.address.addr()..it.span.address.addr() + it.span.len;
+                let new = range(&stage);
+                prop_assert!(live.iter().map(range).all(|it| it.end <= new.start || new.end <= it.start));
+                live.push(stage);
+                if dropped < live.len() {
+                    live.remove(dropped);
+                }
+            }
+        }
     }
 }

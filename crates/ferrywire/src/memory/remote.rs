@@ -35,6 +35,12 @@ impl RemoteCore {
         self.window.as_ref().is_some_and(|window| !window.gate().is_closed())
     }
 
+    /// A peer of the first release tells only through a mapping.
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        self.description.gpu.is_some() || self.window.as_ref().is_some_and(|it| it.is_on_device())
+    }
+
     /// Fills the mapping's page tables. It takes long for a large region.
     pub fn prefault(&self) {
         self.prefaulted.call_once(|| self.window.iter().for_each(|window| window.prefault()));

@@ -20,6 +20,7 @@ pub(crate) use intake::{Landing, Origin};
 
 use self::intake::Intake;
 use self::outbox::Outbox;
+use crate::limits::STAGED_BATCH;
 use crate::memory::RegionCore;
 use crate::wire::control::{Description, RailId};
 use crate::wire::frame::{Header, Kind, MAX_PIECES, Table, Verdict};
@@ -30,6 +31,7 @@ const PROMPT_STREAK: u8 = 8;
 /// The bytes of a few small frames.
 const FEW_FRAMES: usize = 1024;
 const WORTH_A_CALL: usize = 64 << 10;
+const MOST_COPYING: u64 = 3 * STAGED_BATCH;
 /// How often a link that is not being read gets to do its own work.
 const SUSPENDED_POLL: Duration = Duration::from_millis(2);
 
@@ -74,8 +76,10 @@ pub(crate) struct Rail {
     has_hung_up: bool,
     /// Its stream is not read until a copy has ended.
     pub is_suspended: bool,
-    /// Chunks wait for room in the outbox.
-    pub is_awaited: bool,
+    /// The weight of its frames that the copier has.
+    pub copying: u64,
+    /// Chunks wait until the outbox holds fewer bytes than this. 0 if none do.
+    pub awaited_below: usize,
     pub traffic: Traffic,
     has_stream: bool,
     is_socket: bool,
@@ -99,7 +103,8 @@ impl Rail {
             has_failed: false,
             has_hung_up: false,
             is_suspended: false,
-            is_awaited: false,
+            copying: 0,
+            awaited_below: 0,
             traffic: Traffic::default(),
             has_stream: can.stream,
             is_socket,
@@ -114,6 +119,21 @@ impl Rail {
         self.has_failed = true;
         self.has_hung_up = cause.kind() == transport::ErrorKind::HungUp;
         self.failure.get_or_insert(cause);
+    }
+
+    /// Gives the weight of a frame that goes to the copier. The stream is read on, up to a limit,
+    /// so that the wire and the copies overlap. Nothing may pass an ordered frame.
+    pub fn copy_started(&mut self, bytes: u64, is_ordered: bool) -> u64 {
+        let weight = if is_ordered { MOST_COPYING } else { bytes.max(4096) };
+        self.copying += weight;
+        self.is_suspended = self.copying >= MOST_COPYING;
+        weight
+    }
+
+    /// Call when any copy of the connection has ended. True if the stream is read again.
+    pub fn review_suspension(&mut self) -> bool {
+        let was_suspended = std::mem::replace(&mut self.is_suspended, self.copying >= MOST_COPYING);
+        was_suspended && !self.is_suspended
     }
 
     /// A link that has hung up may still hold what the peer sent before.
@@ -194,7 +214,7 @@ impl Rail {
     pub fn is_idle(&self) -> bool {
         self.outbox.bytes() == 0
             && !self.intake.is_in_bulk()
-            && !self.is_awaited
+            && self.awaited_below == 0
             && self.failure.is_none()
     }
 

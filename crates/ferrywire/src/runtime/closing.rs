@@ -14,7 +14,7 @@ use crate::memory::{RegionCore, Scope};
 use crate::poll::poll_until;
 use crate::session::Session;
 
-/// How long peers get to finish with a region's key before it is revoked under them.
+/// How long peers get to finish with a region's key or GPU mapping before it is revoked under them.
 const RELEASE_GRACE: Duration = Duration::from_millis(250);
 
 pub(crate) fn close_region(node: &Node, region: &Arc<RegionCore>) -> Result<()> {
@@ -91,8 +91,7 @@ pub(crate) fn close_engine(node: &Node, why: &Error) -> Result<()> {
     node.inbox.close();
     node.blocking.close();
     peers.iter().chain(&node.departed_peers()).for_each(await_copies);
-    node.copier.pool.close();
-    node.copier.staging.clear();
+    node.copier.close();
     *lock(&node.providers) = Arc::default();
     wake_all(node.subscribers.take_wakers());
     node.loans.recall(Scope::All)

@@ -66,6 +66,7 @@ fn common_transports(node: &Node, theirs: &Introduction) -> Result<Vec<Choice>> 
             setup: transport.setup(),
             lanes: transport.lanes(),
             has_devices: transport.has_devices(),
+            shares_memory: transport.shares_memory(),
             confirms_device_reads: transport.confirms_device_reads(),
             local_ports,
             read_at,

@@ -19,7 +19,7 @@ use crate::budget::Budget;
 use crate::copier::Copier;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
-use crate::memory::{Allocations, Directory, Loans, RegionCore};
+use crate::memory::{Allocations, BufferBudget, Directory, Loans, RegionCore};
 use crate::pool::{self, Pool};
 use crate::settings::Config;
 use crate::stats::Counters;
@@ -38,13 +38,15 @@ pub(crate) enum Queue {
     Names,
     /// Filling and dropping mappings of peers' memory.
     Mappings,
+    /// Making buffers on GPUs.
+    GpuBuffers,
 }
 
 impl pool::Key for Queue {
     fn width(self) -> usize {
         match self {
             Self::Survey => 1,
-            Self::Port(_) | Self::Mappings => 2,
+            Self::Port(_) | Self::Mappings | Self::GpuBuffers => 2,
             Self::FirstRail | Self::Names => 4,
         }
     }
@@ -64,6 +66,7 @@ pub(crate) struct Shared<C> {
     pub unmatched: Arc<Budget>,
     pub allocations: Allocations,
     pub loans: Loans,
+    gpu_buffers: BufferBudget,
     /// One for each worker that may run. The first is the main worker's.
     pub mailboxes: Box<[Mailbox<C>]>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
@@ -116,6 +119,7 @@ impl<C: Sender> Shared<C> {
             unmatched: Budget::new(UNMATCHED_LIMIT),
             allocations: Allocations::default(),
             loans: Loans::default(),
+            gpu_buffers: BufferBudget::default(),
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
@@ -236,14 +240,30 @@ impl<C: Sender> Shared<C> {
         Ok(())
     }
 
-    /// Registers a region with every provider, and lets peers find it if it is to be published.
-    pub fn add_region(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
+    fn register(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
         let region = Arc::new(region);
         let registrations = self.providers().register(&region.name, &region.memory)?;
         region.distances.get_or_init(|| {
             registrations.iter().map(|one| Some(one.as_ref()?.distances())).collect()
         });
         *write(&region.registrations) = registrations;
+        Ok(region)
+    }
+
+    /// A buffer for packed transfers, on the GPU of `beside`. No peer finds it by name.
+    pub fn make_gpu_buffer(&self, beside: &RegionCore, len: u64) -> Result<Arc<RegionCore>> {
+        let gpu = beside.memory.device.as_ref().ok_or_else(|| Error::invalid("it is on no GPU"))?;
+        let share = Some(self.gpu_buffers.take(len)?);
+        let mut buffer =
+            RegionCore::on_gpu(self.next_id(), "", len, share, || gpu.allocate_beside(len))?;
+        buffer.is_published = true;
+        buffer.memory.writable = true;
+        self.register(buffer)
+    }
+
+    /// Registers a region with every provider, and lets peers find it if it is to be published.
+    pub fn add_region(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
+        let region = self.register(region)?;
         let mut regions = lock(&self.regions);
         self.check_name_in(&regions, &region.name)?;
         if region.is_published {

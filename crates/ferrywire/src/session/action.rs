@@ -52,9 +52,18 @@ pub enum Action {
     Describe(Arc<RegionCore>),
     /// Map the peer's region if it has a ticket: `handle_mapped`.
     Map(Description),
+    /// Let go of a mapping: `handle_unmapped`.
     Unmap(Arc<RemoteCore>),
+    /// Make and describe a buffer on the GPU of a region: `handle_buffer_made`.
+    MakeBuffer {
+        query: OperationId,
+        beside: Arc<RegionCore>,
+        len: u64,
+    },
+    /// End the peer's mapping of such a buffer.
+    TakeBufferBack(u64),
 
-    /// Copy through the peer's mapping: `handle_mapped_copy_ended`.
+    /// Copy through the peer's mapping or its buffers: `handle_mapped_copy_ended`.
     StartCopy(MappedTransfer),
     StopCopy(OperationId, Error),
     /// Apply a signal through the peer's mapping: `handle_signalled`.
@@ -114,6 +123,8 @@ pub struct Linking {
 /// Its blocks lie within both regions, and the destination is writable.
 pub struct MappedTransfer {
     pub operation: OperationId,
+    /// `Mapped` or `Packed`.
+    pub route: super::route::Route,
     pub direction: Direction,
     pub local: Arc<RegionCore>,
     pub remote: Arc<RemoteCore>,

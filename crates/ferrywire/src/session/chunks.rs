@@ -12,6 +12,7 @@ use super::route::Route;
 use super::scheduler::Assignment;
 use super::state::Session;
 use crate::error::Error;
+use crate::limits::STAGED_BATCH;
 use crate::memory::{CopyFailure, RegionCore};
 use crate::wire::control::{OperationId, RailId};
 use crate::wire::frame::{ENTRY, Header, Kind};
@@ -70,7 +71,10 @@ impl Session {
     /// Call before a round of [`Self::poll_chunk`], so that rails that were congested are tried.
     #[inline]
     pub fn begin_chunks(&mut self) {
-        self.rails.iter_mut().for_each(|rail| rail.is_congested = false);
+        for rail in self.rails.iter_mut() {
+            rail.is_congested = false;
+            rail.batch_room = 0;
+        }
     }
 
     /// The next chunk. Answer with `handle_chunk_*` or `handle_rail_congested`.
@@ -131,7 +135,7 @@ impl Session {
         let chunk = self.cut(assignment, started);
         self.operations[assignment.operation].copies += 1;
         let rail = &mut self.rails[assignment.rail];
-        rail.gathering += 1;
+        rail.gathering += started.bytes;
         let ticket = (self.operations.id(assignment.operation), rail.info.id, chunk);
         self.scheduler.started(&mut self.operations, assignment, started.bytes);
         ticket
@@ -144,7 +148,7 @@ impl Session {
         failure: Option<CopyFailure>,
     ) -> Option<RailIndex> {
         let rail = self.rails.find(rail);
-        rail.inspect(|&rail| self.rails[rail].gathering -= 1);
+        rail.inspect(|&rail| self.rails[rail].gathering -= chunk.bytes);
         let index = self.operations.find(id)?;
         let operation = &mut self.operations[index];
         let is_wanted =
@@ -162,6 +166,12 @@ impl Session {
 
     #[inline]
     fn cut(&mut self, assignment: &Assignment, started: &Started) -> Chunk {
+        if assignment.is_batched {
+            let rail = &mut self.rails[assignment.rail];
+            let full = STAGED_BATCH.min(rail.info.can.window);
+            let room = if rail.batch_room == 0 { full } else { rail.batch_room };
+            rail.batch_room = room.saturating_sub(started.bytes);
+        }
         let operation = &mut self.operations[assignment.operation];
         operation.outstanding += 1;
         operation.data.iter_mut().for_each(|data| data.advance(started.bytes, started.next));

@@ -22,13 +22,12 @@ impl Session {
             Control::Region(description) => {
                 self.regions.described(description, &mut self.actions)?
             }
-            Control::DeviceRegion(mut description) => {
-                description.is_on_device = true;
+            Control::DeviceRegion { mut description, gpu } => {
+                description.gpu = Some(gpu);
                 self.regions.described(description, &mut self.actions)?
             }
-            Control::NicAtomicRegion { description, is_on_device, ports } => {
-                let description =
-                    Description { is_on_device, atomic_ports: Some(ports), ..description };
+            Control::NicAtomicRegion { description, gpu, ports } => {
+                let description = Description { gpu, atomic_ports: Some(ports), ..description };
                 self.regions.described(description, &mut self.actions)?
             }
             Control::Revoke { region } => self.region_revoked(region),
@@ -95,6 +94,8 @@ impl Session {
                 }
                 _ => self.ordered.tell(&Control::Ports(Vec::new())),
             },
+            Control::AskBuffer { query, beside, len } => self.buffer_asked(query, beside, len),
+            Control::ReturnBuffer { region } => self.buffer_returned(region),
             Control::Ports(ports) => self.ports_arrived(ports),
         }
         Ok(())
@@ -117,6 +118,12 @@ impl Session {
 
     pub fn handle_mapped(&mut self, remote: Arc<RemoteCore>) {
         self.regions.mapped(remote);
+    }
+
+    pub fn handle_unmapped(&mut self, remote: &RemoteCore) {
+        if super::regions::awaits_release(&remote.description) {
+            self.ordered.tell(&Control::Released { region: remote.description.id });
+        }
     }
 
     fn region_revoked(&mut self, id: u64) {

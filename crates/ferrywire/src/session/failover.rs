@@ -16,8 +16,8 @@ use crate::wire::control::{Control, RailId};
 pub struct Failover {
     /// Chunks of dropped rails that wait for the fence.
     unfenced: Vec<(RailId, Chunk)>,
-    /// Rails from which something is still being copied, and the fence that waits for that.
-    landing: Vec<(RailId, Option<Control>)>,
+    /// Rails from which frames are still being copied: how many, and the fence that waits for that.
+    landing: Vec<(RailId, usize, Option<Control>)>,
     /// The first fault since every path last worked.
     pub first_fault: Option<String>,
     /// A fault is a failover only once the peer has acknowledged its fence.
@@ -51,8 +51,8 @@ impl Failover {
         ));
         ordered.rail_lost(index);
         let fence = Control::Fence { rail: id, blameless: fault.blameless };
-        match self.landing.iter_mut().find(|(rail, _)| *rail == id) {
-            Some((_, waiting)) => *waiting = Some(fence),
+        match self.landing.iter_mut().find(|(rail, ..)| *rail == id) {
+            Some((.., waiting)) => *waiting = Some(fence),
             None => ordered.tell_then(&fence, OnAnswer::Fenced(id)),
         }
         match fault.cause.kind() {
@@ -62,13 +62,18 @@ impl Failover {
     }
 
     pub fn copy_started(&mut self, rail: RailId) {
-        if !self.is_landing(rail) {
-            self.landing.push((rail, None));
+        match self.landing.iter_mut().find(|(id, ..)| *id == rail) {
+            Some((_, count, _)) => *count += 1,
+            None => self.landing.push((rail, 1, None)),
         }
     }
 
     pub fn copy_ended(&mut self, rail: RailId, ordered: &mut Ordered) {
-        for (_, fence) in self.landing.extract_if(.., |(id, _)| *id == rail) {
+        let was_last = |(id, count, _): &mut (RailId, usize, _)| {
+            *count -= usize::from(*id == rail);
+            *count == 0
+        };
+        for (.., fence) in self.landing.extract_if(.., was_last) {
             fence.inspect(|fence| ordered.tell_then(fence, OnAnswer::Fenced(rail)));
         }
     }
@@ -80,7 +85,7 @@ impl Failover {
 
     /// Whether a fence would not hold yet.
     pub fn is_landing(&self, rail: RailId) -> bool {
-        self.landing.iter().any(|(id, _)| *id == rail)
+        self.landing.iter().any(|(id, ..)| *id == rail)
     }
 
     /// The peer has dropped its end. Gives the chunks to send again, and the fault to report.

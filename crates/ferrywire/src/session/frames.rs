@@ -13,7 +13,8 @@ use crate::limits::MAX_NOTIFICATION;
 use crate::memory::{CopyFailure, RegionCore};
 use crate::wire::control::{self, Control, OperationId, RailId};
 use crate::wire::frame::{
-    AFTER_WRITE, Header, Kind, Refusal, Table, Verdict, Violation, Word, charge, take_u64,
+    AFTER_WRITE, Header, Kind, Refusal, Repacking, Table, Verdict, Violation, Word, charge,
+    take_u64,
 };
 
 /// What the driver is to do about a frame.
@@ -35,6 +36,8 @@ pub enum Step<'a> {
     Data(Option<&'a [u8]>),
     /// Apply it where [`Session::admit_word`] allows, call [`Session::handle_applied`] and reply.
     Atomic(Word),
+    /// Copy where [`Session::admit_repacking`] allows, call [`Session::handle_applied`] and reply.
+    Repack(Repacking<'a>),
     /// Put it in the inbox, and reply with what [`Session::handle_notified`] gives.
     Notify(&'a [u8]),
     /// Copy it to [`Session::destination`], call [`Session::handle_landed`] and acknowledge.
@@ -56,7 +59,7 @@ impl Session {
         header: Header,
         mut inline: &'a [u8],
     ) -> Result<Step<'a>, Violation> {
-        if self.failover.has_copies() && self.must_wait(header, inline) {
+        if self.failover.has_copies() && self.must_wait(index, header, inline) {
             return Ok(Step::Wait);
         }
         self.take_late_acks(index)?;
@@ -91,7 +94,12 @@ impl Session {
                 }
                 return Ok(Step::Write { table, payload: None, rest: None });
             }
-            Kind::Notify | Kind::Atomic | Kind::Message | Kind::Control => {
+            Kind::Notify
+            | Kind::Atomic
+            | Kind::Message
+            | Kind::Control
+            | Kind::Pack
+            | Kind::Unpack => {
                 return self.ordered_arrived(header, inline);
             }
         }
@@ -99,9 +107,18 @@ impl Session {
     }
 
     /// An ordered frame may be a repeat of the one being applied, or a fence that a copy from the
-    /// fenced rail would break.
+    /// fenced rail would break. And behind a rail's copies, only those frames are taken whose
+    /// answer can queue behind them, or that have none.
     #[cold]
-    fn must_wait(&self, header: Header, inline: &[u8]) -> bool {
+    fn must_wait(&self, index: RailIndex, header: Header, inline: &[u8]) -> bool {
+        if self.rails.get(index).is_some_and(|rail| self.failover.is_landing(rail.info.id)) {
+            let source = || self.regions.served(Table::take(&mut &*inline).ok()?.region);
+            return match header.kind {
+                Kind::Ack | Kind::Refuse | Kind::Value | Kind::Data | Kind::Write => false,
+                Kind::Read => !source().is_some_and(|region| region.needs_staging()),
+                _ => true,
+            };
+        }
         let is_early_fence = || matches!(control::decode(inline), Ok(Control::Fence { rail, .. }) if self.failover.is_landing(rail));
         (header.kind.is_ordered() && self.ordered.is_applying)
             || (header.kind == Kind::Control && is_early_fence())
@@ -135,6 +152,10 @@ impl Session {
                 Ok(self.conclude(Ok(0)))
             }
             _ if self.pause.is_abandoned() => Ok(self.conclude(Err(Refusal::Closed))),
+            Kind::Pack | Kind::Unpack => {
+                self.ordered.is_applying = true;
+                Ok(Step::Repack(Repacking::decode(inline)?))
+            }
             _ if header.code & AFTER_WRITE != 0 => {
                 let (table, payload, rest) = split_write(inline)?;
                 self.ordered.is_applying = true;
@@ -268,13 +289,9 @@ impl Session {
         }
     }
 
-    /// The copier has what came last on this rail, which is not read until that ends.
+    /// The copier has a frame of this rail. Its jobs end in order.
     pub fn handle_copy_started(&mut self, rail: RailId) {
         self.failover.copy_started(rail);
-    }
-
-    pub fn is_copying_from(&self, rail: RailId) -> bool {
-        self.failover.is_landing(rail)
     }
 
     pub fn handle_copy_ended(&mut self, rail: RailId) {

@@ -12,7 +12,7 @@ pub struct RailReport {
     /// Where its outgoing stream ends, and whether some of that waits for room.
     pub stream_end: u64,
     pub has_unsent: bool,
-    /// This end is not reading it, as it waits for a copy.
+    /// Its frames wait for a copy, and this end may not be reading it.
     pub is_suspended: bool,
 }
 

@@ -10,14 +10,15 @@
 //! `poll_action`, `drop_faulty_rails` if it `has_faults`, `poll_ordered` and `poll_chunk`. Only then
 //! does it publish outcomes with `drain_ended`.
 //!
-//! The files `submit`, `frames`, `control`, `chunks`, `links`, `timers`, `answers` and `ending` only
-//! connect the parts. The other files are those parts, and none of them knows of the session.
+//! The files `submit`, `frames`, `control`, `chunks`, `links`, `timers`, `answers`, `packing` and
+//! `ending` only connect the parts. The other files are those parts, and none of them knows of the session.
 
 #![forbid(unsafe_code)]
 
 mod action;
 mod additions;
 mod answers;
+mod buffers;
 mod by_tag;
 mod chunks;
 mod control;
@@ -33,6 +34,7 @@ mod messages;
 mod operations;
 mod ordered;
 mod pace;
+mod packing;
 mod pause;
 mod queries;
 mod queue;

@@ -110,8 +110,10 @@ pub struct RailState {
     pub is_full: bool,
     /// It takes no large chunk at the moment.
     pub is_congested: bool,
-    /// Chunks that the copier is gathering for it.
-    pub gathering: u8,
+    /// The bytes that the copier is gathering for it.
+    pub gathering: u64,
+    /// What this round may add to a batch that it has begun, whatever the window.
+    pub batch_room: u64,
     /// Acknowledgements that came on a message, and wait for the next turn so that its reader
     /// need not wait for them.
     pub late_acks: u16,
@@ -186,6 +188,7 @@ impl Rails {
             is_full: false,
             is_congested: false,
             gathering: 0,
+            batch_room: 0,
             late_acks: 0,
             pace: Pace::new(megabits),
             liveness: Liveness::default(),

@@ -17,7 +17,7 @@ const MOST_DESCRIBED: usize = 128 << 20;
 pub struct Regions {
     /// This engine's regions that the peer has been told of: all that it can reach.
     served: BTreeMap<u64, Arc<RegionCore>>,
-    /// Those whose key the peer's NIC may be using.
+    /// Those whose key the peer's NIC may be using, or whose GPU memory the peer may have mapped.
     pub keyed: BTreeSet<u64>,
     remote: BTreeMap<u64, Arc<RemoteCore>>,
     /// The memory that those take.
@@ -48,15 +48,15 @@ impl Regions {
         mut description: Description,
         ordered: &mut Ordered,
     ) {
-        if description.key.is_some() {
+        if awaits_release(&description) {
             self.keyed.insert(region.id);
         }
         self.served.insert(region.id, region);
-        let is_on_device = description.is_on_device;
-        ordered.tell(&match description.atomic_ports.take() {
-            Some(ports) => Control::NicAtomicRegion { description, is_on_device, ports },
-            None if is_on_device => Control::DeviceRegion(description),
-            None => Control::Region(description),
+        let gpu = description.gpu;
+        ordered.tell(&match (description.atomic_ports.take(), gpu) {
+            (Some(ports), _) => Control::NicAtomicRegion { description, gpu, ports },
+            (None, Some(gpu)) => Control::DeviceRegion { description, gpu },
+            (None, None) => Control::Region(description),
         });
     }
 
@@ -94,7 +94,8 @@ impl Regions {
         let remote = self.remote.remove(&id)?;
         self.described -= remote.description.weight();
         close(&remote, actions);
-        if remote.description.key.is_some() {
+        // One that is mapped is released once it has been unmapped.
+        if awaits_release(&remote.description) && remote.window.is_none() {
             self.draining.push(id);
         }
         // One without a name held a single message, whose read has ended or will be refused.
@@ -122,6 +123,12 @@ impl Regions {
     pub fn close(&mut self, actions: &mut Actions) {
         std::mem::take(self).remote.values().for_each(|remote| close(remote, actions));
     }
+}
+
+/// Whether the owner waits to hear that the peer has let go. Freeing GPU memory that another
+/// process has mapped is undefined.
+pub fn awaits_release(description: &Description) -> bool {
+    description.key.is_some() || (description.gpu.is_some() && description.ticket.is_some())
 }
 
 fn close(remote: &Arc<RemoteCore>, actions: &mut Actions) {

@@ -10,6 +10,10 @@ const DIRECT_BYTES: u64 = 256 << 10;
 /// The most payload in one ordered frame, and the most blocks.
 pub const EAGER_BYTES: u64 = 16 << 10;
 const EAGER_BLOCKS: usize = 256;
+/// A NIC takes about as long for a request as for this many bytes.
+const FRAGMENT: u64 = 2 << 10;
+/// With fewer fragments, two kernels and a round trip cost more than their requests.
+const MANY_FRAGMENTS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -17,6 +21,8 @@ pub enum Route {
     Direct,
     /// The copier does so, in steps.
     Mapped,
+    /// The copier packs them into a GPU buffer of the peer's, or the peer does, in steps.
+    Packed,
     /// One ordered frame holds the bytes and what follows them.
     Fused,
     /// A NIC moves them.
@@ -39,20 +45,36 @@ pub struct Facts {
     pub is_mapped: bool,
     /// The local region is on a GPU or in a file.
     pub needs_staging: bool,
+    pub is_local_on_device: bool,
     /// The remote region is on a GPU, whose owner would have to call its driver.
     pub is_remote_on_device: bool,
     /// A working rail's NIC has both regions registered.
     pub is_registered: bool,
+    /// The peer can lend GPU buffers, and that has not failed for this transfer.
+    pub may_pack: bool,
+    /// The peer is on this host, so its buffers can be mapped.
+    pub is_same_host: bool,
 }
 
-/// A transfer asks once as it is submitted. If it is left to the rails, each of its chunks asks
-/// again, since rails come and go.
+/// A transfer asks as it is submitted, and as it starts. If it is left to the rails, each of its
+/// chunks asks again, since rails come and go.
 #[inline]
 pub fn route(facts: Facts) -> Route {
     use Direction::Write;
     match facts {
-        Facts { is_mapped: true, bytes: ..=DIRECT_BYTES, .. } => Route::Direct,
+        Facts {
+            is_mapped: true,
+            bytes: ..=DIRECT_BYTES,
+            is_local_on_device: false,
+            is_remote_on_device: false,
+            ..
+        } => Route::Direct,
         Facts { is_mapped: true, .. } => Route::Mapped,
+        Facts { may_pack: true, is_local_on_device: true, is_remote_on_device: true, .. }
+            if facts.is_same_host || (facts.is_registered && is_fragmented(facts)) =>
+        {
+            Route::Packed
+        }
         Facts {
             direction: Write,
             has_follow_up: true,
@@ -66,6 +88,10 @@ pub fn route(facts: Facts) -> Route {
         Facts { direction: Write, needs_staging: true, .. } => Route::Staged,
         _ => Route::Stream,
     }
+}
+
+fn is_fragmented(facts: Facts) -> bool {
+    facts.blocks >= MANY_FRAGMENTS && facts.bytes < facts.blocks as u64 * FRAGMENT
 }
 
 /// For a word that this process does not map.
@@ -98,12 +124,24 @@ mod tests {
             is_mapped: false,
             needs_staging: false,
             is_remote_on_device: false,
+            is_local_on_device: false,
             is_registered: false,
+            may_pack: true,
+            is_same_host: false,
         };
         let mapped = Facts { is_mapped: true, is_registered: true, has_follow_up: true, ..plain };
         let followed = Facts { has_follow_up: true, is_registered: true, ..plain };
         let on_gpu = Facts { needs_staging: true, ..plain };
+        let gpus = Facts { is_local_on_device: true, is_remote_on_device: true, ..on_gpu };
+        let rows = Facts { is_registered: true, blocks: 512, bytes: 512 * 2047, ..gpus };
         for (facts, expected) in [
+            (Facts { is_mapped: true, bytes: 8, ..gpus }, Route::Mapped),
+            (Facts { is_same_host: true, ..gpus }, Route::Packed),
+            (Facts { is_same_host: true, may_pack: false, ..gpus }, Route::Staged),
+            (rows, Route::Packed),
+            (Facts { blocks: 511, bytes: 511, ..rows }, Route::Native),
+            (Facts { bytes: 512 * 2048, ..rows }, Route::Native),
+            (Facts { is_registered: false, ..rows }, Route::Staged),
             (Facts { bytes: 256 << 10, ..mapped }, Route::Direct),
             (Facts { bytes: (256 << 10) + 1, ..mapped }, Route::Mapped),
             (followed, Route::Fused),

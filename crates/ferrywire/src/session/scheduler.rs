@@ -10,6 +10,7 @@ use super::operations::{Data, Operations};
 use super::rails::{RailState, Rails};
 use super::route::{Facts, Route, route};
 use super::transports::Choice;
+use crate::limits::STAGED_BATCH;
 use crate::memory::RegionCore;
 use crate::wire::control::OperationId;
 
@@ -20,8 +21,8 @@ const SMALL_RESERVE: u64 = 256 << 10;
 /// A large transfer moves this much before the next has its turn.
 const QUANTUM: u64 = 2 << 20;
 const MOST_CHUNKS_ON_A_RAIL: usize = 1024;
-/// How many chunks the copier may be gathering for one rail. Small transfers get twice as many.
-const MOST_GATHERING: u8 = 2;
+/// One batch is gathered while another is sent. Small transfers get twice as much.
+const MOST_GATHERING: u64 = 2 * STAGED_BATCH;
 /// Rails that would finish within this factor of the best take turns.
 const NEAR_ENOUGH: f64 = 1.25;
 /// Smaller chunks tell more of a rail's delay than of its speed.
@@ -53,6 +54,8 @@ pub struct Assignment {
     /// The most that it may hold.
     pub budget: u64,
     pub is_small: bool,
+    /// A GPU gathers it, here or at the peer. Such chunks go in batches that share a driver call.
+    pub is_batched: bool,
     pub(super) is_timed: bool,
     /// The operation's place in its queue.
     place: usize,
@@ -214,6 +217,8 @@ impl Scheduler {
                 false => (best, count + u64::from(rank == best)),
             })
         })?;
+        let is_local_on_device = local.is_some_and(|local| local.memory.device.is_some());
+        let is_remote_on_device = data.remote.description.gpu.is_some();
         let route = route(Facts {
             direction: data.direction,
             bytes: data.total,
@@ -221,23 +226,36 @@ impl Scheduler {
             has_follow_up: false,
             is_mapped: false,
             needs_staging: local.is_some_and(RegionCore::needs_staging),
-            is_remote_on_device: data.remote.description.is_on_device,
+            is_local_on_device,
+            is_remote_on_device,
+            may_pack: false,
+            is_same_host: transport.shares_memory,
             is_registered: matches!(best, Rank::Native { .. }),
         });
 
         let (at, left) = data.front();
         let is_small = data.total <= SMALL;
         let halved = u32::from(route != Route::Native && !is_small && self.low_latency_ticks > 0);
+        let uses_gpu = route != Route::Native && (is_local_on_device || is_remote_on_device);
+        let is_batched = uses_gpu
+            && if data.direction == Direction::Write {
+                is_local_on_device
+            } else {
+                is_remote_on_device
+            };
         let budget = |rail: &RailState| {
             let can = &rail.info.can;
-            left.min(longest_chunk(can.chunk >> halved, can.window, data.total, count))
+            let chunk =
+                if uses_gpu { can.chunk.max(STAGED_BATCH.min(can.window / 2)) } else { can.chunk };
+            left.min(longest_chunk(chunk >> halved, can.window, data.total, count))
         };
         let finish = |rail: &RailState| rail.pace.time_for(rail.backlog + budget(rail));
         let is_candidate = |rail: &&RailState| rank(rail) == Some(best);
         let soonest = (count > 1)
             .then(|| rails.iter().filter(is_candidate).map(finish).fold(f64::INFINITY, f64::min));
         let is_suitable = |rail: &RailState| {
-            has_room(rail, (rail.info.can.window >> halved).max(1), route, is_small)
+            let window = (rail.info.can.window >> halved).max(1);
+            (has_room(rail, window, route, is_small) || (is_batched && has_room_in_batch(rail)))
                 && soonest.is_none_or(|soonest| finish(rail) <= soonest * NEAR_ENOUGH)
         };
         let first = if count == 1 { 0 } else { self.rotation.min(rails.span()) };
@@ -246,7 +264,17 @@ impl Scheduler {
             order.find(|&index| rails.get(index).filter(is_candidate).is_some_and(is_suitable))?;
         let budget = budget(&rails[rail]);
         let is_timed = count > 1 && budget >= TIMED_FROM;
-        Some(Assignment { operation: index, rail, route, at, budget, is_small, is_timed, place: 0 })
+        Some(Assignment {
+            operation: index,
+            rail,
+            route,
+            at,
+            budget,
+            is_small,
+            is_batched,
+            is_timed,
+            place: 0,
+        })
     }
 }
 
@@ -286,6 +314,10 @@ fn has_room(rail: &RailState, window: u64, route: Route, is_small: bool) -> bool
         && (is_small || !rail.is_congested)
         && rail.backlog < window
         && rail.requests.len() + rail.posts.len() < MOST_CHUNKS_ON_A_RAIL
+}
+
+fn has_room_in_batch(rail: &RailState) -> bool {
+    rail.batch_room > 0 && !rail.is_congested && rail.requests.len() < MOST_CHUNKS_ON_A_RAIL
 }
 
 /// How far two regions lie from each port.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::action::Actions;
 use super::additions::Additions;
+use super::buffers::Buffers;
 use super::dialler::{Context, DialPlan, Dialler};
 use super::failover::Failover;
 use super::health::Health;
@@ -60,6 +61,7 @@ pub struct Session {
     pub(super) ordered: Ordered,
     pub(super) messages: Messages,
     pub(super) regions: Regions,
+    pub(super) buffers: Buffers,
     pub(super) queries: Queries,
     pub(super) transports: Transports,
     pub(super) rails: Rails,
@@ -96,6 +98,7 @@ impl Session {
             ordered: Ordered::default(),
             messages: Messages::new(config.unmatched),
             regions: Regions::default(),
+            buffers: Buffers::default(),
             queries: Queries::default(),
             transports: Transports { common: config.transports, ..Transports::default() },
             rails,

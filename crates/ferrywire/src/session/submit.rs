@@ -13,7 +13,7 @@ use super::messages::{self, Announcement, Early};
 use super::operations::{Data, Event, FollowUp, RECORD, RegionId, Role, Ticket};
 use super::ordered::{Class, Entry, OnAnswer};
 use super::rails::{Fault, RailState};
-use super::route::{AtomicRoute, atomic_route};
+use super::route::{AtomicRoute, Facts, Route, atomic_route, route};
 use super::state::Session;
 use crate::atomic::Atomic;
 use crate::error::{Error, ErrorKind, Result};
@@ -76,12 +76,14 @@ impl Session {
     }
 
     /// One transfer made of several parts, and of `copied` bytes that the caller has already moved.
+    /// If it `is_held`, nothing moves until [`Self::release`].
     pub fn transfer_parts(
         &mut self,
         direction: Direction,
         parts: Vec<Part>,
         copied: u64,
         follow_up: Option<FollowUp>,
+        is_held: bool,
     ) -> Result<Ticket> {
         parts
             .iter()
@@ -101,7 +103,10 @@ impl Session {
             self.operations[index].parent = Some(whole);
             self.operations[index].value = part.total;
             ids.push(id);
-            self.start(index, part);
+            self.attach(index, part);
+            if !is_held {
+                self.launch(index);
+            }
         }
         self.operations[whole].role = Role::Whole(ids);
         self.operations.resolve(whole, None);
@@ -115,41 +120,96 @@ impl Session {
         }
     }
 
-    /// Sets an operation's data moving: through the mapping if there is one, else over the rails.
-    #[inline(always)]
-    fn start(&mut self, index: OperationIndex, part: Part) {
-        let Part { direction, local, bytes, remote, mut blocks, total } = part;
-        let mut left = total;
-        if let Some(local) = local.as_ref().filter(|_| total > 0 && remote.is_mapped()) {
-            self.actions.push_back(Action::StartCopy(MappedTransfer {
-                operation: self.operations.id(index),
-                direction,
-                local: local.clone(),
-                remote: remote.clone(),
-                blocks: std::mem::replace(&mut blocks, Batch::Many(Vec::new())),
-                total,
-            }));
-            left = 0;
-            self.operations[index].outstanding += 1;
-            self.operations[index].copies += 1;
+    /// What a held transfer was waiting for is over, or has failed.
+    pub fn release(&mut self, id: OperationId, waited: Result<()>) {
+        let Some(whole) = self.operations.find(id) else { return };
+        let Role::Whole(parts) = &self.operations[whole].role else { return };
+        for part in parts.clone() {
+            let Some(index) = self.operations.find(part) else { continue };
+            self.operations[index].failure = waited.clone().err();
+            self.launch(index);
         }
-        let next = Position::default();
+    }
+
+    #[inline(always)]
+    pub(super) fn start(&mut self, index: OperationIndex, part: Part) {
+        self.attach(index, part);
+        self.launch(index);
+    }
+
+    #[inline(always)]
+    fn attach(&mut self, index: OperationIndex, part: Part) {
+        let Part { direction, local, bytes, remote, blocks, total } = part;
+        let (next, replays) = (Position::default(), Vec::new());
         let operation = &mut self.operations[index];
         operation.local = local;
         operation.data =
-            Some(Data { direction, remote, bytes, blocks, total, next, left, replays: Vec::new() });
+            Some(Data { direction, remote, bytes, blocks, total, next, left: total, replays });
+    }
+
+    /// Sets an operation's data moving: by the copier if it has a route for it, else over the rails.
+    #[inline(always)]
+    fn launch(&mut self, index: OperationIndex) {
+        let is_reachable = |data: &Data| data.remote.window.is_some() || data.remote.is_on_device();
+        if self.operations[index].data.as_ref().is_some_and(is_reachable) {
+            self.offer_to_copier(index);
+        }
         self.scheduler.push(&mut self.operations, index);
         self.operations.settle(index);
     }
 
-    /// `Ok(Some(blocks))` means that the mapping is gone, and leaves those blocks to the rails.
+    fn offer_to_copier(&mut self, index: OperationIndex) {
+        let id = self.operations.id(index);
+        let operation = &mut self.operations[index];
+        let may_send = operation.may_send();
+        let (Some(local), Some(data), Some(transport), true) =
+            (&operation.local, &mut operation.data, self.transports.selected(), may_send)
+        else {
+            return;
+        };
+        let has_key = local.distances.get().and_then(|all| all.get(transport.provider)?.as_ref());
+        let route = route(Facts {
+            direction: data.direction,
+            bytes: data.total,
+            blocks: data.blocks.len(),
+            has_follow_up: false,
+            is_mapped: data.remote.is_mapped() && operation.copied_by.is_none(),
+            needs_staging: local.needs_staging(),
+            is_local_on_device: local.memory.device.is_some(),
+            is_remote_on_device: data.remote.is_on_device(),
+            is_registered: has_key.is_some() && data.remote.description.key.is_some(),
+            may_pack: data.remote.description.gpu.is_some()
+                && operation.copied_by != Some(Route::Packed),
+            is_same_host: transport.shares_memory,
+        });
+        let route = match route {
+            Route::Direct | Route::Mapped => Route::Mapped,
+            Route::Packed => Route::Packed,
+            _ => return,
+        };
+        self.actions.push_back(Action::StartCopy(MappedTransfer {
+            operation: id,
+            route,
+            direction: data.direction,
+            local: local.clone(),
+            remote: data.remote.clone(),
+            blocks: std::mem::replace(&mut data.blocks, Batch::Many(Vec::new())),
+            total: data.total,
+        }));
+        data.left = 0;
+        operation.copied_by = Some(route);
+        operation.outstanding += 1;
+        operation.copies += 1;
+    }
+
+    /// `Ok(Some(blocks))` means that the route is gone, and leaves those blocks to the next.
     pub fn handle_mapped_copy_ended(&mut self, id: OperationId, outcome: Result<Option<Batch>>) {
         let Some(index) = self.operations.find(id) else { return };
         let failure = outcome.as_ref().err().cloned();
         if let (Ok(Some(blocks)), Some(data)) = (outcome, &mut self.operations[index].data) {
             data.blocks = blocks;
             data.left = data.total;
-            self.scheduler.push(&mut self.operations, index);
+            self.launch(index);
         }
         self.operations.resolve_copy(index, failure);
     }
@@ -206,7 +266,7 @@ impl Session {
 
     /// Queues the frame for which an operation has counted one as outstanding.
     #[inline]
-    fn enqueue(&mut self, index: OperationIndex, class: Class, entry: Entry) {
+    pub(super) fn enqueue(&mut self, index: OperationIndex, class: Class, entry: Entry) {
         self.operations[index].unsent = Some((class, self.ordered.enqueue(class, entry)));
     }
 
@@ -399,7 +459,7 @@ impl Session {
         self.ask(|query| Control::List { query, after: after.to_owned() })
     }
 
-    fn ask(&mut self, question: impl FnOnce(OperationId) -> Control) -> Result<Ticket> {
+    pub(super) fn ask(&mut self, question: impl FnOnce(OperationId) -> Control) -> Result<Ticket> {
         let (index, ticket) = self.operations.begin(Role::Query, 2 * MAX_NAME)?;
         self.operations[index].outstanding = 1;
         self.queries.asked(ticket.0);

@@ -12,6 +12,7 @@ pub struct Choice {
     pub setup: Setup,
     pub lanes: u8,
     pub has_devices: bool,
+    pub shares_memory: bool,
     pub confirms_device_reads: bool,
     pub local_ports: Vec<Port>,
     /// When those were read.

@@ -19,7 +19,7 @@ pub struct OperationId {
 pub const CLOSED_BY_CHOICE: &str = "it closed the connection";
 
 /// A region, as its owner tells a peer of it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Description {
     pub id: u64,
     pub name: String,
@@ -33,9 +33,10 @@ pub struct Description {
     pub distances: Vec<u8>,
     /// The rail by which it can be mapped, and the ticket for that.
     pub ticket: Option<(RailId, Vec<u8>)>,
-    /// Told by the message that carries it. False if the owner is too old to tell.
+    /// The owner's number for the GPU that it is on. Told by the message that carries it, unless
+    /// the owner is too old to tell.
     #[serde(skip)]
-    pub is_on_device: bool,
+    pub gpu: Option<u16>,
     /// Set if a NIC applies its atomics: that NIC's ports, of which the connection's transport may
     /// have none. Also told by the message.
     #[serde(skip)]
@@ -61,7 +62,7 @@ pub enum Control {
     Revoke {
         region: u64,
     },
-    /// No NIC of the sender uses the revoked region's key any more.
+    /// The sender uses neither the revoked region's key nor its GPU mapping any more.
     Released {
         region: u64,
     },
@@ -132,12 +133,24 @@ pub enum Control {
     Ports(Vec<Port>),
 
     /// As `Region`, for GPU memory.
-    DeviceRegion(Description),
+    DeviceRegion {
+        description: Description,
+        gpu: u16,
+    },
     /// As `Region`, where a NIC applies the atomics.
     NicAtomicRegion {
         description: Description,
-        is_on_device: bool,
+        gpu: Option<u16>,
         ports: Vec<usize>,
+    },
+    /// Asks for a buffer on the GPU of a region. It is answered like a `Lookup`.
+    AskBuffer {
+        query: OperationId,
+        beside: u64,
+        len: u64,
+    },
+    ReturnBuffer {
+        region: u64,
     },
 }
 

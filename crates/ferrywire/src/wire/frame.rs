@@ -52,6 +52,10 @@ pub enum Kind {
     /// A tag and a payload.
     Message = 11,
     Control = 12,
+    /// A [`Repacking`]: the receiver copies the tables' pieces, end to end, into the buffer.
+    Pack = 13,
+    /// The reverse.
+    Unpack = 14,
 }
 
 impl Kind {
@@ -65,6 +69,7 @@ impl Kind {
         use Kind::*;
         let all = [
             Ack, Refuse, Value, Data, Goodbye, Ping, Write, Read, Notify, Atomic, Message, Control,
+            Pack, Unpack,
         ];
         all.get(usize::from(byte).wrapping_sub(1)).copied()
     }
@@ -217,6 +222,28 @@ impl<'a> Table<'a> {
         self.entries.iter().map(|&[offset @ .., a, b, c, d]| {
             (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]).into())
         })
+    }
+}
+
+/// The id of a buffer that the receiver has lent, and then any number of tables.
+#[derive(Clone, Copy)]
+pub struct Repacking<'a> {
+    pub buffer: u64,
+    tables: &'a [u8],
+}
+
+impl<'a> Repacking<'a> {
+    pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Violation> {
+        let request = Self { buffer: take_u64(&mut bytes)?, tables: bytes };
+        while !bytes.is_empty() {
+            Table::take(&mut bytes)?;
+        }
+        Ok(request)
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = Table<'a>> + use<'a> {
+        let mut rest = self.tables;
+        std::iter::from_fn(move || Table::take(&mut rest).ok())
     }
 }
 

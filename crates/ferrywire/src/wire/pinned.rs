@@ -75,9 +75,13 @@ fn every_kind_of_frame_keeps_its_header() {
         Atomic => "0a",
         Message => "0b",
         Control => "0c",
+        Pack => "0d",
+        Unpack => "0e",
     };
-    let kinds =
-        [Ack, Refuse, Value, Data, Goodbye, Ping, Write, Read, Notify, Atomic, Message, Control];
+    let kinds = [
+        Ack, Refuse, Value, Data, Goodbye, Ping, Write, Read, Notify, Atomic, Message, Control,
+        Pack, Unpack,
+    ];
     for kind in kinds {
         let (bulk, bulk_words) =
             if matches!(kind, Write | Data) { (0x09_0807, "07080900") } else { (0, "00000000") };
@@ -86,7 +90,10 @@ fn every_kind_of_frame_keeps_its_header() {
         let pinned = bytes(&format!("{} 01 0203 04050600 {bulk_words} 0a0b0c0d", pinned(kind)));
         assert_eq!(header.encode()[..], pinned);
         assert_eq!(Header::decode(&pinned.try_into().unwrap()), Ok(header));
-        assert_eq!(kind.is_ordered(), matches!(kind, Notify | Atomic | Message | Control));
+        assert_eq!(
+            kind.is_ordered(),
+            matches!(kind, Notify | Atomic | Message | Control | Pack | Unpack)
+        );
     }
     let decode = |first| Header::decode(&u128::to_le_bytes(first)).ok().map(|header| header.kind);
     assert_eq!((0..256).filter_map(decode).collect::<Vec<_>>(), kinds);
@@ -175,7 +182,7 @@ fn every_control_message_keeps_its_bytes() {
         key: None,
         distances: Vec::new(),
         ticket: None,
-        is_on_device: false,
+        gpu: None,
         atomic_ports: None,
     };
     let route = Route {
@@ -212,8 +219,14 @@ fn every_control_message_keeps_its_bytes() {
         Selected { transport: "rc".into() },
         AskPorts,
         Ports(vec![port()]),
-        DeviceRegion(bare()),
-        NicAtomicRegion { description: bare(), is_on_device: true, ports: vec![2, 3] },
+        DeviceRegion { description: bare(), gpu: 5 },
+        NicAtomicRegion { description: bare(), gpu: Some(5), ports: vec![2, 3] },
+        AskBuffer {
+            query: crate::wire::control::OperationId { index: 1, serial: 2 },
+            beside: 7,
+            len: 4096,
+        },
+        ReturnBuffer { region: 7 },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -238,8 +251,10 @@ fn every_control_message_keeps_its_bytes() {
             Selected { .. } => "0f 02 'rc'",
             AskPorts => "10",
             Ports(_) => &format!("11 01 {PORT}"),
-            DeviceRegion(_) => "12 07 02 'kv' 8020 01 04 00 00 00",
-            NicAtomicRegion { .. } => "13 07 02 'kv' 8020 01 04 00 00 00 01 020203",
+            DeviceRegion { .. } => "12 07 02 'kv' 8020 01 04 00 00 00 05",
+            NicAtomicRegion { .. } => "13 07 02 'kv' 8020 01 04 00 00 00 0105 020203",
+            AskBuffer { .. } => "14 01 02 07 8020",
+            ReturnBuffer { .. } => "15 07",
         };
         words.to_owned()
     });

@@ -46,6 +46,10 @@ impl Transport for Shm {
         false
     }
 
+    fn shares_memory(&self) -> bool {
+        true
+    }
+
     fn may_block(&self) -> bool {
         false
     }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::socket::{self, HangUpGuard, Label};
-use super::window::{Backing, Import, SharedGate};
+use super::window::{Backing, Import, Origin, SharedGate};
 use super::{Grant, Window};
 use crate::{Error, Memory, Result};
-use ferrywire_sys::Fd;
+use ferrywire_gpu::Export;
 use ferrywire_sys::mapping::Mapping;
+use ferrywire_sys::{Fd, owner};
 
 /// The most received files to keep while their tickets have not arrived.
 const MAX_EARLY: usize = 32;
@@ -40,6 +41,10 @@ enum Source {
         offset: u64,
         file_len: u64,
     },
+    /// A ticket for GPU memory that comes with a descriptor.
+    DeviceFile(Vec<u8>),
+    /// The address of GPU memory, for a peer in the same process.
+    OwnDevice(u64),
 }
 
 pub struct Sharing {
@@ -66,11 +71,19 @@ impl Sharing {
     }
 
     fn try_share(&mut self, memory: &Memory) -> Result<Option<(Vec<u8>, Grant)>> {
+        let exported;
         let (file, source) = match (&memory.segment, &memory.device) {
+            (_, Some(_)) if self.is_same_process() => {
+                (None, Source::OwnDevice(memory.address as u64))
+            }
             // An IPC handle cannot be made read-only.
             (_, Some(device)) if memory.writable => match device.export()? {
-                Some(export) if export.file.is_none() => (None, Source::Device(export.ticket)),
-                _ => return Ok(None),
+                Some(Export { ticket, file: None }) => (None, Source::Device(ticket)),
+                Some(Export { ticket, file: Some(file) }) => {
+                    exported = file;
+                    (Some(exported.as_fd()), Source::DeviceFile(ticket))
+                }
+                None => return Ok(None),
             },
             (Some(segment), None) if memory.writable <= segment.peers_may_write() => {
                 let offset = (memory.address - segment.range().start) as u64;
@@ -98,19 +111,27 @@ impl Sharing {
         let malformed = || Error::failed("the peer's ticket for shared memory is malformed");
         let Ticket { label, len, writable, source } =
             postcard::from_bytes(ticket).map_err(|_| malformed())?;
-        let files = self.claim(label)?;
+        let mut files = self.claim(label)?;
         let gate = Arc::new(SharedGate::adopt(files.first().ok_or_else(malformed)?)?);
-        let adopt = |file, file_len, offset: u64| -> Result<_> {
+        let adopt = |file: &Fd, file_len, offset: u64| -> Result<_> {
             let part = offset..offset.saturating_add(len);
             let (mapping, address) = Mapping::adopt_part(file, file_len, part, writable)?;
             Ok((address as usize, Backing::Host(mapping)))
         };
-        let (address, backing) = match (source, files.get(1)) {
-            (Source::Device(handle), None) => {
-                (0, Backing::Device(Import::Unopened { handle }.into()))
+        let on_device = |origin| (0, Backing::Device(Import::new(origin).into()));
+        let (address, backing) = match (source, files.drain(1..).next()) {
+            (Source::Device(ticket), None) => on_device(Origin::Exported { ticket, file: None }),
+            (Source::DeviceFile(ticket), file @ Some(_)) => {
+                on_device(Origin::Exported { ticket, file })
             }
-            (Source::File, Some(file)) => adopt(file, len, 0)?,
-            (Source::PartOfFile { offset, file_len }, Some(file)) => adopt(file, file_len, offset)?,
+            // From any other process, this would be a way to reach this one's memory.
+            (Source::OwnDevice(address), None) if self.is_same_process() => {
+                on_device(Origin::OwnProcess { address: address as usize })
+            }
+            (Source::File, Some(file)) => adopt(&file, len, 0)?,
+            (Source::PartOfFile { offset, file_len }, Some(file)) => {
+                adopt(&file, file_len, offset)?
+            }
             _ => return Err(malformed()),
         };
         if self.mapped.len() == self.mapped.capacity() {
@@ -119,6 +140,11 @@ impl Sharing {
         }
         self.mapped.push(Arc::downgrade(&gate));
         Ok(Window { address, len, writable, backing, gate, is_kept: false.into() })
+    }
+
+    /// The kernel says who made the other end of the doorbell.
+    fn is_same_process(&self) -> bool {
+        owner::is_own_process(&self.hang_up.0)
     }
 
     /// The files that were sent ahead of a ticket.
@@ -175,6 +201,8 @@ mod tests {
                 Source::File => &[0],
                 Source::Device(_) => &[1, 2, 0xaa, 0xbb],
                 Source::PartOfFile { .. } => &[2, 8, 0x80, 0x40],
+                Source::DeviceFile(_) => &[3, 1, 0xcc],
+                Source::OwnDevice(_) => &[4, 0x80, 0x20],
             }
         };
         let label = std::array::from_fn(|index| index as u8);
@@ -182,6 +210,8 @@ mod tests {
             Source::File,
             Source::Device(vec![0xaa, 0xbb]),
             Source::PartOfFile { offset: 8, file_len: 8192 },
+            Source::DeviceFile(vec![0xcc]),
+            Source::OwnDevice(4096),
         ] {
             let bytes = [&label[..], &[0x80, 0x20, 1], pinned(&source)].concat();
             let ticket = Ticket { label, len: 4096, writable: true, source };

@@ -1,5 +1,7 @@
 //! A region mapped by a peer: the peer's [`Window`] and the owner's [`Grant`].
 
+use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -46,10 +48,22 @@ pub(super) enum Backing {
 }
 
 /// A peer's GPU memory. Opening it may wait for the GPU, so its first user does that.
-pub(super) enum Import {
-    Unopened { handle: Vec<u8> },
-    Open { address: usize, memory: Arc<dyn DeviceMemory> },
-    Released,
+pub(super) struct Import {
+    /// `None` once it has been released.
+    origin: Option<Origin>,
+    /// By the GPU that it was opened for: its address, and what keeps it mapped.
+    opened: HashMap<Option<usize>, (usize, Arc<dyn DeviceMemory>)>,
+}
+
+pub(super) enum Origin {
+    Exported { ticket: Vec<u8>, file: Option<Fd> },
+    OwnProcess { address: usize },
+}
+
+impl Import {
+    pub fn new(origin: Origin) -> Self {
+        Self { origin: Some(origin), opened: HashMap::new() }
+    }
 }
 
 /// A peer's region in this process's address space. Touch it only from inside its gate.
@@ -89,21 +103,31 @@ impl Window {
         matches!(self.backing, Backing::Device(_))
     }
 
-    /// The GPU memory and its address. Call it from inside the gate. A failure closes the window.
-    pub fn open_device(&self) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+    /// The GPU memory and its address, opened on the GPU of `near`. Call it from inside the gate.
+    /// A failure closes the window.
+    pub fn open_device(
+        &self,
+        near: Option<&dyn DeviceMemory>,
+    ) -> Result<(usize, Arc<dyn DeviceMemory>)> {
         let Backing::Device(import) = &self.backing else {
             return Err(Error::failed("it is not GPU memory"));
         };
-        let mut import = lock(import);
-        if let Import::Unopened { handle } = &*import {
-            let opened = ferrywire_gpu::import(handle, None, self.len, None);
-            let (address, memory) = opened.inspect_err(|_| self.gate().close())?;
-            *import = Import::Open { address, memory };
+        let Import { origin, opened } = &mut *lock(import);
+        let gpu = near.map(DeviceMemory::gpu_id);
+        if let Some(known) = opened.get(&gpu) {
+            return Ok(known.clone());
         }
-        match &*import {
-            Import::Open { address, memory } => Ok((*address, memory.clone())),
-            _ => Err(Error::failed("it has been released")),
-        }
+        let new = match origin.as_ref().ok_or_else(|| Error::failed("it has been released"))? {
+            Origin::Exported { ticket, file } => {
+                ferrywire_gpu::import(ticket, file.as_ref().map(AsFd::as_fd), self.len, near)
+            }
+            &Origin::OwnProcess { address } => {
+                ferrywire_gpu::adopt(address, self.len, near).map(|memory| (address, memory))
+            }
+        };
+        let new = new.inspect_err(|_| self.gate().close())?;
+        opened.insert(gpu, new.clone());
+        Ok(new)
     }
 
     /// The address, for one who touches the memory from outside the gate. The window is then never
@@ -124,7 +148,9 @@ impl Window {
             _ if self.is_kept.load(Ordering::Relaxed) => {}
             // The addresses stay valid, as the peer can write the gate and so open it again.
             Backing::Host(mapping) => mapping.detach(),
-            Backing::Device(import) => *lock(import) = Import::Released,
+            Backing::Device(import) => {
+                *lock(import) = Import { origin: None, opened: HashMap::new() }
+            }
         }
         true
     }

@@ -6,19 +6,16 @@ use std::time::Duration;
 use ferrywire_sys::sync::{lock, read};
 use ferrywire_transport::{self as transport, Transport};
 
-use super::handover::chore;
 use super::locked::Locked;
 use super::state::Input;
-use crate::copier::{self, Interruption, Job, MappedCopy, Unmapping};
+use crate::copier::{self, Interruption, Job, Unmapping};
 use crate::error::Error;
-use crate::memory::{Batch, CopyFailure, Loan, RegionCore, RemoteCore, Scope};
+use crate::memory::{CopyFailure, Loan, RegionCore, RemoteCore, Scope};
 use crate::runtime::dial::{Dial, Purpose};
 use crate::runtime::events::Change;
 use crate::runtime::mailbox::Mail;
 use crate::runtime::node::Queue;
-use crate::session::{
-    Action, Addition, Disposal, Fault, FollowUp, Linking, MappedTransfer, RailIndex,
-};
+use crate::session::{Action, Addition, Disposal, Fault, FollowUp, Linking, RailIndex};
 use crate::wire::control::{Declined, Description, OperationId, RailId};
 use crate::wire::frame::{Header, Kind};
 use crate::wire::hello::Features;
@@ -84,13 +81,11 @@ impl Locked<'_> {
             }
             Action::Describe(region) => self.describe(&region),
             Action::Map(description) => self.map(description),
-            Action::Unmap(remote) => {
-                let unmapping = Unmapping(remote.window.iter().cloned().collect());
-                let node = node.clone();
-                self.defer(move || node.blocking.start(Queue::Mappings, || drop(unmapping)));
-            }
+            Action::Unmap(remote) => self.unmap(remote),
+            Action::MakeBuffer { query, beside, len } => self.make_buffer(query, beside, len),
+            Action::TakeBufferBack(buffer) => self.take_buffer_back(buffer),
 
-            Action::StartCopy(transfer) => self.start_mapped_copy(transfer),
+            Action::StartCopy(transfer) => self.start_copy(transfer),
             Action::StopCopy(id, why) => {
                 if self.core.mapped.get(&id).is_some_and(|copy| copy.stop(&why)) {
                     self.mapped_copy_ended(id, Err(Interruption::Failed(why)));
@@ -188,7 +183,7 @@ impl Locked<'_> {
     }
 
     /// Opens a region to the peer, unless it is already.
-    fn describe(&mut self, region: &Arc<RegionCore>) {
+    pub fn describe(&mut self, region: &Arc<RegionCore>) {
         if self.core.session.serves(region.id) {
             return;
         }
@@ -206,8 +201,12 @@ impl Locked<'_> {
                 .map(|registration| registration.distances())
                 .unwrap_or_default(),
             ticket: self.lend(region),
-            is_on_device: region.memory.device.is_some()
-                && self.connection.identity.features.has(Features::DEVICE_REGIONS),
+            gpu: region
+                .memory
+                .device
+                .as_ref()
+                .map(|device| device.ordinal() as u16)
+                .filter(|_| self.connection.identity.features.has(Features::DEVICE_REGIONS)),
             atomic_ports: (region.memory.nic_atomics
                 && self.connection.identity.features.has(Features::NIC_ATOMICS))
             .then(|| registration.map(|it| it.atomic_ports()).unwrap_or_default()),
@@ -226,6 +225,7 @@ impl Locked<'_> {
             .is_some_and(|whole| whole.range().len() as u64 != region.memory.len);
         let may_lend = region.is_published
             && !region.memory.nic_atomics
+            && (region.memory.device.is_none() || identity.features.has(Features::DEVICE_REGIONS))
             && (!is_partial || identity.features.has(Features::PARTIAL_MAPPINGS))
             && node.allocations.may_lend(region, &lock(&node.regions));
         let index = self.core.session.sharing_rail().filter(|_| may_lend)?;
@@ -266,47 +266,15 @@ impl Locked<'_> {
         ));
     }
 
-    fn start_mapped_copy(&mut self, transfer: MappedTransfer) {
-        let MappedTransfer { operation, direction, local, remote, blocks, total } = transfer;
-        let Some(window) = remote.window.clone() else {
-            return self.core.session.handle_mapped_copy_ended(operation, Ok(Some(blocks)));
-        };
-        // SAFETY: the transfer is in range, and the window has the described size and right.
-        let copy = Arc::new(unsafe {
-            MappedCopy::new(operation, direction, local, window, blocks, total)
+    fn unmap(&mut self, remote: Arc<RemoteCore>) {
+        let unmapping = Unmapping(remote.window.iter().cloned().collect());
+        let connection = self.connection.clone();
+        self.defer(move || {
+            connection.node.clone().blocking.start(Queue::Mappings, move || {
+                drop(unmapping);
+                connection.with(|session| session.handle_unmapped(&remote));
+            })
         });
-        self.core.copies += 1;
-        self.core.mapped.insert(operation, copy.clone());
-        if !copy.is_slow() {
-            self.connection.cpu_copies.push(copy);
-            self.connection.request(chore::COPIES);
-            return self.connection.wake_worker();
-        }
-        let threads = if copy.has_several_steps() { 2 } else { 1 };
-        self.connection.slow_copies.push(copy);
-        for connection in std::iter::repeat_n(self.connection.clone(), threads) {
-            self.connection.node.copier.pool.start(
-                copier::Queue::Mapped(connection.serial),
-                move || {
-                    while let Some(ended) = connection.slow_copies.step() {
-                        ended.into_iter().for_each(|(id, copied)| {
-                            connection.post(Input::MappedCopy(id, copied))
-                        });
-                    }
-                },
-            );
-        }
-    }
-
-    pub fn mapped_copy_ended(&mut self, id: OperationId, copied: Result<(), Interruption>) {
-        let Some(copy) = self.core.mapped.remove(&id) else { return };
-        self.core.copies -= 1;
-        let outcome = match copied {
-            Ok(()) => Ok(None),
-            Err(Interruption::Failed(error)) => Err(error),
-            Err(Interruption::Unmapped) => Batch::merged(&copy.blocks).map(Some),
-        };
-        self.core.session.handle_mapped_copy_ended(id, outcome);
     }
 
     /// Copies a message into its receive.
@@ -320,7 +288,9 @@ impl Locked<'_> {
                     let job = Job::Scatter(vec![(offset, len)], stage.filled(bytes));
                     let input = move |outcome| Input::Delivered(id, outcome);
                     // SAFETY: the destination is a writable range, and the stage is as long.
-                    return unsafe { self.start_job(copier::Queue::Inbound, region, job, input) };
+                    return unsafe {
+                        self.start_job(copier::Queue::Inbound, Some(region), job, input)
+                    };
                 }
                 Err(cause) => Err(cause.into()),
             }
@@ -397,6 +367,8 @@ impl Locked<'_> {
             return;
         }
         connection.node.loans.revoke(Scope::Connection(connection.identity.id));
+        let owned = connection.clone();
+        self.defer(move || owned.packing.clear());
         self.core.offers.clear();
         self.core.parked.clear();
         self.wake_later(connection.end_wakers.take());

@@ -11,13 +11,16 @@ use std::time::Duration;
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::Sleep;
 
+use super::copies::contain;
 use super::handover::chore;
 use super::locked::{Found, Locked, RailAccess};
 use super::outbound::Occasion;
 use super::slots::RailGuard;
 use super::state::{Connection, Cooling, Core};
+use crate::copier;
 use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::rail::Turn;
+use crate::runtime::wait::{SPIN, drive, park, thread_waker};
 use crate::session::{CREDIT_STEP, RailIndex, Session};
 use crate::stats::PeerStats;
 use crate::wire::control::OperationId;
@@ -122,6 +125,22 @@ impl Connection {
             self.hand_back();
         }
         is_running
+    }
+
+    /// Drives the connection until `outcome` gives that of operation `id`, or `limit` has passed.
+    #[inline]
+    pub fn wait_for<T>(
+        self: &Arc<Self>,
+        id: OperationId,
+        limit: Option<Duration>,
+        outcome: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let sleep = |left| {
+            if self.wake_at_end(id, &thread_waker()) {
+                park(left);
+            }
+        };
+        drive(limit, SPIN, outcome, || self.progress(Effort::Waiting), sleep)
     }
 
     pub fn notification_taken(self: &Arc<Self>, len: usize) {
@@ -252,18 +271,23 @@ impl Connection {
 
     fn copy_next(self: &Arc<Self>) -> bool {
         let entered = self.enter(|found| {
-            let step = self.cpu_copies.step();
-            if let Some(Some((id, copied))) = &step {
-                let mut locked = self.lock(found);
-                locked.mapped_copy_ended(*id, copied.clone());
-                locked.finish(Occasion::Other);
-            } else if step.is_none() {
+            let claims = self.cpu_copies.claim(copier::step_size);
+            if claims.is_empty() {
                 self.handover.take(chore::COPIES);
                 if !self.cpu_copies.is_empty() {
                     self.request(chore::COPIES);
                 }
+                return false;
             }
-            step.is_some()
+            let outcomes = contain(&claims, || copier::copy_claims(&claims));
+            for (id, copied) in
+                claims.into_iter().zip(outcomes).filter_map(|(claim, it)| claim.finish(it))
+            {
+                let mut locked = self.lock(found);
+                locked.mapped_copy_ended(id, copied);
+                locked.finish(Occasion::Other);
+            }
+            true
         });
         entered.0.unwrap_or(false)
     }

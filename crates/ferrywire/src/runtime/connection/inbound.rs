@@ -1,6 +1,7 @@
 //! Showing a rail's frames to the session, and moving the bytes that they ask for.
 //!
-//! Requests are answered in order. So while the copier has a frame, its rail is not read.
+//! Requests are answered in order. So while the copier has some of a rail's frames, later answers
+//! queue behind those.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,9 @@ use crate::memory::{CopyFailure, RegionCore, try_copy};
 use crate::rail::{Landing, Origin};
 use crate::session::{MAX_WINDOW, RailIndex, Step};
 use crate::wire::control::RailId;
-use crate::wire::frame::{DELAYED_ACK, Header, Kind, Refusal, Table, Verdict, Violation, Word};
+use crate::wire::frame::{
+    DELAYED_ACK, Header, Kind, Refusal, Repacking, Table, Verdict, Violation, Word,
+};
 
 /// Only a peer that ignores its window, and does not read the answers, makes this much wait.
 const MOST_UNSENT: usize = 2 * MAX_WINDOW as usize;
@@ -145,24 +148,23 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// False if the copier has the frame.
     #[inline(always)]
-    fn perform(&mut self, via: Via, header: Header, mut step: Step<'_>) -> Result<bool, Violation> {
+    fn perform(&mut self, via: Via, header: Header, mut step: Step<'_>) -> Result<(), Violation> {
         loop {
             // A fence must hold before it is acknowledged.
             self.run_actions();
             let next = match step {
-                Step::Done => return Ok(true),
+                Step::Done => return Ok(()),
                 Step::Reply(verdict) => {
-                    self.reply(via, header, verdict);
-                    return Ok(true);
+                    self.reply_in_turn(via, header, verdict);
+                    return Ok(());
                 }
                 Step::Wait => {
                     self.with_rail(via, |rail| {
                         rail.intake.put_back(header);
                         rail.is_suspended = true;
                     });
-                    return Ok(true);
+                    return Ok(());
                 }
                 Step::Write { table, payload: None, .. } => self.expect_write(via, table),
                 Step::Write { table, payload: Some(payload), rest } => {
@@ -171,13 +173,14 @@ impl Locked<'_> {
                 Step::Read(table) => self.read(via, header, table),
                 Step::Data(payload) => self.land_data(via, header, payload),
                 Step::Atomic(word) => self.apply(via, header, word),
+                Step::Repack(request) => self.repack(via, header, &request),
                 Step::Notify(data) => Some(Step::Reply(self.notify(data))),
                 Step::Deliver(id, bytes) => {
                     self.deliver(id, bytes);
                     Some(Step::Reply(Ok(0)))
                 }
             };
-            let Some(next) = next else { return Ok(false) };
+            let Some(next) = next else { return Ok(()) };
             step = next;
         }
     }
@@ -189,6 +192,17 @@ impl Locked<'_> {
         action: impl FnOnce(&mut crate::rail::Rail) -> T,
     ) -> Option<T> {
         self.rails.with(via.index?, action)
+    }
+
+    /// An ordered frame is taken only when no copy is ahead of it.
+    #[inline(always)]
+    fn reply_in_turn(&mut self, via: Via, header: Header, verdict: Verdict) {
+        if header.kind.is_ordered() || self.with_rail(via, |rail| rail.copying == 0) != Some(false)
+        {
+            return self.reply(via, header, verdict);
+        }
+        // SAFETY: it touches no memory.
+        unsafe { self.hand_to_copier(via, None, Job::Nothing, Resume::Decided(header, verdict)) };
     }
 
     #[inline]
@@ -233,7 +247,7 @@ impl Locked<'_> {
                             Resume::Written(header, rest.to_vec())
                         });
                         // SAFETY: `admit` checked the range and the right, and the stage is as long.
-                        return Ok(unsafe { self.suspend(via, region, job, resume) });
+                        return Ok(unsafe { self.hand_to_copier(via, Some(region), job, resume) });
                     }
                     Err(cause) => Err(refusal(cause)),
                 }
@@ -261,9 +275,9 @@ impl Locked<'_> {
             let region = region.clone();
             // SAFETY: `admit` checked the range.
             return unsafe {
-                self.suspend(
+                self.hand_to_copier(
                     via,
-                    region,
+                    Some(region),
                     Job::Gather(table.pieces().collect()),
                     Resume::Reply(header),
                 )
@@ -327,7 +341,9 @@ impl Locked<'_> {
             Landing::Nowhere(why) => Some(why),
             Landing::Stage(region, stage, pieces) => {
                 // SAFETY: the pieces were checked when the landing was chosen, and fill the stage.
-                return unsafe { self.suspend(via, region, Job::Scatter(pieces, stage), resume) };
+                return unsafe {
+                    self.hand_to_copier(via, Some(region), Job::Scatter(pieces, stage), resume)
+                };
             }
         };
         match resume {
@@ -338,7 +354,7 @@ impl Locked<'_> {
                 });
                 self.core.session.handle_landed(id, failure);
             }
-            _ => self.reply(via, Header::new(Kind::Write), why.map_or(Ok(0), Err)),
+            _ => self.reply_in_turn(via, Header::new(Kind::Write), why.map_or(Ok(0), Err)),
         }
         Some(Step::Done)
     }
@@ -351,9 +367,9 @@ impl Locked<'_> {
                 let region = region.clone();
                 // SAFETY: `admit_word` checked the range, the alignment and the right.
                 return unsafe {
-                    self.suspend(
+                    self.hand_to_copier(
                         via,
-                        region,
+                        Some(region),
                         Job::Atomic { offset, atomic },
                         Resume::Applied(header),
                     )
@@ -367,6 +383,21 @@ impl Locked<'_> {
         Some(Step::Reply(verdict))
     }
 
+    fn repack<'a>(&mut self, via: Via, header: Header, request: &Repacking<'_>) -> Next<'a> {
+        let writes = header.kind == Kind::Unpack;
+        match self.core.session.admit_repacking(request, writes) {
+            Ok((buffer, parts)) => {
+                let job = if writes { Job::Unpack(parts) } else { Job::Pack(parts) };
+                // SAFETY: the ranges and the rights are checked, and the buffer holds them all.
+                unsafe { self.hand_to_copier(via, Some(buffer), job, Resume::Applied(header)) }
+            }
+            Err(why) => {
+                self.core.session.handle_applied(Err(why));
+                Some(Step::Reply(Err(why)))
+            }
+        }
+    }
+
     #[inline]
     fn notify(&mut self, data: &[u8]) -> Verdict {
         let kept = try_copy(data)
@@ -377,29 +408,29 @@ impl Locked<'_> {
         self.core.session.handle_notified(data.len(), verdict)
     }
 
-    /// Gives a frame to the copier, and stops reading its rail.
-    ///
     /// # Safety
-    /// As for [`copier::Copier::start`].
+    /// As for [`copier::Order::new`].
     #[cold]
-    unsafe fn suspend<'a>(
+    unsafe fn hand_to_copier<'a>(
         &mut self,
         via: Via,
-        region: Arc<RegionCore>,
+        region: Option<Arc<RegionCore>>,
         job: Job,
         resume: Resume,
     ) -> Next<'a> {
-        self.with_rail(via, |rail| rail.is_suspended = true);
+        let is_ordered = matches!(resume, Resume::Written(..) | Resume::Applied(_));
+        let weight = self.with_rail(via, |rail| rail.copy_started(job.bytes(), is_ordered));
         self.core.session.handle_copy_started(via.id);
-        let input = move |outcome| Input::Copied(via.id, resume, outcome);
+        let input = move |outcome| Input::Copied(via.id, weight.unwrap_or(0), resume, outcome);
         // SAFETY: the caller's contract.
         unsafe { self.start_job(copier::Queue::Inbound, region, job, input) };
         None
     }
 
     /// Goes on with a frame whose copy has ended.
-    pub fn resume(&mut self, rail: RailId, resume: Resume, outcome: Outcome) {
+    pub fn resume(&mut self, rail: RailId, weight: u64, resume: Resume, outcome: Outcome) {
         let via = Via { index: self.core.session.find_rail(rail), id: rail };
+        self.with_rail(via, |rail| rail.copying = rail.copying.saturating_sub(weight));
         if let Resume::Landed(id) = resume {
             self.core.session.handle_landed(id, outcome.err());
             return self.read_on(rail);
@@ -419,16 +450,15 @@ impl Locked<'_> {
             Resume::Landed(_) => {}
             _ if session.error().is_some() => {}
             Resume::Reply(header) => self.reply(via, header, verdict),
+            Resume::Decided(header, verdict) => self.reply(via, header, verdict),
             Resume::Applied(header) => {
                 session.handle_applied(verdict);
                 self.reply(via, header, verdict);
             }
             Resume::Written(header, rest) => {
                 let step = session.handle_written(header.kind, &rest, verdict);
-                match step.and_then(|step| self.perform(via, header, step)) {
-                    Ok(true) => {}
-                    Ok(false) => return,
-                    Err(violation) => self.core.session.handle_violation(violation),
+                if let Err(violation) = step.and_then(|step| self.perform(via, header, step)) {
+                    self.core.session.handle_violation(violation);
                 }
             }
         }
@@ -440,8 +470,7 @@ impl Locked<'_> {
         let Self { core, rails, connection, .. } = self;
         core.session.handle_copy_ended(rail);
         rails.visit_all(|index, rail| {
-            if rail.is_suspended && !core.session.is_copying_from(rail.id) {
-                rail.is_suspended = false;
+            if rail.review_suspension() {
                 connection.slots.get(index).set_polled(true);
             }
         });

@@ -39,7 +39,9 @@ impl Locked<'_> {
     fn take_input(&mut self, input: Input) {
         let session = &mut self.core.session;
         match input {
-            Input::Copied(rail, resume, outcome) => self.resume(rail, resume, outcome),
+            Input::Copied(rail, weight, resume, outcome) => {
+                self.resume(rail, weight, resume, outcome)
+            }
             Input::Delivered(id, outcome) => session.handle_landed(id, outcome.err()),
             Input::Gathered(ticket, table, outcome) => {
                 let rail = session.handle_chunk_gathered(ticket, outcome.as_ref().err().cloned());
@@ -51,7 +53,10 @@ impl Locked<'_> {
                     draft.finish_staged(stage);
                 }
             }
-            Input::MappedCopy(id, copied) => self.mapped_copy_ended(id, copied),
+            Input::MappedCopies(ended) => {
+                ended.into_iter().for_each(|(id, copied)| self.mapped_copy_ended(id, copied))
+            }
+            Input::Buffer(query, buffer) => self.lend_buffer(query, buffer),
             Input::Socket(rail, Ok(link)) => self.add_rail(rail, link, None),
             Input::Socket(rail, Err(why)) | Input::Offered(Linking { rail, .. }, Err(why)) => {
                 session.handle_rail_declined(rail, false, Some(why));
@@ -104,7 +109,7 @@ impl Locked<'_> {
                 has_moved_bulk,
                 stream_end: rail.outbox.end(),
                 has_unsent: rail.outbox.bytes() > 0,
-                is_suspended: rail.is_suspended,
+                is_suspended: rail.is_suspended || rail.copying > 0,
             };
             core.session.handle_rail_report(index, report);
         });

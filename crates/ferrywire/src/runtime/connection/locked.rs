@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::slots::{RailGuard, Slots};
 use super::state::{Connection, Core, Input};
-use crate::copier::{self, Job, Outcome};
+use crate::copier::{self, Job, Order, Outcome};
 use crate::memory::RegionCore;
 use crate::rail::Rail;
 use crate::session::RailIndex;
@@ -59,14 +59,15 @@ impl Locked<'_> {
         }
     }
 
-    /// Starts a job of the copier, whose outcome comes back as `input`.
+    /// Orders a job of the copier, whose outcome comes back as `input`. The jobs of one hold start
+    /// together.
     ///
     /// # Safety
-    /// As for [`copier::Copier::start`].
+    /// As for [`Order::new`].
     pub unsafe fn start_job(
         &mut self,
         queue: fn(u64) -> copier::Queue,
-        region: Arc<RegionCore>,
+        region: Option<Arc<RegionCore>>,
         job: Job,
         input: impl FnOnce(Outcome) -> Input + Send + 'static,
     ) {
@@ -75,7 +76,7 @@ impl Locked<'_> {
         let queue = queue(connection.serial);
         let done = move |outcome| connection.post(input(outcome));
         // SAFETY: the caller's contract.
-        unsafe { self.connection.node.copier.start(queue, region, job, done) };
+        self.core.orders.push(unsafe { Order::new(queue, region, job, done) });
     }
 }
 

@@ -9,12 +9,14 @@
 //! busy one is *hot*: it is polled, by a waiting thread if there is one, else by a worker.
 
 mod actions;
+mod copies;
 mod drive;
 mod handover;
 mod inbound;
 mod inputs;
 mod locked;
 mod outbound;
+mod packing;
 mod slots;
 mod state;
 

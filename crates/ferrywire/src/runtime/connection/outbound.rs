@@ -11,6 +11,7 @@ use super::locked::{Deferred, Found, Locked};
 use super::state::{Connection, Input};
 use crate::copier::{self, Job};
 use crate::error::Error;
+use crate::limits::STAGED_BATCH;
 use crate::rail::{Rail, Source, Turn};
 use crate::runtime::wakers::wake_all;
 use crate::session::{Assignment, Ended, RailIndex, Route, SMALL, Started};
@@ -83,6 +84,10 @@ impl Locked<'_> {
                 break;
             }
         }
+        if !self.core.orders.is_empty() {
+            // Under the lock, which keeps them in order.
+            self.connection.node.copier.start(std::mem::take(&mut self.core.orders));
+        }
         self.publish();
         self.found.has_unsent |= !self.core.session.has_sent_all_ordered();
         if self.core.session.has_late_acks() {
@@ -145,8 +150,10 @@ impl Locked<'_> {
             self.connection.request(chore::SESSION);
             return session.handle_rail_congested(index);
         };
-        if !is_small && route != Route::Native && rail.outbox.bytes() >= SMALL as usize {
-            rail.is_awaited = true;
+        // The next batch is gathered while the last one is sent.
+        let most_queued = if route == Route::Staged { STAGED_BATCH } else { SMALL } as usize;
+        if !is_small && route != Route::Native && rail.outbox.bytes() >= most_queued {
+            rail.awaited_below = most_queued;
             return session.handle_rail_congested(index);
         }
         let Some((local, data)) = session.source(assignment) else { return };
@@ -182,7 +189,12 @@ impl Locked<'_> {
                 let input = move |outcome| Input::Gathered(ticket, table, outcome);
                 // SAFETY: the blocks are in range.
                 unsafe {
-                    self.start_job(copier::Queue::Outbound, region, Job::Gather(pieces), input)
+                    self.start_job(
+                        copier::Queue::Outbound,
+                        Some(region),
+                        Job::Gather(pieces),
+                        input,
+                    )
                 };
                 return self.note_work();
             }
@@ -318,8 +330,8 @@ impl Connection {
             found.is_mid_frame = true;
             self.slots.get(index).set_polled(true);
         }
-        if rail.is_awaited && rail.outbox.bytes() < SMALL as usize {
-            rail.is_awaited = false;
+        if rail.outbox.bytes() < rail.awaited_below {
+            rail.awaited_below = 0;
             self.request(chore::SESSION);
         }
     }

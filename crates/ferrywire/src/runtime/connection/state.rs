@@ -13,10 +13,12 @@ use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Direction, Link, Offer, Port, Route};
 
 use super::handover::{Handover, chore};
+use super::packing::Packing;
 use super::slots::Slots;
 use crate::completion::Completion;
-use crate::copier::{Interruption, MappedCopy, MappedQueue, Outcome};
+use crate::copier::{Copied, CopyQueue, Order, Outcome, SteppedCopy};
 use crate::error::{Error, Result};
+use crate::memory::RegionCore;
 use crate::rail::Rail;
 use crate::runtime::dial::Attempt;
 use crate::runtime::inbox::Sender;
@@ -28,7 +30,7 @@ use crate::session::{
 };
 use crate::stats::Counters;
 use crate::wire::control::{Declined, OperationId, RailId};
-use crate::wire::frame::Header;
+use crate::wire::frame::{Header, Verdict};
 use crate::wire::hello::Features;
 
 pub(crate) type Node = Shared<Connection>;
@@ -78,6 +80,8 @@ struct Direct {
 /// How a frame goes on once the copier has done its part.
 pub enum Resume {
     Reply(Header),
+    /// It needed no copy, and its answer has waited for its turn.
+    Decided(Header, Verdict),
     /// With the rest of an ordered frame.
     Written(Header, Vec<u8>),
     Applied(Header),
@@ -88,11 +92,13 @@ type Made<T> = std::result::Result<T, Declined>;
 
 /// Something that another thread has finished.
 pub enum Input {
-    Copied(RailId, Resume, Outcome),
+    /// With the frame's weight on its rail.
+    Copied(RailId, u64, Resume, Outcome),
     Delivered(OperationId, Outcome),
     /// With the table of its frame.
     Gathered((OperationId, RailId, Chunk), Vec<u8>, Outcome),
-    MappedCopy(OperationId, std::result::Result<(), Interruption>),
+    MappedCopies(Vec<(OperationId, Copied)>),
+    Buffer(OperationId, Option<Arc<RegionCore>>),
     Socket(RailId, Made<Box<dyn Link>>),
     Offered(Linking, Made<(Box<dyn Offer>, Vec<u8>)>),
     Answered(Linking, Made<(Box<dyn Link>, Vec<u8>)>),
@@ -107,7 +113,9 @@ pub struct Core {
     pub session: Session,
     /// The copier's jobs and the mapped copies whose ends have yet to be taken in.
     pub copies: usize,
-    pub mapped: HashMap<OperationId, Arc<MappedCopy>>,
+    pub mapped: HashMap<OperationId, Arc<SteppedCopy>>,
+    /// Jobs that start when the lock is released.
+    pub orders: Vec<Order>,
     /// Half links that wait for the peer's answer.
     pub offers: HashMap<RailId, Box<dyn Offer>>,
     pub parked: Vec<Rail>,
@@ -144,8 +152,10 @@ pub(crate) struct Connection {
     pub(super) handover: Handover,
     pub(super) inputs: Mutex<Vec<Input>>,
     /// Mapped copies for workers and waiting threads, and those for the copier's threads.
-    pub(super) cpu_copies: MappedQueue,
-    pub(super) slow_copies: MappedQueue,
+    pub(super) cpu_copies: CopyQueue,
+    pub(super) slow_copies: CopyQueue,
+    pub(super) packed_copies: CopyQueue,
+    pub(super) packing: Packing,
     /// The coarse time before which the next tick comes, unless the process is stopped.
     pub(super) tick_due: AtomicU64,
     /// A copy of [`Session::is_holding`].
@@ -205,6 +215,7 @@ impl Connection {
             session: Session::new(config, describe_rail(0, &*socket, None), node.clock.now()),
             copies: 0,
             mapped: HashMap::new(),
+            orders: Vec::new(),
             offers: HashMap::new(),
             parked: Vec::new(),
             attempt,
@@ -229,8 +240,10 @@ impl Connection {
             slots,
             handover: Handover::cold(),
             inputs: Mutex::default(),
-            cpu_copies: MappedQueue::default(),
-            slow_copies: MappedQueue::default(),
+            cpu_copies: CopyQueue::default(),
+            slow_copies: CopyQueue::default(),
+            packed_copies: CopyQueue::default(),
+            packing: Packing::default(),
             tick_due: AtomicU64::new(u64::MAX),
             is_holding: AtomicBool::new(false),
             taken: AtomicU64::new(0),

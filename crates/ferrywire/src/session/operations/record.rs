@@ -42,7 +42,7 @@ pub enum Role {
     Ready,
     /// A transfer over several pairs of regions, which waits for these parts.
     Whole(Vec<OperationId>),
-    /// One of those parts.
+    /// One of those parts, or a step of a packed transfer.
     Part,
     /// A large message that the peer is to read, from the region with this id.
     Announced { region: u64 },
@@ -128,6 +128,8 @@ pub struct Operation {
     /// Where one of those, an ordered frame, waits to be sent.
     pub unsent: Option<(Class, u64)>,
     pub is_scheduled: bool,
+    /// The copier's last route for it, which is not tried again.
+    pub copied_by: Option<crate::session::route::Route>,
     /// Why it starts nothing more. It still succeeds if everything had started.
     pub stopped: Option<Error>,
     pub failure: Option<Error>,

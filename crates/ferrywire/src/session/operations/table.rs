@@ -181,6 +181,7 @@ impl Table {
         operation.value = 0;
         operation.unsent = None;
         operation.is_scheduled = false;
+        operation.copied_by = None;
         operation.is_timed = false;
         operation.counts_as = None;
         operation.parent = None;

@@ -69,6 +69,7 @@ pub fn rc() -> Choice {
         setup: Setup::Offered,
         lanes: 1,
         has_devices: true,
+        shares_memory: false,
         confirms_device_reads: true,
         local_ports: ports(1),
         read_at: Duration::ZERO,
@@ -103,7 +104,7 @@ pub fn description(id: u64) -> Description {
         key: None,
         distances: Vec::new(),
         ticket: None,
-        is_on_device: false,
+        gpu: None,
         atomic_ports: None,
     }
 }

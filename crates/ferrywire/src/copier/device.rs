@@ -1,0 +1,129 @@
+//! Steps that a GPU makes: one driver call for the blocks of many regions.
+
+use std::sync::Arc;
+
+use ferrywire_sys::Entered;
+use ferrywire_transport::{DeviceMemory, Direction, Move, Place, Window};
+
+use super::stepped::{Claim, Copied, Interruption};
+use crate::error::Error;
+use crate::memory::RegionCore;
+
+/// Where a window lies for a copy, while its gate is held.
+struct Opened<'a> {
+    address: usize,
+    /// The GPU that copies, if the window is on one.
+    device: Option<Arc<dyn DeviceMemory>>,
+    _inside: Entered<'a>,
+}
+
+/// Copies claims between their regions and the peer's mappings, of which one side is on a GPU.
+/// Gives each claim's outcome.
+pub(crate) fn copy_mapped(claims: &[Claim]) -> Vec<Copied> {
+    let mut moves = Vec::new();
+    let mut holds = Vec::new();
+    let mut outcomes = Vec::new();
+    for claim in claims {
+        let (local, direction) = (&claim.copy.local, claim.copy.direction);
+        let held = enter(local).and_then(|here| {
+            // A GPU's driver would touch a file's pages itself.
+            let window = claim.copy.remote.window.as_ref().filter(|_| !local.is_file_backed);
+            Ok((here, open(window.ok_or(Interruption::Unmapped)?, local)?))
+        });
+        outcomes.push(held.map(|(here, there)| {
+            moves.extend(claim.blocks().map(|block| {
+                let here = local.memory.address + block.local as usize;
+                oriented(direction, here, there.address + block.remote as usize, block.len)
+            }));
+            holds.push((claim, here, there));
+        }));
+    }
+    let Some((claim, _, there)) = holds.first() else { return outcomes };
+    let here = &claim.copy.local.memory.device;
+    let place = |device: &Option<_>| if device.is_some() { Place::Device } else { Place::Pageable };
+    let (from, to) = match claim.copy.direction {
+        Direction::Write => (place(here), place(&there.device)),
+        Direction::Read => (place(&there.device), place(here)),
+    };
+    let device = there.device.as_ref().or(here.as_ref()).ok_or(Interruption::Unmapped);
+    // SAFETY: the blocks are in range, the rights are checked, and the gates keep the memory alive.
+    let copied = device.and_then(|device| unsafe { run(&**device, &moves, from, to) });
+    let finish = |(claim, outcome): (&Claim, Copied)| {
+        outcome.and(copied.clone())?;
+        let window = claim.copy.remote.window.as_ref().ok_or(Interruption::Unmapped)?;
+        super::mapped::confirm(claim.copy.direction, window)
+    };
+    claims.iter().zip(outcomes).map(finish).collect()
+}
+
+/// A buffer in which the blocks of a step lie end to end.
+#[derive(Clone, Copy)]
+pub(crate) enum Packed<'a> {
+    Own(&'a RegionCore),
+    Peers(&'a Window),
+}
+
+/// Gathers the claims' local blocks into `buffer` for a write, or scatters them from it after a
+/// read. It is all or nothing.
+///
+/// # Safety
+/// The claims' regions are on one GPU, and the buffer is writable GPU memory with room for them.
+pub(crate) unsafe fn repack(claims: &[Claim], buffer: Packed<'_>) -> Copied {
+    let first = &claims.first().ok_or(Interruption::Unmapped)?.copy;
+    let _inside = claims.iter().map(|it| enter(&it.copy.local)).collect::<Result<Vec<_>, _>>()?;
+    let opened = match buffer {
+        Packed::Peers(window) => open(window, &first.local)?,
+        Packed::Own(own) => Opened {
+            address: own.memory.address,
+            device: own.memory.device.clone(),
+            _inside: enter(own)?,
+        },
+    };
+    let mut moves = Vec::new();
+    let mut next = opened.address;
+    for claim in claims {
+        for block in claim.blocks() {
+            let here = claim.copy.local.memory.address + block.local as usize;
+            moves.push(oriented(first.direction, here, next, block.len));
+            next += block.len as usize;
+        }
+    }
+    let device = opened.device.as_ref().ok_or(Interruption::Unmapped)?;
+    // SAFETY: the caller's contract, and the gates keep the memory alive.
+    unsafe { run(&**device, &moves, Place::Device, Place::Device) }
+}
+
+fn oriented(direction: Direction, here: usize, there: usize, len: u64) -> Move {
+    let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
+    Move { from, to, len: len as usize }
+}
+
+fn enter(local: &RegionCore) -> Result<Entered<'_>, Interruption> {
+    let inside = local.gate().enter().ok_or_else(|| Interruption::Failed(local.closed_error()))?;
+    local.check_mapping().map_err(Interruption::Failed)?;
+    Ok(inside)
+}
+
+/// A window on a GPU is opened on the GPU of `local`.
+fn open<'a>(window: &'a Window, local: &RegionCore) -> Result<Opened<'a>, Interruption> {
+    let inside = window.gate().enter().ok_or(Interruption::Unmapped)?;
+    if !window.is_on_device() {
+        let address = window.address().expose_provenance();
+        return Ok(Opened { address, device: None, _inside: inside });
+    }
+    let (address, device) =
+        window.open_device(local.memory.device.as_deref()).map_err(|cause| {
+            tracing::info!("a peer's GPU memory cannot be mapped: {cause}");
+            Interruption::Unmapped
+        })?;
+    device.check_mapping().map_err(|_| Interruption::Unmapped)?;
+    Ok(Opened { address, device: Some(device), _inside: inside })
+}
+
+/// # Safety
+/// As for [`DeviceMemory::copy`].
+unsafe fn run(device: &dyn DeviceMemory, moves: &[Move], from: Place, to: Place) -> Copied {
+    // SAFETY: the caller's contract.
+    unsafe { device.copy(moves, from, to) }
+        .map_err(|cause| Interruption::Failed(Error::system("cannot copy the blocks", cause)))
+}

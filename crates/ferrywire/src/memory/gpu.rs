@@ -1,0 +1,94 @@
+//! GPU memory that the engine has allocated itself.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use ferrywire_transport::{DeviceMemory, Memory};
+
+use super::local::{Owner, RegionCore, host_memory};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::GPU_BUFFER_LIMIT;
+use crate::poll::poll_until;
+
+/// How many allocations of this process are being freed.
+static FREEING: AtomicUsize = AtomicUsize::new(0);
+
+/// Frees its memory on a thread of its own. The driver may wait for running kernels, and a region's
+/// last handle may be dropped under a lock.
+struct Allocation {
+    memory: Option<Arc<dyn DeviceMemory>>,
+    _share: Option<Share>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        struct Freeing;
+        impl Drop for Freeing {
+            fn drop(&mut self) {
+                FREEING.fetch_sub(1, Release);
+            }
+        }
+        FREEING.fetch_add(1, Relaxed);
+        let in_order = (self.memory.take(), Freeing);
+        // If no thread can be had, the closure is dropped here.
+        let _ = std::thread::Builder::new().name("ferrywire-free".into()).spawn(|| drop(in_order));
+    }
+}
+
+/// The bytes of an engine's buffers for packed transfers.
+#[derive(Default)]
+pub(crate) struct BufferBudget(Arc<AtomicU64>);
+
+pub(crate) struct Share(Arc<AtomicU64>, u64);
+
+impl BufferBudget {
+    pub fn take(&self, len: u64) -> Result<Share> {
+        let grow = |used: u64| Some(used + len).filter(|&total| total <= GPU_BUFFER_LIMIT);
+        self.0.try_update(Relaxed, Relaxed, grow).map_err(|_| {
+            let limit = GPU_BUFFER_LIMIT >> 20;
+            Error::new(
+                ErrorKind::QueueFull,
+                format!("GPU buffers are at their limit of {limit} MiB"),
+            )
+        })?;
+        Ok(Share(self.0.clone(), len))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
+impl RegionCore {
+    /// A region of the `len` bytes that `allocate` gives.
+    pub fn on_gpu(
+        id: u64,
+        name: &str,
+        len: u64,
+        share: Option<Share>,
+        allocate: impl FnOnce() -> ferrywire_transport::Result<(usize, Arc<dyn DeviceMemory>)>,
+    ) -> Result<Self> {
+        // A program that drops one region to make room for the next must find that room.
+        poll_until(Duration::from_secs(1), || FREEING.load(Acquire) == 0);
+        let (address, device) = allocate().map_err(|cause| {
+            Error::system(&format!("cannot allocate {len} bytes on a GPU"), cause)
+        })?;
+        let owner = Allocation { memory: Some(device.clone()), _share: share };
+        let address = std::ptr::with_exposed_provenance_mut(address);
+        let memory = Memory { device: Some(device), ..host_memory(address, len) };
+        Ok(Self::new(id, name, memory, Owner::Engine(Box::new(owner))))
+    }
+
+    /// Fails if it is GPU memory that has been unmapped or replaced since it was registered.
+    #[inline]
+    pub fn check_mapping(&self) -> Result<()> {
+        let Some(device) = &self.memory.device else { return Ok(()) };
+        device.check_mapping().map_err(|cause| {
+            Error::invalid(format!("the region {:?} cannot be used: {cause}", self.whole().name))
+        })
+    }
+}

@@ -3,9 +3,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferrywire::{Access, Block, Direction, Engine, Peer, RawMemory, Region, Settings};
+use ferrywire::{Access, Block, Engine, Peer, RawMemory, Region, Settings};
 use ferrywire_test_gpu::{Driver, Hold};
 use ferrywire_test_support::process::{PATIENCE, eventually};
+use ferrywire_transport::Direction;
 use ferrywire_verify::Pattern;
 
 use crate::first_gpu;

@@ -13,8 +13,6 @@ use ferrywire_sys::sync::lock;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 /// Both drivers take this for their highest. The kernel then gets the next processors to fall idle.
 const URGENT: c_int = -100;
-/// So many large moves may have a call each.
-const FEW: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Path {
@@ -68,8 +66,8 @@ impl Queue {
         if runs == 0 {
             return Ok(());
         }
-        let takes_few_calls = runs <= FEW || self.gpu.driver.dialect.has_batch_call();
-        let calls_suit = runs == 1 || takes_few_calls && bytes / runs >= path.large_from();
+        let has_batch_call = self.gpu.driver.dialect.has_batch_call();
+        let calls_suit = runs == 1 || has_batch_call && bytes / runs >= path.large_from();
         // SAFETY: the caller's promise.
         unsafe {
             if (calls_suit || Kernel::of(self.gpu).is_none())

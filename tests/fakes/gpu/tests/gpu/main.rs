@@ -52,10 +52,14 @@ macro_rules! on_every_gpu {
     )*};
 }
 
+mod batches;
 mod blocked;
+mod caches;
 mod copies;
 mod drivers;
 mod memory;
+mod neighbours;
+mod ordering;
 mod refusals;
 mod remapping;
 mod routes;

@@ -7,7 +7,7 @@ use ferrywire::{
 };
 use ferrywire_gpu::{self as gpu, Buffer};
 use ferrywire_test_gpu::{Count, Driver};
-use ferrywire_test_support::process::{Child, PATIENCE, eventually};
+use ferrywire_test_support::process::{Child, PATIENCE};
 use ferrywire_test_support::role;
 use ferrywire_verify::{FILL, Pattern};
 
@@ -23,7 +23,6 @@ on_every_gpu!(
 );
 
 on_stand_ins!(
-    two_gpu_processes_copy_through_an_ipc_handle,
     a_process_that_uses_no_gpu_never_starts_a_driver,
     the_ring_serves_memory_that_has_no_ipc_handle without "TEST_GPU_IPC",
     tcp_goes_through_a_few_pinned_buffers,
@@ -187,16 +186,6 @@ fn an_engine_moves_gpu_memory_to_itself() {
     }
 }
 
-fn two_gpu_processes_copy_through_an_ipc_handle(driver: Driver) {
-    let mut session = Session::start("shm", true, true);
-    session.write_and_read(1);
-    assert_eq!(driver.count(Count::OpenImports), 1);
-    assert_eq!(driver.count(Count::PinnedAllocations), 0, "something was staged");
-    assert_eq!(driver.count(Count::Contexts), 1);
-    drop(session);
-    eventually("the handle is closed", || driver.count(Count::OpenImports) == 0);
-}
-
 fn a_process_that_uses_no_gpu_never_starts_a_driver(driver: Driver) {
     Session::start("shm", false, true).write_and_read(1);
     assert!(!gpu::loaded());
@@ -214,8 +203,8 @@ fn the_ring_serves_memory_that_has_no_ipc_handle(driver: Driver) {
 fn tcp_goes_through_a_few_pinned_buffers(driver: Driver) {
     let mut session = Session::start("tcp", true, true);
     (1..4).for_each(|seed| session.write_and_read(seed));
-    let pinned = driver.count(Count::PinnedAllocations);
-    assert!((1..=8).contains(&pinned), "{pinned} pinned allocations");
+    let pinned = driver.count(Count::PinnedBytes) >> 20;
+    assert!((1..=96).contains(&pinned), "{pinned} MiB are pinned");
 }
 
 fn a_failed_copy_fails_its_transfer(_: Driver) {

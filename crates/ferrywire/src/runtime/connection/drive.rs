@@ -72,7 +72,8 @@ impl Connection {
                 && core.session.running() >= SUBMISSIONS_PER_TURN.into();
             locked.finish(if is_backed_up { Occasion::Backlog } else { Occasion::Submission });
             if takes_turn {
-                self.take_turn(true, true, found);
+                // One read may not hold the answers to so many.
+                (0..4).for_each(|_| self.take_turn(true, true, found));
             }
             submitted
         });

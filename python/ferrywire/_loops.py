@@ -99,9 +99,31 @@ async def wait(transfer: Transfer[Any], cancellation: BaseException | None = Non
         except Error:
             if cancellation is None:
                 raise
+            raise cancellation from None
         if cancellation is not None:
-            raise cancellation
+            # A message or an old value exists only here, and raising would lose it.
+            if value is None or not _postpone(cancellation):
+                raise cancellation
         return value
+
+
+def _postpone(cancellation: BaseException) -> bool:
+    """Deliver a cancellation at the task's next `await`, unless it has been withdrawn by then."""
+    import asyncio
+
+    task = asyncio.current_task()
+    if task is None or not isinstance(cancellation, asyncio.CancelledError):
+        return False
+    requests = task.cancelling()
+
+    def cancel_again() -> None:
+        # Leaving an `asyncio.timeout` block withdraws its request.
+        if task.cancelling() >= requests > 0 and not task.done():
+            task.uncancel()
+            task.cancel(*cancellation.args[:1])
+
+    task.get_loop().call_soon(cancel_again)
+    return True
 
 
 def step(transfer: Transfer[Any], error: BaseException | None) -> Any:

@@ -316,3 +316,46 @@ def test_memory_that_a_frozen_peer_is_copying_into_is_reported_busy(start):
         else:
             pytest.fail("the writer was never frozen inside a copy")
         cache.close()
+
+
+def test_a_wait_for_room_can_be_cancelled(engine, server):
+    peer = engine.connect(server.address)
+    local, remote = engine.allocate(32 << 10, shared=False), peer.region("pool")
+
+    async def main():
+        server.freeze()
+        while (other := peer.ready()).done():
+            for _ in range(1000):
+                peer.write(local, 0, remote, 0, 32 << 10)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await peer.ready()
+        assert not other.done()
+        server.thaw()
+        await other
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("awaits_again", [False, True])
+def test_a_message_that_arrives_with_the_timeout_is_not_lost(pair, awaits_again):
+    inbox = pair.far.allocate(8)
+    eventually(pair.far.peers)
+    (back,) = pair.far.peers()
+    lengths = []
+
+    async def main():
+        # Both run in the loop's next round, before it hears of the message.
+        asyncio.get_running_loop().call_soon(lambda: pair.peer.send(1, b"late").wait())
+        async with asyncio.timeout(0):
+            lengths.append(await back.receive(1, inbox))
+            if awaits_again:
+                await asyncio.sleep(PATIENCE)
+        await asyncio.sleep(0.01)
+
+    if awaits_again:
+        with pytest.raises(TimeoutError):
+            asyncio.run(main())
+    else:
+        asyncio.run(main())
+    assert lengths == [4]

@@ -14,7 +14,7 @@ use ferrywire::Settings;
 use ferrywire_host::variables::{ENGINE, Environment, NCCL};
 pub use numbering::InNccl;
 
-/// Each error is the user's to mend, and names the variable.
+/// Each error is the user's to fix, and names the variable.
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 pub struct Setup {

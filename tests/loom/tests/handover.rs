@@ -1,7 +1,7 @@
 //! The hand-over of a connection between its callers and a worker: nothing goes unseen, and a hot
 //! connection has exactly one holder.
 
-#[expect(dead_code, reason = "two chores stand for all")]
+#[expect(dead_code, reason = "two flags stand for all")]
 #[path = "../../../crates/ferrywire/src/runtime/connection/handover.rs"]
 mod handover;
 
@@ -12,9 +12,9 @@ use ferrywire_test_loom::{atomic, model};
 use loom::sync::Mutex;
 use loom::thread;
 
-use handover::{Handover, chore};
+use handover::{Handover, pending};
 
-const CHORES: u32 = chore::INPUTS | chore::SWEEP;
+const PENDING: u32 = pending::INPUTS | pending::SWEEP;
 
 struct Connection {
     handover: Handover,
@@ -36,7 +36,7 @@ impl Connection {
 
     fn leave_input(&self) {
         self.left.fetch_or(1, Relaxed);
-        self.send_if(self.handover.request(chore::INPUTS));
+        self.send_if(self.handover.request(pending::INPUTS));
     }
 
     fn change_rail(&self) {
@@ -44,15 +44,15 @@ impl Connection {
         self.send_if(self.handover.heat());
     }
 
-    fn do_chores(&self) {
-        if self.handover.take(CHORES) & chore::INPUTS != 0 {
+    fn do_pending(&self) {
+        if self.handover.take(PENDING) & pending::INPUTS != 0 {
             self.seen.fetch_or(self.left.load(Relaxed), Relaxed);
         }
     }
 
     /// One turn of the worker, which then tries to be rid of the connection.
     fn serve(&self) {
-        self.do_chores();
+        self.do_pending();
         *self.rail.lock().unwrap() = false;
         if self.handover.cool(|| self.rail.try_lock().is_ok_and(|has_work| !*has_work)) {
             self.holders.fetch_sub(1, Relaxed);
@@ -96,7 +96,7 @@ fn check(callers: &'static [fn(&Connection)], turns: usize) {
                 connection.serve();
             }
             assert!(!connection.is_held() && !connection.handover.is_hot(), "it never cools");
-            assert!(!connection.handover.has(CHORES), "a chore is left");
+            assert!(!connection.handover.has(PENDING), "work is left");
             assert!(!*connection.rail.lock().unwrap(), "a change to the rail went unseen");
             let left = connection.left.load(Relaxed);
             assert_eq!(connection.seen.load(Relaxed), left, "an input went unseen");
@@ -121,5 +121,5 @@ fn two_callers_leave_one_holder() {
 
 #[test]
 fn a_caller_may_take_the_chores_itself() {
-    check(&[Connection::leave_input, Connection::do_chores], 1);
+    check(&[Connection::leave_input, Connection::do_pending], 1);
 }

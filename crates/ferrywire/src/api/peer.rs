@@ -80,7 +80,8 @@ pub(super) struct Part {
 /// One connection to another engine. Either end may start transfers.
 ///
 /// No call that gives a [`Transfer`] blocks: the transfer waits its turn, and past the engine's
-/// limit on queued work the call gives [`QueueFull`](ErrorKind::QueueFull).
+/// limit on queued work the call gives [`QueueFull`](ErrorKind::QueueFull). Only messages in GPU
+/// memory may wait for their GPU.
 /// Transfers, and the blocks of one, are not ordered. The connection stays open until either end
 /// closes it, whatever handles are dropped.
 #[derive(Clone)]
@@ -258,7 +259,6 @@ impl Peer {
 
     /// A transfer that ends when this peer's queue is short. Wait for it after
     /// [`QueueFull`](ErrorKind::QueueFull), or before submitting, to keep pace with the link.
-    /// All callers share it, so cancelling it does nothing.
     pub fn ready(&self) -> Result<Transfer> {
         self.check_open()?;
         self.submit(Session::ready)
@@ -396,11 +396,11 @@ impl Peer {
         then: Then<'_>,
     ) -> Result<Transfer> {
         let events = self.record(parts.iter().map(|part| &**part.local))?;
-        let is_held = !events.is_empty();
+        let awaits_stream = !events.is_empty();
         let mut queued = Vec::new();
         let mut copied = 0;
         for part in parts {
-            if !is_held && part.route(false) == Route::Direct && part.copy_directly()? {
+            if !awaits_stream && part.route(false) == Route::Direct && part.copy_directly()? {
                 copied += part.total;
             } else {
                 queued.push(part.to_part()?);
@@ -411,7 +411,8 @@ impl Peer {
         }
         let follow_up = then.to_follow_up()?;
         let ((id, completion), _) = self.connection.submit(|session| {
-            let ticket = session.transfer_parts(direction, queued, copied, follow_up, is_held)?;
+            let ticket =
+                session.transfer_parts(direction, queued, copied, follow_up, awaits_stream)?;
             session.time(ticket.0);
             Ok(ticket)
         })?;

@@ -58,7 +58,7 @@ pub fn connect(
 /// One turn over every rail. True if anything moved.
 pub fn turn(peer: &Peer) -> bool {
     peer.connection.request_sweep();
-    peer.connection.turn(false).activity | peer.connection.has_chores()
+    peer.connection.turn(false).activity | peer.connection.has_pending()
 }
 
 pub fn tick(peer: &Peer) {

@@ -82,7 +82,7 @@ impl Poller {
 
     pub fn wait(&self, limit: Duration) -> Vec<Token> {
         let mut limit = Timespec::try_from(limit).unwrap_or_default();
-        // `epoll_wait` counts in milliseconds, and a lease is shorter.
+        // `epoll_wait` counts in milliseconds, and a backoff is shorter.
         if limit.tv_sec == 0 && (1..2_000_000).contains(&limit.tv_nsec) {
             if poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&limit)) == Ok(0) {
                 return Vec::new();

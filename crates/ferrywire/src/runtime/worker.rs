@@ -18,7 +18,7 @@ use ferrywire_sys::{Fd, block_signals};
 use super::acceptor::Acceptor;
 use super::closing::close_engine;
 use super::connection::{Connection, Cooling, Node};
-use super::lease::{Hot, Need};
+use super::hot::{Hot, Need};
 use super::mailbox::{Mail, Mailbox};
 use super::node::engine_closed;
 use super::placement::Placement;
@@ -140,11 +140,11 @@ impl Worker {
     }
 
     fn wake_time(&self, need: Need, now: Instant) -> Instant {
-        let lease = if let Need::Sleep(until) = need { Some(until) } else { None };
+        let backoff = if let Need::Sleep(until) = need { Some(until) } else { None };
         let alarm = self.alarms.peek().map(|Reverse((at, _))| *at);
         let latest =
             if self.acceptor.is_some() { self.next_tick } else { now + Duration::from_secs(3600) };
-        lease.into_iter().chain(alarm).fold(latest, Instant::min)
+        backoff.into_iter().chain(alarm).fold(latest, Instant::min)
     }
 
     fn read_mail(&mut self, now: Instant) {

@@ -184,7 +184,7 @@ impl Session {
         if !self.takes_notifications || rest.len() > MAX_NOTIFICATION {
             return Err("a notification that this engine does not take");
         }
-        self.ordered.hold(Class::Notifications, charge(rest.len()))?;
+        self.ordered.use_credit(Class::Notifications, charge(rest.len()))?;
         Ok(if written.is_ok() {
             Step::Notify(rest)
         } else {

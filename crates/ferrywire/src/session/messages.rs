@@ -77,7 +77,7 @@ impl Messages {
         early: impl FnOnce() -> Early,
         ordered: &mut Ordered,
     ) -> Result<Option<OperationIndex>, Violation> {
-        ordered.hold(Class::Messages, charge(len))?;
+        ordered.use_credit(Class::Messages, charge(len))?;
         let receive = self.posted.pop(tag);
         match receive {
             Some(_) => self.free_credit(len, ordered),

@@ -283,7 +283,7 @@ impl Ordered {
 
     /// Accounts for something that the peer has sent for a reader to take.
     #[inline]
-    pub fn hold(&mut self, class: Class, charge: u64) -> Result<(), Violation> {
+    pub fn use_credit(&mut self, class: Class, charge: u64) -> Result<(), Violation> {
         self.held[class as usize] += charge;
         if self.held[class as usize] > CREDIT { Err("more than its credit") } else { Ok(()) }
     }

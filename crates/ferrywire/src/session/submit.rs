@@ -76,14 +76,14 @@ impl Session {
     }
 
     /// One transfer made of several parts, and of `copied` bytes that the caller has already moved.
-    /// If it `is_held`, nothing moves until [`Self::release`].
+    /// If it `awaits_stream`, nothing moves until [`Self::release`].
     pub fn transfer_parts(
         &mut self,
         direction: Direction,
         parts: Vec<Part>,
         copied: u64,
         follow_up: Option<FollowUp>,
-        is_held: bool,
+        awaits_stream: bool,
     ) -> Result<Ticket> {
         parts
             .iter()
@@ -104,7 +104,7 @@ impl Session {
             self.operations[index].value = part.total;
             ids.push(id);
             self.attach(index, part);
-            if !is_held {
+            if !awaits_stream {
                 self.launch(index);
             }
         }
@@ -120,7 +120,7 @@ impl Session {
         }
     }
 
-    /// What a held transfer was waiting for is over, or has failed.
+    /// The GPU stream that a transfer was waiting for has passed, or has failed.
     pub fn release(&mut self, id: OperationId, waited: Result<()>) {
         let Some(whole) = self.operations.find(id) else { return };
         let Role::Whole(parts) = &self.operations[whole].role else { return };

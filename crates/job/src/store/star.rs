@@ -232,8 +232,8 @@ impl Meeting<'_> {
 
     fn gather(&self, engine: Engine, meanwhile: impl FnMut()) -> Result<Tree> {
         let size = self.job.size;
-        let guests = Tree::accept(&engine, &self.name, 1..size, self.deadline, meanwhile)?;
-        Ok(Tree::new(Arc::new(engine), 0, size, None, guests))
+        let children = Tree::accept(&engine, &self.name, 1..size, self.deadline, meanwhile)?;
+        Ok(Tree::new(Arc::new(engine), 0, size, None, children))
     }
 }
 

@@ -288,6 +288,7 @@ fn cancelling_one_wait_for_room_spares_another_and_a_close_ends_it() {
     (0..32).for_each(|_| drop(peer.notify(&large).unwrap()));
     let [cancelled, other] = [(); 2].map(|()| peer.ready().unwrap());
     cancelled.cancel();
+    assert_eq!(cancelled.wait().unwrap_err().kind(), ErrorKind::Cancelled);
     let other = Task::pending(other);
     peer.close().unwrap();
     assert_eq!(other.join().unwrap_err().kind(), ErrorKind::Closed);

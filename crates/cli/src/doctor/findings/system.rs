@@ -68,12 +68,12 @@ fn transports(survey: &Survey, devices_open: bool, found: &mut Findings) {
             Some(ErrorKind::Failed) if transport.name == "rc" && !devices_open => {}
             Some(_) if named => {
                 let severity = if all.within_host().is_none() { Error } else { Warning };
-                found.add(severity, message, "mend that, or take it out of `FERRYWIRE_TRANSPORTS`");
+                found.add(severity, message, "fix that, or take it out of `FERRYWIRE_TRANSPORTS`");
             }
             None | Some(ErrorKind::Absent) => {}
             Some(_) => {
                 let severity = if transport.name == "shm" { Warning } else { Error };
-                let fix = "mend that, or list the other transports in `FERRYWIRE_TRANSPORTS`";
+                let fix = "fix that, or list the other transports in `FERRYWIRE_TRANSPORTS`";
                 found.add(severity, message, fix);
             }
         }

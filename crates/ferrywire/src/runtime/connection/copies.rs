@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrywire_gpu::Event;
 
-use super::handover::chore;
+use super::handover::pending;
 use super::locked::Locked;
 use super::state::{Connection, Input};
 use crate::copier::{self, Claim, Copied, CopyQueue, GpuStream, Interruption, SteppedCopy};
@@ -27,7 +27,7 @@ impl Locked<'_> {
         let connection = self.connection;
         if !is_slow {
             connection.cpu_copies.push(copy);
-            connection.request(chore::COPIES);
+            connection.request(pending::COPIES);
             return connection.wake_worker();
         }
         if connection.slow_queue(route).push(copy) {
@@ -87,7 +87,7 @@ impl Connection {
         }
     }
 
-    /// Starts a held transfer once the GPU has passed each event.
+    /// Starts a waiting transfer once the GPU has passed each event.
     pub fn release_after(
         self: &Arc<Self>,
         id: OperationId,

@@ -12,7 +12,7 @@ use ferrywire_sys::sync::lock;
 use ferrywire_transport::Sleep;
 
 use super::copies::contain;
-use super::handover::chore;
+use super::handover::pending;
 use super::locked::{Found, Locked, RailAccess};
 use super::outbound::Occasion;
 use super::slots::RailGuard;
@@ -160,7 +160,7 @@ impl Connection {
         worked
     }
 
-    /// Does the chores, and polls the rails that no other thread has.
+    /// Does the pending work, and polls the rails that no other thread has.
     #[inline]
     pub fn turn(self: &Arc<Self>, foreground: bool) -> Found {
         self.enter(|found| self.take_turn(foreground, false, found)).1
@@ -169,12 +169,12 @@ impl Connection {
     /// If it `insists`, it waits for rails that another thread has.
     #[inline(always)]
     fn take_turn(self: &Arc<Self>, foreground: bool, insists: bool, found: &mut Found) {
-        let chores =
-            self.handover.take(chore::SESSION | chore::INPUTS | chore::SWEEP | chore::TICK);
-        if chores != 0 || self.is_holding.load(Relaxed) {
-            self.do_chores(chores, found);
+        let flags =
+            self.handover.take(pending::SESSION | pending::INPUTS | pending::SWEEP | pending::TICK);
+        if flags != 0 || self.is_holding.load(Relaxed) {
+            self.do_pending(flags, found);
         }
-        let turn = Turn { sweep: chores & chore::SWEEP != 0, foreground };
+        let turn = Turn { sweep: flags & pending::SWEEP != 0, foreground };
         for index in self.slots.indices() {
             if turn.sweep || self.slots.get(index).is_polled() {
                 // A second read follows at once when the first has only opened a frame.
@@ -188,18 +188,18 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn do_chores(self: &Arc<Self>, chores: u32, found: &mut Found) {
+    fn do_pending(self: &Arc<Self>, flags: u32, found: &mut Found) {
         let mut locked = self.lock(found);
         locked.core.session.handle_late_acks();
-        if chores & chore::INPUTS != 0 {
+        if flags & pending::INPUTS != 0 {
             locked.run_actions();
             locked.take_inputs();
         }
-        if chores & chore::SWEEP != 0 {
+        if flags & pending::SWEEP != 0 {
             locked.core.session.handle_sweep();
             locked.mark_polled();
         }
-        if chores & chore::TICK != 0 {
+        if flags & pending::TICK != 0 {
             locked.tick();
         } else if self.is_holding.load(Relaxed) {
             locked.review_pause();
@@ -274,9 +274,9 @@ impl Connection {
         let entered = self.enter(|found| {
             let claims = self.cpu_copies.claim(copier::step_size);
             if claims.is_empty() {
-                self.handover.take(chore::COPIES);
+                self.handover.take(pending::COPIES);
                 if !self.cpu_copies.is_empty() {
-                    self.request(chore::COPIES);
+                    self.request(pending::COPIES);
                 }
                 return false;
             }
@@ -295,11 +295,11 @@ impl Connection {
 
     /// Keeps a cold connection's time. A hot one's is kept by its next turn.
     pub fn tick(self: &Arc<Self>) {
-        if self.is_hot() { self.request(chore::TICK) } else { self.tick_now() }
+        if self.is_hot() { self.request(pending::TICK) } else { self.tick_now() }
     }
 
     pub fn tick_now(self: &Arc<Self>) {
-        self.enter(|found| self.do_chores(chore::TICK, found));
+        self.enter(|found| self.do_pending(pending::TICK, found));
     }
 
     /// This process was stopped, and runs again.
@@ -412,7 +412,7 @@ impl Connection {
 }
 
 impl Locked<'_> {
-    /// The first step of every hold. It is apart from `locked`, as moving a hold costs nanoseconds.
+    /// The first step under the lock. It is apart from `locked`, as moving a guard costs nanoseconds.
     #[inline(always)]
     fn prepare(&mut self) {
         let connection = self.connection;

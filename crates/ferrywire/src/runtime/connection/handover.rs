@@ -9,7 +9,7 @@ use super::atomic::Ordering::{AcqRel, Relaxed};
 const HOT: u32 = 1;
 
 /// What the next turn is to do beside polling. They combine with `|`.
-pub mod chore {
+pub mod pending {
     /// The session has something to send or to settle.
     pub const SESSION: u32 = 1 << 1;
     /// Another thread has left an input.
@@ -33,15 +33,15 @@ impl Handover {
     }
 
     #[inline]
-    pub fn has(&self, chores: u32) -> bool {
-        self.0.load(Relaxed) & chores != 0
+    pub fn has(&self, flags: u32) -> bool {
+        self.0.load(Relaxed) & flags != 0
     }
 
-    /// Asks for chores. True if that has made the connection hot.
+    /// Asks for work. True if that has made the connection hot.
     #[inline]
     #[must_use]
-    pub fn request(&self, chores: u32) -> bool {
-        self.0.fetch_or(chores | HOT, AcqRel) & HOT == 0
+    pub fn request(&self, flags: u32) -> bool {
+        self.0.fetch_or(flags | HOT, AcqRel) & HOT == 0
     }
 
     /// Call after changing a rail under its lock. True if this has made the connection hot.
@@ -54,17 +54,17 @@ impl Handover {
         !self.is_hot() && self.request(0)
     }
 
-    /// Takes those of `chores` that have been asked for.
+    /// Takes those of `flags` that have been asked for.
     #[inline]
-    pub fn take(&self, chores: u32) -> u32 {
-        if self.has(chores) { self.0.fetch_and(!chores, AcqRel) & chores } else { 0 }
+    pub fn take(&self, flags: u32) -> u32 {
+        if self.has(flags) { self.0.fetch_and(!flags, AcqRel) & flags } else { 0 }
     }
 
     /// For the worker that holds it. `arm` locks each rail, arms it, and says whether all are idle.
     /// True if the worker is rid of the connection.
     pub fn cool(&self, arm: impl FnOnce() -> bool) -> bool {
-        let has_chores = self.0.compare_exchange(HOT, 0, AcqRel, Relaxed).is_err();
+        let has_pending = self.0.compare_exchange(HOT, 0, AcqRel, Relaxed).is_err();
         // If another thread has made it hot meanwhile, it is in the mail.
-        !has_chores && (arm() || !self.request(chore::SWEEP))
+        !has_pending && (arm() || !self.request(pending::SWEEP))
     }
 }

@@ -1,4 +1,4 @@
-//! A thread's hold on a connection's session, and on the rail that it is working with.
+//! The guard on a connection's session, and on the rail that its thread is working with.
 
 use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
@@ -30,7 +30,7 @@ pub struct Locked<'a> {
     pub core: MutexGuard<'a, Core>,
     pub rails: RailAccess<'a>,
     pub found: &'a mut Found,
-    /// Boxed, as most holds defer nothing.
+    /// Boxed, as there is seldom any.
     pub deferred: Option<Box<Deferred>>,
 }
 
@@ -59,7 +59,7 @@ impl Locked<'_> {
         }
     }
 
-    /// Orders a job of the copier, whose outcome comes back as `input`. The jobs of one hold start
+    /// Orders a job of the copier, whose outcome comes back as `input`. Those of one guard start
     /// together.
     ///
     /// # Safety

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferrywire_transport::Slices;
 
-use super::handover::chore;
+use super::handover::pending;
 use super::locked::{Deferred, Found, Locked};
 use super::state::{Connection, Input};
 use crate::copier::{self, Job};
@@ -91,7 +91,7 @@ impl Locked<'_> {
         self.publish();
         self.found.has_unsent |= !self.core.session.has_sent_all_ordered();
         if self.core.session.has_late_acks() {
-            self.connection.request(chore::SESSION);
+            self.connection.request(pending::SESSION);
         }
     }
 
@@ -136,7 +136,7 @@ impl Locked<'_> {
             let Some(assignment) = self.core.session.poll_chunk() else { return };
             self.send_chunk(&assignment, occasion);
         }
-        self.connection.request(chore::SESSION);
+        self.connection.request(pending::SESSION);
     }
 
     #[inline]
@@ -147,7 +147,7 @@ impl Locked<'_> {
         let waits = is_small || !session.needs_time();
         let Some(rail) = (if waits { self.rails.hold(index) } else { self.rails.try_hold(index) })
         else {
-            self.connection.request(chore::SESSION);
+            self.connection.request(pending::SESSION);
             return session.handle_rail_congested(index);
         };
         // The next batch is gathered while the last one is sent.
@@ -275,7 +275,7 @@ impl Locked<'_> {
 }
 
 impl Connection {
-    /// Flushes the other rails that a hold has touched, and does what it has deferred.
+    /// Flushes the other rails that a guard has touched, and does what it has deferred.
     #[inline(never)]
     fn follow_up(
         self: &Arc<Self>,
@@ -332,7 +332,7 @@ impl Connection {
         }
         if rail.outbox.bytes() < rail.awaited_below {
             rail.awaited_below = 0;
-            self.request(chore::SESSION);
+            self.request(pending::SESSION);
         }
     }
 }

@@ -12,7 +12,7 @@ use ferrywire_sys::copy::prefetch_for_write;
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Direction, Link, Offer, Port, Route};
 
-use super::handover::{Handover, chore};
+use super::handover::{Handover, pending};
 use super::packing::Packing;
 use super::slots::Slots;
 use crate::completion::Completion;
@@ -253,7 +253,7 @@ impl Connection {
             unread: AtomicUsize::new(0),
         })?;
         connection.expect_tick();
-        connection.request(chore::SESSION);
+        connection.request(pending::SESSION);
         Ok(connection)
     }
 
@@ -262,25 +262,25 @@ impl Connection {
     }
 
     /// Whether a turn has something to do though nothing has arrived.
-    pub fn has_chores(&self) -> bool {
-        self.handover.has(chore::SESSION | chore::INPUTS)
+    pub fn has_pending(&self) -> bool {
+        self.handover.has(pending::SESSION | pending::INPUTS)
     }
 
     #[inline]
     pub fn has_cpu_copies(&self) -> bool {
-        self.handover.has(chore::COPIES)
+        self.handover.has(pending::COPIES)
     }
 
     #[inline]
-    pub(super) fn request(self: &Arc<Self>, chores: u32) {
-        if self.handover.request(chores) {
+    pub(super) fn request(self: &Arc<Self>, flags: u32) {
+        if self.handover.request(flags) {
             self.move_to(0);
         }
     }
 
     /// Has the next turn, whoever takes it, look at every rail.
     pub fn request_sweep(self: &Arc<Self>) {
-        self.request(chore::SWEEP);
+        self.request(pending::SWEEP);
     }
 
     /// What a cold connection was armed for may no longer be what it needs.
@@ -311,7 +311,7 @@ impl Connection {
 
     pub(super) fn post(self: &Arc<Self>, input: Input) {
         lock(&self.inputs).push(input);
-        self.request(chore::INPUTS);
+        self.request(pending::INPUTS);
         self.wake_worker();
     }
 

@@ -74,8 +74,8 @@ pub struct Operations {
     pub events: VecDeque<Event>,
     ended: VecDeque<(OperationIndex, Result<u64>)>,
     account: Account,
-    /// The one operation that everyone who waits for room shares.
-    ready: Option<OperationIndex>,
+    /// The operations that wait for room.
+    ready: Vec<OperationIndex>,
     /// Why the connection ended.
     closed: Option<Error>,
     peer: String,
@@ -89,7 +89,7 @@ impl Operations {
             events: VecDeque::new(),
             ended: VecDeque::new(),
             account: Account::new(budget),
-            ready: None,
+            ready: Vec::new(),
             closed: None,
             peer: peer.to_owned(),
         }
@@ -143,17 +143,22 @@ impl Operations {
 
     /// An operation that ends once the queue is short.
     pub fn ready(&mut self) -> Ticket {
-        let index = self.ready.unwrap_or_else(|| self.begin_uncharged(Role::Ready).0);
+        // One whose handle has gone serves again, so that asking in a loop takes no memory.
+        let is_unobserved =
+            |&&index: &&OperationIndex| Arc::strong_count(&self[index].completion) == 1;
+        let index = self.ready.iter().find(is_unobserved).copied().unwrap_or_else(|| {
+            let (index, _) = self.begin_uncharged(Role::Ready);
+            self.ready.push(index);
+            index
+        });
         let ticket = self.ticket(index);
-        self.ready = Some(index);
         self.finish_ready();
         ticket
     }
 
     fn finish_ready(&mut self) {
-        let is_short = self.account.used() <= SHORT_QUEUE || self.table.running() == 0;
-        if let Some(index) = self.ready.take_if(|_| is_short) {
-            self.finish(index, Ok(0));
+        if self.account.used() <= SHORT_QUEUE || self.table.running() == 0 {
+            std::mem::take(&mut self.ready).into_iter().for_each(|index| self.finish(index, Ok(0)));
         }
     }
 
@@ -225,7 +230,7 @@ impl Operations {
         if let Some(outcome) = shared {
             self.tell_dependants(parent, role.is_flushable().then_some(serial), outcome);
         }
-        if self.ready.is_some() {
+        if !self.ready.is_empty() {
             self.finish_ready();
         }
     }
@@ -259,9 +264,7 @@ impl Operations {
     pub fn stop(&mut self, id: OperationId, why: &Error) {
         let Some(index) = self.find(id) else { return };
         let operation = &mut self.table[index];
-        // Others may be waiting for the same room.
-        if matches!(operation.role, Role::Ready) || operation.stopped.replace(why.clone()).is_some()
-        {
+        if operation.stopped.replace(why.clone()).is_some() {
             return;
         }
         if operation.copies > 0 {
@@ -273,6 +276,10 @@ impl Operations {
         }
         match &operation.role {
             Role::Flush | Role::Query => self.finish(index, Err(why.clone())),
+            Role::Ready => {
+                self.ready.retain(|&waiting| waiting != index);
+                self.finish(index, Err(why.clone()));
+            }
             Role::Whole(parts) => parts.clone().into_iter().for_each(|part| self.stop(part, why)),
             Role::Announced { .. } => self.events.push_back(Event::Retract(id)),
             &Role::Posted { tag, key, .. } => {
@@ -286,7 +293,7 @@ impl Operations {
     /// The connection has ended. Each operation ends now, or with its last copy.
     pub fn close(&mut self, why: &Error) {
         self.closed = Some(why.clone());
-        if let Some(index) = self.ready.take() {
+        for index in std::mem::take(&mut self.ready) {
             self.finish(index, Err(why.clone()));
         }
         // Flushes and wholes end with what they wait for, unless that is a frame behind the parts.
@@ -312,7 +319,7 @@ impl Operations {
     /// Gives up every record without trusting what it says, as after a panic.
     pub fn abandon(&mut self, why: &Error) -> Vec<Operation> {
         self.closed = Some(why.clone());
-        self.ready = None;
+        self.ready.clear();
         self.events.clear();
         self.ended.clear();
         self.counters.failures += std::mem::take(&mut self.counters.in_flight);

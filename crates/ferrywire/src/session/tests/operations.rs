@@ -191,6 +191,9 @@ fn a_full_queue_refuses_work_and_says_when_it_has_room_again() {
     assert_eq!(operations.begin(Role::Transfer, 600 << 10).err().unwrap().kind(), QueueFull);
     let [cancelled, ready] = [(); 2].map(|()| operations.ready());
     operations.stop(cancelled.0, &error(Cancelled));
+    assert_eq!(published(&mut operations, &cancelled), Some(Err(Cancelled)));
+    let dropped = operations.ready().0;
+    assert_eq!(operations.ready().0, dropped);
     assert_eq!(published(&mut operations, &ready), None);
     operations.finish(index, Ok(0));
     assert_eq!(published(&mut operations, &ready), Some(Ok(0)));

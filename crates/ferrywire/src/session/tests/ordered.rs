@@ -63,11 +63,11 @@ fn a_frame_that_lacks_credit_holds_up_its_own_class_and_no_other() {
 #[test]
 fn a_peer_may_use_its_credit_and_what_is_returned_and_no_more() {
     let mut ordered = Ordered::default();
-    assert_eq!(ordered.hold(Class::Notifications, 16 << 20), Ok(()));
+    assert_eq!(ordered.use_credit(Class::Notifications, 16 << 20), Ok(()));
     ordered.return_credit(Class::Notifications, 5);
     assert!(matches!(told(&mut ordered)[..], [Control::Credit { notifications: 5, messages: 0 }]));
-    assert_eq!(ordered.hold(Class::Notifications, 5), Ok(()));
-    assert!(ordered.hold(Class::Notifications, 1).is_err());
+    assert_eq!(ordered.use_credit(Class::Notifications, 5), Ok(()));
+    assert!(ordered.use_credit(Class::Notifications, 1).is_err());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A worker's view of a hot connection.
 //!
-//! While a caller drives a connection, it has a lease and the worker stays away: being woken for
+//! While a caller drives a connection, the worker backs off: being woken for
 //! each reply would cost the caller its core. The worker takes over once the caller stops.
 
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use super::connection::{Connection, DRIVEN};
 use super::wait::SPIN;
 
 /// The time between looks starts short, for a caller that waits once, and doubles.
-const FIRST_LEASE: Duration = Duration::from_micros(100);
-const LONGEST_LEASE: Duration = Duration::from_millis(1);
+const FIRST_BACKOFF: Duration = Duration::from_micros(100);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(1);
 const SWEEP_EVERY: Duration = Duration::from_micros(500);
 /// A connection with no work for this long goes cold, even if others keep the thread awake.
 const COOLING: Duration = Duration::from_micros(200);
@@ -44,10 +44,10 @@ pub struct Hot {
     /// Whether it has had work since the worker last weighed its load.
     pub has_worked: bool,
     /// Until when it is left to a caller, and for how long that was.
-    lease: Option<(Instant, Duration)>,
+    backoff: Option<(Instant, Duration)>,
     effort_seen: u32,
     work_seen: u64,
-    /// A caller that finds no work keeps its lease for as long as it would spin.
+    /// A caller that finds no work is left alone for as long as it would spin.
     renewable_until: Instant,
     /// Until when it is worth polling.
     warm_until: Option<Instant>,
@@ -61,7 +61,7 @@ impl Hot {
             work_seen: connection.signals.work.load(Relaxed),
             connection,
             has_worked: false,
-            lease: None,
+            backoff: None,
             renewable_until: now,
             warm_until: None,
             next_sweep: now,
@@ -76,7 +76,7 @@ impl Hot {
             self.warm_until = Some(now + COOLING);
         }
         let is_warm = !has_spun && self.warm_until.is_some_and(|until| now < until);
-        if let Some(until) = self.leased_until(now) {
+        if let Some(until) = self.backs_off_until(now) {
             // Another large copy often follows at once, and waking for it would take longer.
             return if copied {
                 Need::Work
@@ -102,7 +102,7 @@ impl Hot {
             Need::Work
         } else if found.is_contended && has_spun {
             // The thread that holds the lock may be off its core.
-            Need::Sleep(now + FIRST_LEASE)
+            Need::Sleep(now + FIRST_BACKOFF)
         } else if found.is_contended || (is_warm && self.connection.ended.get().is_none()) {
             Need::Spin
         } else {
@@ -110,21 +110,21 @@ impl Hot {
         }
     }
 
-    /// Grants, renews or ends a caller's lease.
-    fn leased_until(&mut self, now: Instant) -> Option<Instant> {
+    /// Starts, renews or ends the backoff.
+    fn backs_off_until(&mut self, now: Instant) -> Option<Instant> {
         let signals = &self.connection.signals;
         if signals.handed_back.load(Relaxed) && signals.handed_back.swap(false, Acquire) {
-            self.lease = None;
+            self.backoff = None;
             self.effort_seen = signals.effort.load(Relaxed);
             return None;
         }
-        // The caller's cache line is left alone until the lease is over.
-        if let Some((until, _)) = self.lease.filter(|&(until, _)| now < until) {
+        // The caller's cache line is left alone until the backoff is over.
+        if let Some((until, _)) = self.backoff.filter(|&(until, _)| now < until) {
             return Some(until);
         }
         let effort = signals.effort.load(Relaxed);
         let is_driven = effort.wrapping_sub(self.effort_seen) >= DRIVEN;
-        let last = self.lease.take();
+        let last = self.backoff.take();
         if !is_driven {
             return None;
         }
@@ -136,8 +136,8 @@ impl Hot {
         if now >= self.renewable_until {
             return None;
         }
-        let length = last.map_or(FIRST_LEASE, |(_, length)| (length * 2).min(LONGEST_LEASE));
-        self.lease = Some((now + length, length));
+        let length = last.map_or(FIRST_BACKOFF, |(_, length)| (length * 2).min(LONGEST_BACKOFF));
+        self.backoff = Some((now + length, length));
         if last.is_none() && !self.connection.has_cpu_copies() {
             self.warm_until = None;
         }

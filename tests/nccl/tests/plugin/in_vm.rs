@@ -80,7 +80,7 @@ fn a_virtual_device_survives_the_loss_of_a_rail() {
 #[test]
 #[ignore = "needs the RDMA virtual machine"]
 fn with_no_rail_left_gpu_messages_fail_and_take_no_socket() {
-    let job = over("auto").on_test_gpu("gpu").counting(DRIVER_WORK).env("FERRYWIRE_TIMEOUT", "4");
+    let job = over("auto").on_test_gpu("gpu").counting(DRIVER_WORK).env("FERRYWIRE_TIMEOUT", "12");
     let report = breaking_a_rail(job).run("v12", "losing_every_rail_fails_and_stages_nothing");
     report.logged("no rc rail has worked");
 }

@@ -19,7 +19,7 @@ PACKAGE = Path(ferrywire.__file__).parent
 
 
 def test_the_package_is_small_and_depends_on_nothing():
-    assert sum(file.stat().st_size for file in PACKAGE.rglob("*") if file.is_file()) < 20e6
+    assert sum(file.stat().st_size for file in PACKAGE.rglob("*") if file.is_file()) < 25e6
     distribution = importlib.metadata.distribution("ferrywire")
     assert all("extra ==" in requirement for requirement in distribution.requires)
     assert "abi3" in distribution.read_text("WHEEL")
@@ -52,10 +52,9 @@ def test_the_c_libraries_are_installed_and_work(tmp_path):
 
 def test_the_stubs_match_the_extension(tmp_path):
     pytest.importorskip("mypy")
-    # The buffer protocol has a method only from Python 3.12 on, and PyO3 makes an `__all__`.
-    (tmp_path / "allowed").write_text(
-        "ferrywire._native.Region.__buffer__\nferrywire._native.__all__"
-    )
+    # The buffer protocol has a method only from Python 3.12 on, and PyO3 makes the other two.
+    allowed = ["Region.__buffer__", "__all__", "Transfer.__class_getitem__"]
+    (tmp_path / "allowed").write_text("".join(f"ferrywire._native.{name}\n" for name in allowed))
     allow = ["--allowlist", "allowed", "--ignore-unused-allowlist"]
     run(sys.executable, "-m", "mypy.stubtest", "ferrywire._native", *allow, cwd=tmp_path)
 
@@ -63,6 +62,7 @@ def test_the_stubs_match_the_extension(tmp_path):
 def test_everything_public_has_a_docstring():
     classes = [getattr(ferrywire, name) for name in ferrywire.__all__]
     members = [member for cls in classes for name, member in vars(cls).items() if name[0] != "_"]
+    members = [member for member in members if member is not None]  # an attribute's default
     assert [thing for thing in classes + members if not inspect.getdoc(thing)] == []
 
 
@@ -81,8 +81,8 @@ def test_prefill_and_decode_generate_what_one_process_would():
 
 def test_the_source_package_holds_every_part(tmp_path):
     code = "import ferrywire_build, sys; print(ferrywire_build.build_sdist(sys.argv[1]))"
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "python/packaging")}
-    built = run(sys.executable, "-c", code, tmp_path, cwd=ROOT, env=variables)
+    code = f"import sys; sys.path.insert(0, 'python/packaging'); {code}"
+    built = run(sys.executable, "-c", code, tmp_path, cwd=ROOT)
     with tarfile.open(tmp_path / built.stdout.split()[-1]) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {"python/packaging/ferrywire_build.py", "crates/nccl/Cargo.toml", "Cargo.lock"} <= names

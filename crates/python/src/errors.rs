@@ -3,6 +3,7 @@
 use ferrywire::{Cause, Error, ErrorKind};
 use pyo3::exceptions::{PySystemExit, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use crate::text;
 
@@ -37,32 +38,29 @@ pub fn load_classes(py: Python<'_>) {
 
 #[cold]
 pub fn exception(kind: ErrorKind, message: impl Into<String>) -> PyErr {
-    let message = text::message(&message.into());
-    match kind {
-        // A traceback from a daemon thread can abort an interpreter that is shutting down.
-        // SystemExit ends the thread in silence.
-        ErrorKind::Closed | ErrorKind::Cancelled | ErrorKind::PeerLost
-            if crate::process::another_thread_is_exiting() =>
-        {
-            PySystemExit::new_err(())
-        }
-        ErrorKind::Invalid => PyValueError::new_err(message),
-        ErrorKind::AccessDenied => class::AccessDenied::new_err(message),
-        ErrorKind::Cancelled => class::Cancelled::new_err(message),
-        ErrorKind::Closed => class::Closed::new_err(message),
-        ErrorKind::NotFound => class::NotFound::new_err(message),
-        ErrorKind::PeerLost => class::PeerLost::new_err(message),
-        ErrorKind::Timeout => class::Timeout::new_err(message),
-        ErrorKind::QueueFull => class::QueueFull::new_err(message),
-        ErrorKind::Truncated => class::Truncated::new_err(message),
-        ErrorKind::Unsupported => class::Unsupported::new_err(message),
-        _ => class::Error::new_err(message),
+    raise(Error::new(kind, message))
+}
+
+fn class_of<'py>(py: Python<'py>, error: &Error) -> Bound<'py, PyType> {
+    match error.kind() {
+        _ if error.cause() == Some(Cause::MemoryBusy) => py.get_type::<class::MemoryBusy>(),
+        ErrorKind::Invalid => py.get_type::<PyValueError>(),
+        ErrorKind::AccessDenied => py.get_type::<class::AccessDenied>(),
+        ErrorKind::Cancelled => py.get_type::<class::Cancelled>(),
+        ErrorKind::Closed => py.get_type::<class::Closed>(),
+        ErrorKind::NotFound => py.get_type::<class::NotFound>(),
+        ErrorKind::PeerLost => py.get_type::<class::PeerLost>(),
+        ErrorKind::Timeout => py.get_type::<class::Timeout>(),
+        ErrorKind::QueueFull => py.get_type::<class::QueueFull>(),
+        ErrorKind::Truncated => py.get_type::<class::Truncated>(),
+        ErrorKind::Unsupported => py.get_type::<class::Unsupported>(),
+        _ => py.get_type::<class::Error>(),
     }
 }
 
 #[cold]
 pub fn invalid(message: impl Into<String>) -> PyErr {
-    exception(ErrorKind::Invalid, message)
+    PyValueError::new_err(text::message(&message.into()))
 }
 
 #[cold]
@@ -78,18 +76,23 @@ pub fn raise(error: Error) -> PyErr {
 /// The exception for `error`, with its attributes, in other words.
 #[cold]
 pub fn raise_as(error: &Error, message: String) -> PyErr {
-    let raised = match error.cause() {
-        Some(Cause::MemoryBusy) => class::MemoryBusy::new_err(text::message(&message)),
-        _ => exception(error.kind(), message),
-    };
-    // Fails only for want of memory, and the exception still says what happened.
-    let _ = Python::attach(|py| {
-        let value = raised.value(py);
+    // A traceback from a daemon thread can abort an interpreter that is shutting down. SystemExit
+    // ends the thread in silence.
+    let is_ending =
+        matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled | ErrorKind::PeerLost);
+    if is_ending && crate::process::another_thread_is_exiting() {
+        return PySystemExit::new_err(());
+    }
+    let message = text::message(&message);
+    // The instance is made by hand, as `PyErr::value` panics late in interpreter exit.
+    let made = Python::try_attach(|py| {
+        let value = class_of(py, error).call1((&message,))?;
         error.raw_os_error().map_or(Ok(()), |errno| value.setattr("errno", errno))?;
         error.peer().map_or(Ok(()), |peer| value.setattr("peer", peer))?;
-        error.cause().map_or(Ok(()), |cause| value.setattr("cause", cause_name(cause)))
+        error.cause().map_or(Ok(()), |cause| value.setattr("cause", cause_name(cause)))?;
+        Ok(PyErr::from_value(value))
     });
-    raised
+    made.map_or_else(|| class::Error::new_err(message), |made| made.unwrap_or_else(|other| other))
 }
 
 fn cause_name(cause: Cause) -> Option<&'static str> {

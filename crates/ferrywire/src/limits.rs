@@ -27,6 +27,8 @@ pub const STAGED_BATCH: u64 = 4 << 20;
 /// The most GPU memory in an engine's buffers for packed transfers, and in one of them.
 pub const GPU_BUFFER_LIMIT: u64 = 1 << 30;
 pub const LARGEST_GPU_BUFFER: u64 = 128 << 20;
+/// Drivers share GPU memory in blocks of this size.
+pub const SMALLEST_GPU_BUFFER: u64 = 2 << 20;
 
 /// The most peer events that wait for one reader.
 pub const EVENT_LIMIT: usize = 4096;

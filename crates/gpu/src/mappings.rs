@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use crate::driver::MappingId;
 use crate::{Error, Gpu, Result};
 
-/// PyTorch maps 20 MiB at a time, and asking about thousands of mappings would cost each transfer
-/// a millisecond. So a check takes this many, in turn, and always the first and the last.
-const PER_CHECK: usize = 32;
+/// PyTorch maps 20 MiB at a time, and asking about every mapping of every layer would cost a
+/// transfer milliseconds. So a check takes this many, in turn, and always the first and the last.
+const PER_CHECK: usize = 2;
 
 pub struct Mapping {
     pub address: usize,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferrywire::{Access, Engine, RawMemory, Region};
-use ferrywire_transport::{DeviceMemory, DeviceRoute, Error, Move, Result, Staging};
+use ferrywire_transport::{DeviceMemory, DeviceRoute, Error, Move, Place, Result, Staging};
 
 pub const LEN: usize = 4096;
 const GUARD: usize = 256;
@@ -63,7 +63,7 @@ impl DeviceMemory for HostAsDevice {
         None
     }
 
-    unsafe fn copy(&self, moves: &[Move]) -> Result<()> {
+    unsafe fn copy(&self, moves: &[Move], _: Place, _: Place) -> Result<()> {
         for &Move { from, to, len } in moves {
             // SAFETY: the caller's contract.
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) };
@@ -77,9 +77,5 @@ impl DeviceMemory for HostAsDevice {
 
     fn register(&self, _attempt: &mut dyn FnMut(DeviceRoute<'_>) -> Result<()>) -> Result<()> {
         Err(Error::failed("no NIC reaches it"))
-    }
-
-    fn export(&self) -> Result<Vec<u8>> {
-        Err(Error::failed("no process maps it"))
     }
 }

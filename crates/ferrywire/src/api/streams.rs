@@ -3,7 +3,7 @@
 use ferrywire_gpu::Event;
 
 use super::Peer;
-use crate::copier::GpuStream;
+use crate::copier::Detached;
 use crate::error::{Error, Result};
 use crate::memory::RegionCore;
 
@@ -26,14 +26,16 @@ impl Peer {
     pub(super) fn record<'a>(
         &self,
         regions: impl Iterator<Item = &'a RegionCore>,
-    ) -> Result<Vec<(GpuStream, Box<dyn Event>)>> {
+    ) -> Result<Vec<(Detached, Box<dyn Event>)>> {
         let (mut seen, mut events) = (Vec::new(), Vec::new());
         let Some(stream) = self.stream else { return Ok(events) };
         for device in regions.filter_map(|region| region.memory.device.as_ref()) {
             if !seen.contains(&device.gpu_id()) {
                 seen.push(device.gpu_id());
                 let event = device.record(stream).map_err(cannot_order)?;
-                events.extend(event.map(|event| (GpuStream(device.gpu_id(), stream), event)));
+                events.extend(event.map(|event| {
+                    (Detached::Stream { gpu: device.gpu_id(), handle: stream }, event)
+                }));
             }
         }
         Ok(events)

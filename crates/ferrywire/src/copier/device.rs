@@ -20,40 +20,60 @@ struct Opened<'a> {
 /// Copies claims between their regions and the peer's mappings, of which one side is on a GPU.
 /// Gives each claim's outcome.
 pub(crate) fn copy_mapped(claims: &[Claim]) -> Vec<Copied> {
-    let mut moves = Vec::new();
-    let mut holds = Vec::new();
+    let opened: Vec<_> = claims.iter().map(open_both).collect();
+    // Windows that were opened at different times may be on different GPUs.
     let mut outcomes = Vec::new();
-    for claim in claims {
-        let (local, direction) = (&claim.copy.local, claim.copy.direction);
-        let held = enter(local).and_then(|here| {
-            // A GPU's driver would touch a file's pages itself.
-            let window = claim.copy.remote.window.as_ref().filter(|_| !local.is_file_backed);
-            Ok((here, open(window.ok_or(Interruption::Unmapped)?, local)?))
-        });
-        outcomes.push(held.map(|(here, there)| {
-            moves.extend(claim.blocks().map(|block| {
-                let here = local.memory.address + block.local as usize;
-                oriented(direction, here, there.address + block.remote as usize, block.len)
-            }));
-            holds.push((claim, here, there));
+    let gpu_of = |both: &Result<Both<'_>, _>| Some(both.as_ref().ok()?.gpu().ok()?.gpu_id());
+    for run in opened.chunk_by(|one, next| gpu_of(one) == gpu_of(next)) {
+        let copied = copy_opened(run.iter().flatten());
+        outcomes.extend(run.iter().map(|both| {
+            let both = both.as_ref().map_err(Interruption::clone)?;
+            copied.clone()?;
+            super::mapped::confirm(both.claim.copy.direction, both.window)
         }));
     }
-    let Some((claim, _, there)) = holds.first() else { return outcomes };
-    let here = &claim.copy.local.memory.device;
+    outcomes
+}
+
+/// A claim whose two sides are kept alive.
+struct Both<'a> {
+    claim: &'a Claim,
+    window: &'a Window,
+    there: Opened<'a>,
+    _here: Entered<'a>,
+}
+
+impl Both<'_> {
+    fn gpu(&self) -> Result<&dyn DeviceMemory, Interruption> {
+        let here = self.claim.copy.local.memory.device.as_deref();
+        self.there.device.as_deref().or(here).ok_or(Interruption::Unmapped)
+    }
+}
+
+fn open_both(claim: &Claim) -> Result<Both<'_>, Interruption> {
+    let local = &claim.copy.local;
+    let _here = enter(local)?;
+    // A GPU's driver would touch a file's pages itself.
+    let window = claim.copy.remote.window.as_ref().filter(|_| !local.is_file_backed);
+    let window = window.ok_or(Interruption::Unmapped)?;
+    Ok(Both { claim, window, there: open(window, local)?, _here })
+}
+
+fn copy_opened<'a>(all: impl Iterator<Item = &'a Both<'a>> + Clone) -> Copied {
+    let Some(first) = all.clone().next() else { return Ok(()) };
+    let direction = first.claim.copy.direction;
+    let mut moves = Vec::new();
+    for Both { claim, there, .. } in all {
+        moves.extend(claim.blocks().map(|block| {
+            let here = claim.copy.local.memory.address + block.local as usize;
+            oriented(direction, here, there.address + block.remote as usize, block.len)
+        }));
+    }
     let place = |device: &Option<_>| if device.is_some() { Place::Device } else { Place::Pageable };
-    let (from, to) = match claim.copy.direction {
-        Direction::Write => (place(here), place(&there.device)),
-        Direction::Read => (place(&there.device), place(here)),
-    };
-    let device = there.device.as_ref().or(here.as_ref()).ok_or(Interruption::Unmapped);
+    let (here, there) = (place(&first.claim.copy.local.memory.device), place(&first.there.device));
+    let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
     // SAFETY: the blocks are in range, the rights are checked, and the gates keep the memory alive.
-    let copied = device.and_then(|device| unsafe { run(&**device, &moves, from, to) });
-    let finish = |(claim, outcome): (&Claim, Copied)| {
-        outcome.and(copied.clone())?;
-        let window = claim.copy.remote.window.as_ref().ok_or(Interruption::Unmapped)?;
-        super::mapped::confirm(claim.copy.direction, window)
-    };
-    claims.iter().zip(outcomes).map(finish).collect()
+    unsafe { run(first.gpu()?, &moves, from, to) }
 }
 
 /// A buffer in which the blocks of a step lie end to end.

@@ -41,6 +41,10 @@ pub(crate) struct Work {
 }
 
 impl Job {
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Scatter(..) | Self::Atomic { .. } | Self::Unpack(_))
+    }
+
     /// The staging that it takes.
     pub fn bytes(&self) -> u64 {
         match self {

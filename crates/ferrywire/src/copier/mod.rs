@@ -23,7 +23,7 @@ pub(crate) use stepped::{Claim, Copied, CopyQueue, Interruption, StepSize, Stepp
 
 use self::jobs::Work;
 use crate::limits::STAGED_BATCH;
-use crate::memory::RegionCore;
+use crate::memory::{CopyFailure, RegionCore};
 use crate::pool::{self, Pool};
 
 /// Each is for the connection with this serial number. Jobs of one queue end in order.
@@ -43,11 +43,16 @@ impl pool::Key for Queue {
     }
 }
 
-/// A GPU, and the handle of one of the program's streams.
+/// Work for the program, which may never end, so that nothing waits for its threads.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct GpuStream(pub usize, pub usize);
+pub(crate) enum Detached {
+    /// Waiting for one of its streams.
+    Stream { gpu: usize, handle: usize },
+    /// Calling its wakers.
+    Wakers,
+}
 
-impl pool::Key for GpuStream {
+impl pool::Key for Detached {
     fn width(self) -> usize {
         1
     }
@@ -57,6 +62,7 @@ impl pool::Key for GpuStream {
 pub(crate) struct Order {
     queue: Queue,
     work: Work,
+    is_wanted: Option<Box<dyn FnOnce() -> bool + Send>>,
     done: Box<dyn FnOnce(Outcome) + Send>,
 }
 
@@ -70,7 +76,12 @@ impl Order {
         job: Job,
         done: impl FnOnce(Outcome) + Send + 'static,
     ) -> Self {
-        Self { queue, work: Work { region, job }, done: Box::new(done) }
+        Self { queue, work: Work { region, job }, is_wanted: None, done: Box::new(done) }
+    }
+
+    /// Has `is_wanted` asked just before the job runs. If not, it fails as if its region were closed.
+    pub fn only_if(self, is_wanted: impl FnOnce() -> bool + Send + 'static) -> Self {
+        Self { is_wanted: Some(Box::new(is_wanted)), ..self }
     }
 }
 
@@ -79,8 +90,10 @@ type Waiting = Mutex<BTreeMap<Queue, VecDeque<Order>>>;
 pub(crate) struct Copier {
     pub staging: Arc<Staging>,
     pub pool: Pool<Queue>,
-    /// Waits for the program's GPU work. That may never end, so nothing waits for these threads.
-    pub stream_waits: Pool<GpuStream>,
+    /// A packed step waits for a job at the peer, whose own steps may be waiting for jobs here. So
+    /// they must not take the jobs' threads.
+    pub packers: Pool<Queue>,
+    pub detached: Pool<Detached>,
     waiting: Arc<Waiting>,
 }
 
@@ -97,7 +110,8 @@ impl Copier {
         Self {
             staging: Arc::default(),
             pool: Pool::new(options),
-            stream_waits: Pool::new(pool::Options { name: "ferrywire-wait", ..options }),
+            packers: Pool::new(pool::Options { name: "ferrywire-pack", ..options }),
+            detached: Pool::new(pool::Options { name: "ferrywire-wait", ..options }),
             waiting: Arc::default(),
         }
     }
@@ -120,6 +134,7 @@ impl Copier {
 
     /// Drops the jobs that have not started, and waits for the rest.
     pub fn close(&self) {
+        self.packers.close();
         self.pool.close();
         let unstarted = std::mem::take(&mut *lock(&self.waiting));
         drop(unstarted);
@@ -131,13 +146,12 @@ impl Copier {
 fn run_batch(staging: &Arc<Staging>, waiting: &Waiting, queue: Queue) -> bool {
     let mut all = lock(waiting);
     let Some(orders) = all.get_mut(&queue) else { return false };
-    let (mut batch, mut listeners, mut bytes) = (Vec::<Work>::new(), Vec::new(), 0);
-    while let Some(Order { work, done, .. }) = orders.pop_front_if(|next| {
-        batch.first().is_none_or(|first| bytes < STAGED_BATCH && first.goes_with(&next.work))
+    let (mut taken, mut bytes) = (Vec::<Order>::new(), 0);
+    while let Some(order) = orders.pop_front_if(|next| {
+        taken.first().is_none_or(|first| bytes < STAGED_BATCH && first.work.goes_with(&next.work))
     }) {
-        bytes += work.job.bytes();
-        batch.push(work);
-        listeners.push(done);
+        bytes += order.work.job.bytes();
+        taken.push(order);
     }
     let has_more = !orders.is_empty();
     if !has_more {
@@ -145,10 +159,18 @@ fn run_batch(staging: &Arc<Staging>, waiting: &Waiting, queue: Queue) -> bool {
     }
     drop(all);
 
+    let (mut batch, mut listeners) = (Vec::new(), Vec::new());
+    for Order { work, is_wanted, done, .. } in taken {
+        let runs = is_wanted.is_none_or(|is_wanted| is_wanted());
+        batch.extend(runs.then_some(work));
+        listeners.push((done, runs));
+    }
     // The regions are let go first, as whoever learns of the end may free the memory.
     let outcomes = catch_unwind(AssertUnwindSafe(|| jobs::run(staging, batch)));
     let bug = || Err(Error::failed("the copy panicked; this is a bug in ferrywire").into());
     let mut outcomes = outcomes.unwrap_or_default().into_iter();
-    listeners.into_iter().for_each(|done| done(outcomes.next().unwrap_or_else(bug)));
+    for (done, has_run) in listeners {
+        done(if has_run { outcomes.next().unwrap_or_else(bug) } else { Err(CopyFailure::Closed) });
+    }
     has_more
 }

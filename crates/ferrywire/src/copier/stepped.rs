@@ -117,6 +117,30 @@ impl Claim {
         Slices::new(&self.copy.blocks, self.at, self.bytes)
     }
 
+    /// Cuts a step into passes of at most `bytes`. They only show its blocks, and are not finished.
+    pub fn passes(step: &[Self], bytes: u64) -> Vec<Vec<Self>> {
+        let (mut passes, mut room) = (Vec::<Vec<Self>>::new(), 0);
+        for claim in step {
+            let (mut at, mut left) = (claim.at, claim.bytes);
+            while left > 0 {
+                if room == 0 {
+                    passes.push(Vec::new());
+                    room = bytes;
+                }
+                let part = Self { copy: claim.copy.clone(), at, bytes: left.min(room) };
+                left -= part.bytes;
+                room -= part.bytes;
+                if left > 0 {
+                    let mut slices = part.blocks();
+                    slices.by_ref().for_each(drop);
+                    at = slices.position();
+                }
+                passes.last_mut().into_iter().zip([part]).for_each(|(pass, part)| pass.push(part));
+            }
+        }
+        passes
+    }
+
     /// Gives the whole copy's outcome if that has now ended. Exactly one caller of this or of
     /// [`SteppedCopy::stop`] learns of the end.
     pub fn finish(self, copied: Copied) -> Option<(OperationId, Copied)> {
@@ -202,9 +226,14 @@ mod tests {
                 prop_assert!((1..=copies).contains(&claims.len()));
                 prop_assert!(claims.iter().flat_map(Claim::blocks).count() <= blocks);
                 prop_assert!(claims.iter().map(|claim| claim.bytes).sum::<u64>() <= bytes);
+                for pass in Claim::passes(&claims, 37) {
+                    prop_assert!(pass.iter().map(|part| part.bytes).sum::<u64>() <= 37);
+                    for part in pass {
+                        let offsets = part.blocks().flat_map(|it| it.local..it.local + it.len);
+                        moved[part.copy.operation.index].extend(offsets);
+                    }
+                }
                 for claim in claims {
-                    let offsets = claim.blocks().flat_map(|it| it.local..it.local + it.len);
-                    moved[claim.copy.operation.index].extend(offsets);
                     claim.finish(Ok(())).into_iter().for_each(|(id, _)| ends[id.index] += 1);
                 }
             }

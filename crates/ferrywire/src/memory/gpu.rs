@@ -9,7 +9,7 @@ use ferrywire_transport::{DeviceMemory, Memory};
 
 use super::local::{Owner, RegionCore, host_memory};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::GPU_BUFFER_LIMIT;
+use crate::limits::{GPU_BUFFER_LIMIT, SMALLEST_GPU_BUFFER};
 use crate::poll::poll_until;
 
 /// How many allocations of this process are being freed.
@@ -41,11 +41,20 @@ impl Drop for Allocation {
 #[derive(Default)]
 pub(crate) struct BufferBudget(Arc<AtomicU64>);
 
-pub(crate) struct Share(Arc<AtomicU64>, u64);
+pub(crate) struct Share {
+    used: Arc<AtomicU64>,
+    pub len: u64,
+}
 
 impl BufferBudget {
+    /// Up to `len` bytes, and no more than a quarter of what is left, so that late peers get some.
     pub fn take(&self, len: u64) -> Result<Share> {
-        let grow = |used: u64| Some(used + len).filter(|&total| total <= GPU_BUFFER_LIMIT);
+        let mut granted = 0;
+        let grow = |used: u64| {
+            let quarter = (GPU_BUFFER_LIMIT - used) / 4 / SMALLEST_GPU_BUFFER * SMALLEST_GPU_BUFFER;
+            granted = len.min(quarter.max(SMALLEST_GPU_BUFFER));
+            Some(used + granted).filter(|&total| total <= GPU_BUFFER_LIMIT)
+        };
         self.0.try_update(Relaxed, Relaxed, grow).map_err(|_| {
             let limit = GPU_BUFFER_LIMIT >> 20;
             Error::new(
@@ -53,13 +62,13 @@ impl BufferBudget {
                 format!("GPU buffers are at their limit of {limit} MiB"),
             )
         })?;
-        Ok(Share(self.0.clone(), len))
+        Ok(Share { used: self.0.clone(), len: granted })
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
+        self.used.fetch_sub(self.len, Relaxed);
     }
 }
 
@@ -90,5 +99,21 @@ impl RegionCore {
         device.check_mapping().map_err(|cause| {
             Error::invalid(format!("the region {:?} cannot be used: {cause}", self.whole().name))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_buffers_are_smaller_and_all_stay_within_the_limit() {
+        let budget = BufferBudget::default();
+        let shares: Vec<_> = std::iter::from_fn(|| budget.take(128 << 20).ok()).collect();
+        assert_eq!(shares.iter().map(|share| share.len).sum::<u64>(), GPU_BUFFER_LIMIT);
+        // Two for each of seven neighbours.
+        assert!(shares[0].len == 128 << 20 && shares[13].len >= 8 << 20);
+        drop(shares);
+        assert_eq!(budget.take(128 << 20).unwrap().len, 128 << 20);
     }
 }

@@ -250,10 +250,11 @@ impl<C: Sender> Shared<C> {
         Ok(region)
     }
 
-    /// A buffer for packed transfers, on the GPU of `beside`. No peer finds it by name.
+    /// A buffer of up to `len` bytes for packed transfers, on the GPU of `beside`. No peer finds it by name.
     pub fn make_gpu_buffer(&self, beside: &RegionCore, len: u64) -> Result<Arc<RegionCore>> {
         let gpu = beside.memory.device.as_ref().ok_or_else(|| Error::invalid("it is on no GPU"))?;
-        let share = Some(self.gpu_buffers.take(len)?);
+        let share = self.gpu_buffers.take(len)?;
+        let (len, share) = (share.len, Some(share));
         let mut buffer =
             RegionCore::on_gpu(self.next_id(), "", len, share, || gpu.allocate_beside(len))?;
         buffer.is_published = true;

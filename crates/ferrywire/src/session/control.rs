@@ -40,6 +40,13 @@ impl Session {
             }
             Control::Found { query, region } => {
                 let remote = region.and_then(|id| self.regions.remote(id));
+                // Only a buffer is found without a name. This one has come too late.
+                let is_unclaimed = |remote: &&Arc<RemoteCore>| {
+                    remote.description.name.is_empty() && self.operations.find(query).is_none()
+                };
+                if let Some(buffer) = remote.as_ref().filter(is_unclaimed) {
+                    self.return_buffer(buffer);
+                }
                 self.queries.answered(&mut self.operations, query, remote.map(Answer::Region));
             }
             Control::List { query, after } => self.actions.push_back(Action::List { query, after }),

@@ -114,6 +114,11 @@ impl Session {
         self.pause.is_holding()
     }
 
+    /// Whether the peer has been lost or has given up, so that its writes are not to be applied.
+    pub fn refuses_writes(&self) -> bool {
+        self.error().is_some() || self.pause.is_abandoned()
+    }
+
     /// This process was stopped for `length`, and runs again.
     pub fn handle_pause(&mut self, length: Duration, sockets: Standings) {
         if self.error().is_none() {

@@ -141,16 +141,18 @@ impl Window {
     /// Closes the window and lets go of the peer's memory. False while a copier is still inside.
     pub fn release(&self) -> bool {
         self.gate().close();
+        if let Backing::Device(import) = &self.backing {
+            // A copier that is inside has its own hold, and unmaps as it leaves.
+            *lock(import) = Import { origin: None, opened: HashMap::new() };
+        }
         if !self.gate().is_empty() {
             return false;
         }
-        match &self.backing {
-            _ if self.is_kept.load(Ordering::Relaxed) => {}
+        if let (Backing::Host(mapping), false) =
+            (&self.backing, self.is_kept.load(Ordering::Relaxed))
+        {
             // The addresses stay valid, as the peer can write the gate and so open it again.
-            Backing::Host(mapping) => mapping.detach(),
-            Backing::Device(import) => {
-                *lock(import) = Import { origin: None, opened: HashMap::new() }
-            }
+            mapping.detach();
         }
         true
     }

@@ -288,9 +288,9 @@ impl Locked<'_> {
                     let job = Job::Scatter(vec![(offset, len)], stage.filled(bytes));
                     let input = move |outcome| Input::Delivered(id, outcome);
                     // SAFETY: the destination is a writable range, and the stage is as long.
-                    return unsafe {
-                        self.start_job(copier::Queue::Inbound, Some(region), job, input)
-                    };
+                    let order =
+                        unsafe { self.order(copier::Queue::Inbound, Some(region), job, input) };
+                    return self.start_job(order);
                 }
                 Err(cause) => Err(cause.into()),
             }

@@ -1,18 +1,26 @@
 //! Running a connection's stepped copies: through the peer's mappings, or packed.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
 use ferrywire_gpu::Event;
 
 use super::handover::pending;
 use super::locked::Locked;
 use super::state::{Connection, Input};
-use crate::copier::{self, Claim, Copied, CopyQueue, GpuStream, Interruption, SteppedCopy};
+use crate::copier::{self, Claim, Copied, CopyQueue, Detached, Interruption, SteppedCopy};
 use crate::error::{Cause, Error, ErrorKind};
 use crate::memory::Batch;
-use crate::session::{MappedTransfer, Route};
+use crate::runtime::wakers::wake_all;
+use crate::session::{MappedTransfer, Route, Session};
 use crate::wire::control::OperationId;
+
+thread_local! {
+    static IS_IN_STEP: Cell<bool> = const { Cell::new(false) };
+}
 
 impl Locked<'_> {
     pub fn start_copy(&mut self, transfer: MappedTransfer) {
@@ -55,10 +63,30 @@ impl Connection {
     }
 
     fn start_thread_for(self: &Arc<Self>, route: Route) {
-        let queue =
-            if route == Route::Packed { copier::Queue::Packed } else { copier::Queue::Mapped };
-        let connection = self.clone();
-        self.node.copier.pool.start(queue(self.serial), move || connection.serve_slow(route));
+        let (copier, connection) = (&self.node.copier, self.clone());
+        let serve = move || connection.serve_slow(route);
+        match route {
+            Route::Packed => copier.packers.start(copier::Queue::Packed(self.serial), serve),
+            _ => copier.pool.start(copier::Queue::Mapped(self.serial), serve),
+        }
+    }
+
+    /// For the copier, before it applies a peer's write. After a pause it waits to learn whether
+    /// that peer has given up.
+    pub(super) fn may_apply(&self) -> bool {
+        let is_in_doubt = || self.is_tick_overdue() || self.inspect(Session::is_holding);
+        while self.node.clock.is_real() && self.ended.get().is_none() && is_in_doubt() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        !self.inspect(Session::refuses_writes)
+    }
+
+    /// A waker may close the engine, which waits for every step. So a step's thread calls none.
+    pub(super) fn wake(&self, wakers: Vec<Waker>) {
+        if IS_IN_STEP.get() && !wakers.is_empty() {
+            return self.node.copier.detached.start(Detached::Wakers, || wake_all(wakers));
+        }
+        wake_all(wakers);
     }
 
     fn serve_slow(self: &Arc<Self>, route: Route) {
@@ -76,7 +104,7 @@ impl Connection {
                 self.start_thread_for(route);
             }
             let outcomes = contain(&claims, || match route {
-                Route::Packed => vec![self.move_packed(&claims); claims.len()],
+                Route::Packed => self.packed_step(&claims),
                 _ => copier::copy_claims(&claims),
             });
             let ended = claims.into_iter().zip(outcomes).filter_map(|(claim, it)| claim.finish(it));
@@ -87,15 +115,27 @@ impl Connection {
         }
     }
 
+    fn packed_step(self: &Arc<Self>, claims: &[Claim]) -> Vec<Copied> {
+        // Only the packers' threads come here, so it is never cleared.
+        IS_IN_STEP.set(true);
+        let moved = self.move_packed(claims);
+        // The next route may be a NIC, which would use memory that has been replaced.
+        let explain = |claim: &Claim| {
+            claim.copy.local.check_mapping().map_err(Interruption::Failed)?;
+            Err(Interruption::Unmapped)
+        };
+        claims.iter().map(|claim| moved.clone().or_else(|_| explain(claim))).collect()
+    }
+
     /// Starts a waiting transfer once the GPU has passed each event.
     pub fn release_after(
         self: &Arc<Self>,
         id: OperationId,
-        events: Vec<(GpuStream, Box<dyn Event>)>,
+        events: Vec<(Detached, Box<dyn Event>)>,
     ) {
         let Some(&(stream, _)) = events.first() else { return };
         let connection = Arc::downgrade(self);
-        self.node.copier.stream_waits.start(stream, move || {
+        self.node.copier.detached.start(stream, move || {
             let passed = events.iter().try_for_each(|(_, event)| event.wait());
             let passed =
                 passed.map_err(|cause| Error::system("cannot wait for the GPU stream", cause));

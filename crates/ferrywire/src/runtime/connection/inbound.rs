@@ -419,11 +419,18 @@ impl Locked<'_> {
         resume: Resume,
     ) -> Next<'a> {
         let is_ordered = matches!(resume, Resume::Written(..) | Resume::Applied(_));
+        let is_peers_write = !matches!(resume, Resume::Landed(_)) && job.writes();
         let weight = self.with_rail(via, |rail| rail.copy_started(job.bytes(), is_ordered));
         self.core.session.handle_copy_started(via.id);
         let input = move |outcome| Input::Copied(via.id, weight.unwrap_or(0), resume, outcome);
         // SAFETY: the caller's contract.
-        unsafe { self.start_job(copier::Queue::Inbound, region, job, input) };
+        let order = unsafe { self.order(copier::Queue::Inbound, region, job, input) };
+        let connection = self.connection.clone();
+        self.start_job(if is_peers_write {
+            order.only_if(move || connection.may_apply())
+        } else {
+            order
+        });
         None
     }
 

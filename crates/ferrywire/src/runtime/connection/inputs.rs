@@ -100,6 +100,7 @@ impl Locked<'_> {
         self.review_pause();
         self.connection.expect_tick();
         let now = self.connection.node.clock.now();
+        self.return_idle_buffers(now);
         let core = &mut *self.core;
         core.session.set_time(now);
         self.rails.visit_all(|index, rail| {

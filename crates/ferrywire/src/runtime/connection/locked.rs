@@ -59,24 +59,28 @@ impl Locked<'_> {
         }
     }
 
-    /// Orders a job of the copier, whose outcome comes back as `input`. Those of one guard start
-    /// together.
+    /// A job for the copier, whose outcome comes back as `input`.
     ///
     /// # Safety
     /// As for [`Order::new`].
-    pub unsafe fn start_job(
-        &mut self,
+    pub unsafe fn order(
+        &self,
         queue: fn(u64) -> copier::Queue,
         region: Option<Arc<RegionCore>>,
         job: Job,
         input: impl FnOnce(Outcome) -> Input + Send + 'static,
-    ) {
-        self.core.copies += 1;
+    ) -> Order {
         let connection = self.connection.clone();
         let queue = queue(connection.serial);
         let done = move |outcome| connection.post(input(outcome));
         // SAFETY: the caller's contract.
-        self.core.orders.push(unsafe { Order::new(queue, region, job, done) });
+        unsafe { Order::new(queue, region, job, done) }
+    }
+
+    /// The jobs of one guard start together.
+    pub fn start_job(&mut self, order: Order) {
+        self.core.copies += 1;
+        self.core.orders.push(order);
     }
 }
 

@@ -13,7 +13,6 @@ use crate::copier::{self, Job};
 use crate::error::Error;
 use crate::limits::STAGED_BATCH;
 use crate::rail::{Rail, Source, Turn};
-use crate::runtime::wakers::wake_all;
 use crate::session::{Assignment, Ended, RailIndex, Route, SMALL, Started};
 use crate::wire::frame::{MAX_PIECES, Table};
 
@@ -188,14 +187,10 @@ impl Locked<'_> {
                 let ticket = session.handle_chunk_gathering(assignment, &started);
                 let input = move |outcome| Input::Gathered(ticket, table, outcome);
                 // SAFETY: the blocks are in range.
-                unsafe {
-                    self.start_job(
-                        copier::Queue::Outbound,
-                        Some(region),
-                        Job::Gather(pieces),
-                        input,
-                    )
+                let order = unsafe {
+                    self.order(copier::Queue::Outbound, Some(region), Job::Gather(pieces), input)
                 };
+                self.start_job(order);
                 return self.note_work();
             }
             // SAFETY: the blocks are in range, a write that needs staging has another route, and an
@@ -295,7 +290,7 @@ impl Connection {
         }
         if let Some(deferred) = deferred {
             deferred.tasks.into_iter().for_each(|task| task());
-            wake_all(deferred.wakers);
+            self.wake(deferred.wakers);
         }
     }
 

@@ -19,18 +19,20 @@ use crate::completion::{Answer, Completion};
 use crate::copier::device::{Packed, repack};
 use crate::copier::{Claim, Copied, Interruption, StepSize, SteppedCopy};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::LARGEST_GPU_BUFFER;
+use crate::limits::{LARGEST_GPU_BUFFER, SMALLEST_GPU_BUFFER};
 use crate::memory::{Batch, RegionCore, RemoteCore, Scope};
 use crate::runtime::node::Queue;
 use crate::session::{Part, Session, Ticket};
 use crate::wire::control::OperationId;
 use crate::wire::frame::{Kind, MAX_BULK, MAX_PIECES, Table};
 
-const SMALLEST_BUFFER: u64 = 2 << 20;
 /// Short enough for one step's kernels to overlap another's time on the wire.
 const NIC_STEP_BYTES: u64 = 16 << 20;
 /// After buffers could not be had, transfers take the rails for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
+
+/// Buffers that have not been used for this long are given back.
+const KEPT_FOR: Duration = Duration::from_secs(30);
 
 /// Its tables fit one frame.
 pub(super) fn step_size(copy: &SteppedCopy) -> StepSize {
@@ -44,6 +46,15 @@ struct Buffers {
     theirs: Arc<RemoteCore>,
     /// `None` if theirs is mapped.
     ours: Option<Arc<RegionCore>>,
+    /// They may be smaller than this.
+    asked_for: u64,
+    last_used: Duration,
+}
+
+impl Buffers {
+    fn len(&self) -> u64 {
+        self.theirs.description.len.min(self.ours.as_ref().map_or(u64::MAX, |ours| ours.memory.len))
+    }
 }
 
 /// What is kept for one GPU here and one at the peer.
@@ -90,13 +101,15 @@ impl Connection {
             }
             Interruption::Unmapped
         })?;
-        let moved = self.move_through(&buffers, claims, bytes);
+        let passes = Claim::passes(claims, buffers.len());
+        let moved = passes.iter().try_for_each(|pass| self.move_through(&buffers, pass));
+        let buffers = Buffers { last_used: self.node.clock.now(), ..buffers };
         // Checked under the lock, as the connection's end clears the buffers.
         let mut pairs = lock(&self.packing.0);
         if self.ended.get().is_none() {
             pairs.entry(key).or_default().idle.push(buffers);
         }
-        moved.map_err(|_| Interruption::Unmapped)
+        moved
     }
 
     /// Gives `idle` if that will do, and else trades it for larger ones.
@@ -108,12 +121,12 @@ impl Connection {
     ) -> Result<Buffers> {
         if let Some(idle) = idle {
             let is_reachable = idle.ours.is_some() || idle.theirs.is_mapped();
-            if is_reachable && idle.theirs.description.len >= bytes {
+            if is_reachable && idle.asked_for >= bytes {
                 return Ok(idle);
             }
             self.with(|session| session.return_buffer(&idle.theirs));
         }
-        let len = bytes.next_power_of_two().max(SMALLEST_BUFFER);
+        let len = bytes.next_power_of_two().max(SMALLEST_GPU_BUFFER);
         let answered = self.run(|session| session.ask_for_buffer(&copy.remote, len))?;
         let Some(Answer::Region(theirs)) = answered.answer.get().map(|answer| &**answer) else {
             return Err(unsupported("the peer has no GPU buffer to lend; its log has the cause"));
@@ -121,7 +134,7 @@ impl Connection {
         let ours = self.reach(theirs, &copy.local, len).inspect_err(|_| {
             self.with(|session| session.return_buffer(theirs));
         })?;
-        Ok(Buffers { theirs: theirs.clone(), ours })
+        Ok(Buffers { theirs: theirs.clone(), ours, asked_for: len, last_used: Duration::ZERO })
     }
 
     /// Maps the peer's buffer, or else makes the one from which a NIC reaches it.
@@ -131,7 +144,7 @@ impl Connection {
         local: &RegionCore,
         len: u64,
     ) -> Result<Option<Arc<RegionCore>>> {
-        if theirs.description.len < len || !theirs.description.writable {
+        if theirs.description.len < SMALLEST_GPU_BUFFER || !theirs.description.writable {
             return Err(unsupported("the peer has lent a buffer that is of no use"));
         }
         if let Some(window) = &theirs.window {
@@ -147,8 +160,9 @@ impl Connection {
         self.node.make_gpu_buffer(local, len).map(Some)
     }
 
-    fn move_through(self: &Arc<Self>, buffers: &Buffers, claims: &[Claim], bytes: u64) -> Copied {
-        let Buffers { theirs, ours } = buffers;
+    fn move_through(self: &Arc<Self>, buffers: &Buffers, claims: &[Claim]) -> Copied {
+        let Buffers { theirs, ours, .. } = buffers;
+        let bytes = claims.iter().map(|claim| claim.bytes).sum();
         let direction = claims[0].copy.direction;
         let buffer = match (ours, &theirs.window) {
             (Some(ours), _) => Packed::Own(ours),
@@ -218,6 +232,20 @@ fn encode_request(buffer: &RemoteCore, claims: &[Claim]) -> Vec<u8> {
 
 fn unsupported(why: &str) -> Error {
     Error::new(ErrorKind::Unsupported, why)
+}
+
+impl Locked<'_> {
+    pub fn return_idle_buffers(&mut self, now: Duration) {
+        let mut pairs = lock(&self.connection.packing.0);
+        let is_old = |buffers: &mut Buffers| now > buffers.last_used + KEPT_FOR;
+        let old: Vec<_> =
+            pairs.values_mut().flat_map(|pair| pair.idle.extract_if(.., is_old)).collect();
+        drop(pairs);
+        if !old.is_empty() {
+            old.iter().for_each(|buffers| self.core.session.return_buffer(&buffers.theirs));
+            self.connection.node.blocking.start(Queue::GpuBuffers, || drop(old));
+        }
+    }
 }
 
 /// The owner's side.

@@ -17,7 +17,10 @@ const TIMEOUT: Duration = Duration::from_millis(2500);
 /// More than a link's window, so that some of the transfer waits behind the copy.
 const LEN: u64 = 10 << 20;
 
-on_stand_ins!(other_peers_and_heartbeats_go_on_while_a_copy_is_blocked);
+on_stand_ins!(
+    other_peers_and_heartbeats_go_on_while_a_copy_is_blocked,
+    writes_that_wait_for_the_gpu_are_dropped_with_their_peer
+);
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -108,6 +111,27 @@ fn block(driver: Driver, case: Case) {
         assert!(!peer.is_closed(), "{:?}", peer.error());
         assert_eq!(peer.stats().transport, case.transport);
     }
+}
+
+fn writes_that_wait_for_the_gpu_are_dropped_with_their_peer(driver: Driver) {
+    const PAGE: u64 = 64 << 10;
+    let [owner, writer] = [(); 2].map(|()| Engine::new(Settings::new().transports("tcp")).unwrap());
+    let target = gpu_region(&owner, "target", 2 * PAGE);
+    let source = writer.register("source", vec![7; PAGE as usize], Access::Local).unwrap();
+    let [peer, back] = connect(&writer, &owner);
+    let remote = peer.region("target").unwrap();
+
+    let hold = Hold::new(driver, target.as_ptr());
+    peer.write(&source, &remote, &[Block::new(0, 0, PAGE)]).unwrap();
+    eventually("the first copy is blocked", || hold.has_blocked());
+    peer.write(&source, &remote, &[Block::new(0, PAGE, PAGE)]).unwrap();
+    eventually("the second is taken in", || back.stats().counters.bytes_served == 2 * PAGE);
+    back.disconnect();
+    drop(hold);
+    back.close().unwrap();
+    let mut second = vec![1; PAGE as usize];
+    target.read_at(PAGE, &mut second).unwrap();
+    assert!(second.iter().all(|&byte| byte == 0), "it landed after the connection had ended");
 }
 
 /// The dialler's end, and the listener's.

@@ -44,7 +44,7 @@ fn a_range_of_many_mappings_is_checked_in_turns(driver: Driver) {
         mapped.remap(mapping);
         let before = driver.count(Count::PointerQueries);
         assert!((0..checks).any(|_| range.check_mapping().is_err()), "mapping {mapping}");
-        assert!(driver.count(Count::PointerQueries) - before <= 34 * checks);
+        assert!(driver.count(Count::PointerQueries) - before <= 4 * checks);
         assert!((0..4).all(|_| range.check_mapping().is_err()));
     }
 }

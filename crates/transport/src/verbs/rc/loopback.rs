@@ -4,19 +4,19 @@
 //! device. A read of that device by the same NIC cannot.
 
 use super::flush::{Flush, FlushBytes};
-use crate::verbs::driver::DriverQueues;
 use crate::verbs::endpoint::Endpoint;
 use crate::verbs::pair::{LEAST_DEPTH, Service, Shape};
+use crate::verbs::queues::Queues;
 use crate::verbs::setup::{Origin, Unconnected};
 use crate::{Result, Route};
 
-pub(super) struct Loopback {
-    endpoint: Endpoint<DriverQueues>,
+pub(super) struct Loopback<Q> {
+    endpoint: Endpoint<Q>,
     /// The link's last request that the newest flush covers.
     serves: u64,
 }
 
-impl Loopback {
+impl<Q: Queues> Loopback<Q> {
     pub fn new(origin: &Origin) -> Result<Self> {
         let route = Route { remote: origin.route.local.clone(), ..origin.route.clone() };
         let shape =

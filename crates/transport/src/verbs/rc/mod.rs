@@ -35,7 +35,7 @@ const BACKLOG_MICROSECONDS: u64 = 200;
 pub(super) struct ReliableLink<Q> {
     /// First, so that the queue pair is gone before the memory it uses.
     endpoint: Endpoint<Q>,
-    posts: Posts,
+    posts: Posts<Q>,
     stream: Option<Stream>,
     /// `None` unless both NICs have atomics.
     fetched: Option<Fetched>,

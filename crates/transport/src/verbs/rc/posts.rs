@@ -27,7 +27,7 @@ struct Pending {
     local_flush: Option<Flush>,
 }
 
-pub(super) struct Posts {
+pub(super) struct Posts<Q> {
     pending: VecDeque<Pending>,
     /// Complete, and not yet reported.
     finished: usize,
@@ -35,7 +35,7 @@ pub(super) struct Posts {
     unflushed: Option<Flush>,
     /// The last flush. While it is outstanding, later writes wait to share the next.
     last_flush: u64,
-    loopback: Option<Loopback>,
+    loopback: Option<Loopback<Q>>,
     flush_bytes: FlushBytes,
     /// Send-queue entries reserved for the byte stream.
     reserve: u32,
@@ -47,7 +47,7 @@ pub(super) struct Posts {
     read_segments: u32,
 }
 
-impl Posts {
+impl<Q: Queues> Posts<Q> {
     pub fn new(half: &Unconnected, terms: Terms, has_stream: bool) -> Self {
         let capacity = half.pair.capacity();
         let depth = capacity.max_send_wr;
@@ -71,7 +71,7 @@ impl Posts {
         }
     }
 
-    fn room(&self, endpoint: &Endpoint<impl Queues>) -> u32 {
+    fn room(&self, endpoint: &Endpoint<Q>) -> u32 {
         let full = self.pending.len() >= endpoint.pair.capacity().max_send_wr as usize;
         if full { 0 } else { endpoint.room().saturating_sub(self.reserve) }
     }
@@ -81,7 +81,7 @@ impl Posts {
     #[inline]
     pub unsafe fn post(
         &mut self,
-        endpoint: &mut Endpoint<impl Queues>,
+        endpoint: &mut Endpoint<Q>,
         direction: Direction,
         source: Source<'_>,
         remote: &RemoteRegion,
@@ -152,7 +152,7 @@ impl Posts {
     /// `old` is 8 registered bytes, which outlive the queue pair.
     pub unsafe fn fetch_add(
         &mut self,
-        endpoint: &mut Endpoint<impl Queues>,
+        endpoint: &mut Endpoint<Q>,
         (remote, offset): (&RemoteRegion, u64),
         value: u64,
         old: Sge,
@@ -172,7 +172,7 @@ impl Posts {
 
     /// How many requests a new post may have, if `flush` is to follow it.
     #[inline]
-    fn make_room(&mut self, endpoint: &mut Endpoint<impl Queues>, flush: Option<Flush>) -> u32 {
+    fn make_room(&mut self, endpoint: &mut Endpoint<Q>, flush: Option<Flush>) -> u32 {
         if !self.flush_unless_shared(endpoint, flush) {
             return 0;
         }
@@ -183,7 +183,7 @@ impl Posts {
     #[inline]
     fn submit(
         &mut self,
-        endpoint: &mut Endpoint<impl Queues>,
+        endpoint: &mut Endpoint<Q>,
         flush: Option<Flush>,
         local_flush: Option<Flush>,
     ) {
@@ -209,7 +209,7 @@ impl Posts {
     #[inline(never)]
     unsafe fn push_blocks(
         &self,
-        endpoint: &mut Endpoint<impl Queues>,
+        endpoint: &mut Endpoint<Q>,
         writing: bool,
         local: impl Locate,
         remote: impl Locate,
@@ -262,7 +262,7 @@ impl Posts {
     /// The slices, each within the inline limit, are readable at `start` until the next submit.
     unsafe fn push_inline(
         &self,
-        endpoint: &mut Endpoint<impl Queues>,
+        endpoint: &mut Endpoint<Q>,
         start: *const u8,
         remote: &Keys,
         slices: &mut Slices<'_>,
@@ -284,7 +284,7 @@ impl Posts {
     }
 
     /// A write of no bytes, which the peer's NIC acknowledges without looking at a key.
-    pub fn probe(&mut self, endpoint: &mut Endpoint<impl Queues>) -> bool {
+    pub fn probe(&mut self, endpoint: &mut Endpoint<Q>) -> bool {
         if self.make_room(endpoint, None) == 0 {
             return false;
         }
@@ -301,11 +301,7 @@ impl Posts {
     /// Posts the pending flush, unless the next post's will cover the same writes. False if the
     /// send queue is full.
     #[inline]
-    fn flush_unless_shared(
-        &mut self,
-        endpoint: &mut Endpoint<impl Queues>,
-        next: Option<Flush>,
-    ) -> bool {
+    fn flush_unless_shared(&mut self, endpoint: &mut Endpoint<Q>, next: Option<Flush>) -> bool {
         let is_apart = |flush: &Flush| next.is_none_or(|next| next.scope != flush.scope);
         let Some(flush) = self.unflushed.filter(is_apart) else { return true };
         let has_room = endpoint.room() >= flush.requests();
@@ -317,7 +313,7 @@ impl Posts {
     }
 
     #[inline]
-    fn push_flush(&mut self, endpoint: &mut Endpoint<impl Queues>) {
+    fn push_flush(&mut self, endpoint: &mut Endpoint<Q>) {
         let Some(flush) = self.unflushed.take() else { return };
         self.last_flush = flush.push(endpoint, &self.flush_bytes);
         for post in self.pending.iter_mut().rev().take_while(|post| post.confirmed_by == u64::MAX) {
@@ -327,7 +323,7 @@ impl Posts {
 
     /// Acts on what the endpoint has harvested.
     #[inline]
-    pub fn advance(&mut self, endpoint: &mut Endpoint<impl Queues>) {
+    pub fn advance(&mut self, endpoint: &mut Endpoint<Q>) {
         if self.last_flush <= endpoint.completed {
             self.flush_unless_shared(endpoint, None);
         }
@@ -345,7 +341,7 @@ impl Posts {
     }
 
     /// Whether the oldest post, a completed read into a GPU, is in memory. If not, flushes it.
-    fn is_settled(&mut self, endpoint: &mut Endpoint<impl Queues>, flush: Flush) -> bool {
+    fn is_settled(&mut self, endpoint: &mut Endpoint<Q>, flush: Flush) -> bool {
         let loopback = self.loopback.as_mut().expect("made before such a read is posted");
         let served = self.pending.iter().take_while(|post| {
             post.confirmed_by <= endpoint.completed
@@ -363,13 +359,13 @@ impl Posts {
     }
 
     /// Whether a post is complete, or will complete without raising an event.
-    pub fn needs_polling(&self, endpoint: &Endpoint<impl Queues>) -> bool {
+    pub fn needs_polling(&self, endpoint: &Endpoint<Q>) -> bool {
         self.finished > 0
             || self.pending.front().is_some_and(|post| post.confirmed_by <= endpoint.completed)
     }
 
     #[inline]
-    pub fn report(&mut self, endpoint: &Endpoint<impl Queues>) -> Result<usize> {
+    pub fn report(&mut self, endpoint: &Endpoint<Q>) -> Result<usize> {
         let Some(failure) = endpoint.failure.as_ref().filter(|_| self.finished == 0) else {
             return Ok(std::mem::take(&mut self.finished));
         };

@@ -2,7 +2,7 @@
 
 use ferrywire::{Access, Atomic, AtomicOp, ErrorKind, RawMemory, Region, Then};
 use ferrywire_conformance::{Bed, Pair, Side, finish, kind_of, remote, whole};
-use ferrywire_test_gpu::{Count, Driver};
+use ferrywire_test_gpu::Driver;
 use ferrywire_transport::verbs::sys::ACCESS_RELAXED_ORDERING;
 
 use crate::encoder::symbol;
@@ -40,14 +40,16 @@ fn relaxed_regions(path: Path) -> i32 {
 
 /// [`LEN`] zeros that start `skip` bytes into an allocation. A NIC applies their atomics.
 fn on_gpu(side: &Side, gpu: usize, skip: usize) -> Region {
-    let (address, owner) = ferrywire_gpu::allocate(gpu, LEN + skip as u64).unwrap();
-    let memory = RawMemory::new((address + skip) as *mut u8, LEN).owner(Box::new(owner));
+    let buffer = ferrywire_gpu::list().unwrap()[gpu].allocate(LEN + skip as u64).unwrap();
+    buffer.write(skip as u64, &vec![0; LEN as usize]).unwrap();
+    let memory = RawMemory::new(buffer.address().wrapping_add(skip), LEN).owner(Box::new(buffer));
     // SAFETY: the region owns the memory.
     unsafe { side.engine.register_raw("gpu", memory.nic_atomics(), Access::ReadWrite) }.unwrap()
 }
 
-/// A write with a signal, and then a read, are each in `b`'s GPU once they have succeeded.
+/// A write, one with a signal, and a read are each in `b`'s GPU once they have succeeded.
 fn transfers_land(pair: &Pair, driver: Driver, target: &Region) {
+    let driver_copies = || driver.copies_on(0) + driver.copies_on(1);
     let holds = |byte: u8| {
         let mut bytes = vec![0; LEN as usize - 8];
         target.read_at(0, &mut bytes).unwrap();
@@ -58,15 +60,24 @@ fn transfers_land(pair: &Pair, driver: Driver, target: &Region) {
     assert!(there.is_on_device());
     let add = Atomic::u64(AtomicOp::Add(5 << 32));
 
-    let copies = driver.count(Count::Copies);
+    let copies = driver_copies();
+    finish(pair.ab.write(&source, &there, &whole(4096)));
+    let mut first = [0; 4096];
+    assert_eq!(driver_copies(), copies);
+    target.read_at(0, &mut first).unwrap();
+    assert_eq!(first, [1; 4096]);
+
+    let copies = driver_copies();
     finish(pair.ab.write_then(&source, &there, &blocks, Then::signal(&there, LEN - 8, add)));
     assert_eq!(finish(pair.ab.atomic(&there, LEN - 8, add)), 5 << 32);
-    assert_eq!(driver.count(Count::Copies), copies);
+    assert_eq!(driver_copies(), copies);
     assert!(holds(1));
     assert_eq!(target.load(LEN - 8).unwrap(), 10 << 32);
 
     source.write_at(0, &vec![2; LEN as usize - 8]).unwrap();
+    let copies = driver_copies();
     finish(pair.ba.read(target, &remote(&pair.ba, &source), &blocks));
+    assert_eq!(driver_copies(), copies);
     assert!(holds(2));
 }
 

@@ -76,7 +76,8 @@ impl Session {
     /// The next chunk. Answer with `handle_chunk_*` or `handle_rail_congested`.
     #[inline(always)]
     pub fn poll_chunk(&mut self) -> Option<Assignment> {
-        if self.scheduler.is_idle() {
+        // Until a failed rail is dropped it counts as one for data, and a socket would stand in.
+        if self.scheduler.is_idle() || self.rails.has_faults() {
             return None;
         }
         self.scheduler.next(&mut self.operations, &self.rails, self.transports.selected()?)

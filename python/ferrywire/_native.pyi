@@ -15,6 +15,22 @@ class _CudaArray(Protocol):
     @property
     def __cuda_array_interface__(self) -> Any: ...
 
+class _CudaStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+class _TorchStream(Protocol):
+    @property
+    def stream_id(self) -> int: ...
+
+class _CupyStream(Protocol):
+    @property
+    def ptr(self) -> int: ...
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
+_Stream: TypeAlias = _CudaStream | _TorchStream | _CupyStream | SupportsIndex | Literal[False]
 _Array: TypeAlias = ReadableBuffer | _DLPack | _CudaArray
 _Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | ReadableBuffer | _DLPack
 _Names: TypeAlias = str | list[str] | tuple[str, ...]
@@ -45,6 +61,7 @@ class Engine:
         self,
         nbytes: SupportsIndex,
         *,
+        device: str | SupportsIndex | _TorchDevice | None = None,
         name: str | None = None,
         writable: bool = True,
         shared: bool = True,
@@ -102,6 +119,8 @@ class Region:
         copy: bool | None = None,
     ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 @final
 class RemoteRegion:
@@ -165,6 +184,7 @@ class Peer:
         *,
         notify: ReadableBuffer | None = None,
         signal: Signal | None = None,
+        stream: _Stream | None = None,
     ) -> Transfer[None]: ...
     def read(
         self,
@@ -176,6 +196,7 @@ class Peer:
         *,
         notify: ReadableBuffer | None = None,
         signal: Signal | None = None,
+        stream: _Stream | None = None,
     ) -> Transfer[None]: ...
     def write_pages(
         self,
@@ -186,6 +207,7 @@ class Peer:
         *,
         notify: ReadableBuffer | None = None,
         signal: Signal | None = None,
+        stream: _Stream | None = None,
     ) -> Transfer[None]: ...
     def read_pages(
         self,
@@ -196,6 +218,7 @@ class Peer:
         *,
         notify: ReadableBuffer | None = None,
         signal: Signal | None = None,
+        stream: _Stream | None = None,
     ) -> Transfer[None]: ...
     def notify(self, data: ReadableBuffer) -> Transfer[None]: ...
     def send(
@@ -204,6 +227,8 @@ class Peer:
         source: Region | ReadableBuffer,
         offset: SupportsIndex | None = None,
         length: SupportsIndex | None = None,
+        *,
+        stream: _Stream | None = None,
     ) -> Transfer[None]: ...
     def receive(
         self,
@@ -211,6 +236,8 @@ class Peer:
         local: Region,
         offset: SupportsIndex | None = None,
         length: SupportsIndex | None = None,
+        *,
+        stream: _Stream | None = None,
     ) -> Transfer[int]: ...
     def atomic(
         self,
@@ -369,7 +396,12 @@ class Link:
         remote_indices: _Integers | None,
     ) -> Prepared: ...
     def move_addresses(
-        self, read: bool, local: _Integers, remote: _Integers, lengths: _Integers
+        self,
+        read: bool,
+        local: _Integers,
+        remote: _Integers,
+        lengths: _Integers,
+        ordered: bool = False,
     ) -> Request: ...
     def move_offsets(
         self,

@@ -17,6 +17,7 @@ class Hold:
     """Keeps an object's memory alive and in place, until the hold itself is dropped."""
 
     def __init__(self, array: object) -> None:
+        self.array = array
         self._kept: list[object] = []
         self._pins: list[_Pin] = []
         # A view does not stop the owner of its memory from freeing it.
@@ -35,13 +36,13 @@ class Hold:
 
     def _guard(self, owner: Any) -> list[object]:
         """Guard one object, and give those whose memory it may be a view of."""
-        if _is_instance(owner, "torch", "Tensor"):
+        if is_instance(owner, "torch", "Tensor"):
             return [owner.untyped_storage()]
-        if _is_instance(owner, "torch", "UntypedStorage"):
+        if is_instance(owner, "torch", "UntypedStorage"):
             if owner.nbytes():
                 self._pin(_StoragePin, owner)
             return []
-        if _is_instance(owner, "numpy", "ndarray"):
+        if is_instance(owner, "numpy", "ndarray"):
             # Even with refcheck=False, NumPy does not resize an array that has a weak reference.
             self.keep(ref(owner))
             return [owner.base]
@@ -73,6 +74,7 @@ class Hold:
         if is_finalizing():
             return
         # First, so that a storage does not count these among its views.
+        self.array = None
         self._kept.clear()
         with _lock:
             for pin in self._pins:
@@ -193,7 +195,8 @@ def _sharing_that_moves(storage: Any) -> list[str]:
     return [by_name]
 
 
-def _is_instance(thing: object, module: str, name: str) -> bool:
+def is_instance(thing: object, module: str, name: str) -> bool:
+    """Whether it is of that module's class. A module that is not imported has no instances."""
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 

@@ -1,10 +1,12 @@
 import contextlib
 import os
+import shutil
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Child, pattern
+from support import ROOT, Child, pattern, run
 
 import ferrywire
 
@@ -65,3 +67,16 @@ def server(start):
     """)
     child.address = child.line()
     return child
+
+
+@pytest.fixture(scope="session")
+def drivers():
+    """The stand-in GPU drivers' libraries, under "cuda" and "hip"."""
+    built = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/ferrywire-test-gpu"
+    if built.exists():
+        command = [built]
+    elif shutil.which("cargo"):
+        command = ["cargo", "run", "--quiet", "--package=ferrywire-test-gpu"]
+    else:
+        pytest.skip("needs cargo, to build the test driver")
+    return dict(line.split("=") for line in run(*command, cwd=ROOT).stdout.splitlines())

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+FAKE_GPU = ROOT / "python/tests/scenarios/fake_gpu"
 COMMAND = str(Path(sys.executable).with_name("ferrywire"))
 PATIENCE = 60
 

@@ -18,7 +18,7 @@ use crate::pages::Pages;
 use crate::peer::Peer;
 use crate::region::Region;
 use crate::registry::{Registry, Shared};
-use crate::{deferred, logging, process, stats, text, waiting};
+use crate::{deferred, logging, modules, process, stats, streams, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
 ///
@@ -132,16 +132,16 @@ impl Engine {
 
     pub fn register_pinned(
         this: &Bound<'_, Self>,
-        pinned: Pinned,
+        mut pinned: Pinned,
         offer: &Offer,
     ) -> PyResult<Region> {
         pinned.check_writable(offer)?;
-        let engine = &this.get().inner;
+        let (engine, current_stream) = (&this.get().inner, pinned.current_stream.take());
         let region = waiting::detached(this.py(), || {
             // SAFETY: the range is mapped, and is kept so by its owner or by a drop-in's caller.
             unsafe { engine.register_raw(&offer.name, pinned.into_raw(), offer.access) }
         })?;
-        Ok(Region::new(this, region, false, offer))
+        Ok(Region::new(this, region, false, offer, current_stream))
     }
 
     /// Waits for the transfers that this side has started.
@@ -201,19 +201,31 @@ impl Engine {
 
     /// Makes a region of zeroed memory that peers on this host can map, which is fastest.
     ///
-    /// View it with `memoryview`, `numpy.frombuffer` or `torch.from_dlpack`.
-    #[pyo3(signature = (nbytes, *, name=None, writable=true, shared=true))]
+    /// View it with `memoryview`, `numpy.frombuffer` or `torch.from_dlpack`. With a `device` such
+    /// as `"cuda:1"` it is on that GPU, and `torch.from_dlpack` or `cupy.asarray` views it.
+    #[pyo3(signature = (nbytes, *, device=None, name=None, writable=true, shared=true))]
     fn allocate(
         this: &Bound<'_, Self>,
         nbytes: &Bound<'_, PyAny>,
+        device: Option<&Bound<'_, PyAny>>,
         name: Option<&str>,
         writable: bool,
         shared: bool,
     ) -> PyResult<Region> {
-        let engine = &this.get().inner;
+        let (py, engine) = (this.py(), &this.get().inner);
         let (offer, len) = (Offer::new(name, writable, shared)?, integer(nbytes, "nbytes")?);
-        let allocate = || engine.allocate(&offer.name, len, offer.access);
-        Ok(Region::new(this, waiting::detached(this.py(), allocate)?, true, &offer))
+        let gpu: Option<usize> = match device {
+            Some(device) => {
+                modules::DEVICES.get(py)?.call_method1("gpu_of", (device,))?.extract()?
+            }
+            None => None,
+        };
+        let current_stream = gpu.map(|_| streams::of_allocation(py)).transpose()?;
+        let region = waiting::detached(py, || match gpu {
+            Some(gpu) => engine.allocate_on_gpu(&offer.name, len, offer.access, gpu),
+            None => engine.allocate(&offer.name, len, offer.access),
+        })?;
+        Ok(Region::new(this, region, true, &offer, current_stream))
     }
 
     /// Offers a paged KV cache: one array, or a list with one or more for each layer.

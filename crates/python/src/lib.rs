@@ -23,6 +23,7 @@ mod queue;
 mod region;
 mod registry;
 mod stats;
+mod streams;
 mod text;
 mod transfer;
 mod waiting;

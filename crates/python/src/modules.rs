@@ -12,8 +12,10 @@ pub struct Module {
 }
 
 pub static ARRAYS: Module = Module::new("ferrywire._arrays");
+pub static DEVICES: Module = Module::new("ferrywire._devices");
 pub static LOG: Module = Module::new("ferrywire._log");
 pub static LOOPS: Module = Module::new("ferrywire._loops");
+pub static STREAMS: Module = Module::new("ferrywire._streams");
 
 impl Module {
     const fn new(name: &'static str) -> Self {
@@ -27,5 +29,7 @@ impl Module {
 }
 
 pub fn load(py: Python<'_>) -> PyResult<()> {
-    [&ARRAYS, &LOG, &LOOPS].iter().try_for_each(|module| module.get(py).map(drop))
+    [&ARRAYS, &DEVICES, &LOG, &LOOPS, &STREAMS]
+        .iter()
+        .try_for_each(|module| module.get(py).map(drop))
 }

@@ -11,6 +11,7 @@ use crate::errors::{invalid, room_for};
 use crate::memory::Pinned;
 use crate::region::closed_error;
 use crate::registry::{self, Clear, Handle, Shared};
+use crate::streams::{self, Home};
 use crate::{awaiting, deferred, waiting};
 
 /// A paged KV cache of this process. It stays registered until it is closed.
@@ -59,15 +60,17 @@ impl Pages {
         axis: isize,
         offer: &Offer,
     ) -> PyResult<Self> {
-        let mut arrays = Vec::new();
-        for (index, pinned) in pin_all(layers)?.into_iter().enumerate() {
+        let (mut arrays, mut current_streams) = (Vec::new(), Vec::new());
+        for (index, mut pinned) in pin_all(layers)?.into_iter().enumerate() {
             pinned.check_writable(offer)?;
+            current_streams.push(pinned.current_stream.take());
             arrays.push(page_array(pinned, index, axis)?);
         }
         let inner = &engine.get().inner;
         let register = || inner.register_pages(&offer.name, arrays, offer.access);
         let pages = waiting::detached(engine.py(), register)?;
-        let (handle, registry) = (Handle::new(pages.clone()), &engine.get().registry);
+        let homes = streams::homes(pages.arrays().iter().zip(current_streams));
+        let (handle, registry) = (Handle::new(pages.clone(), homes), &engine.get().registry);
         registry.add_pin(&handle);
         if offer.is_shared() {
             registry.add_shared(&offer.name, Shared::Pages(handle.clone()));
@@ -94,6 +97,10 @@ impl Pages {
 
     pub fn inner(&self) -> PyResult<ferrywire::Pages> {
         self.handle.get().ok_or_else(|| closed_error(&self.name))
+    }
+
+    pub fn homes(&self) -> &[Home] {
+        &self.handle.homes
     }
 
     fn drain(&self, py: Python<'_>) -> PyResult<()> {

@@ -16,7 +16,7 @@ use crate::integers::{Batch, Column, integer, is_int};
 use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
-use crate::{awaiting, stats, text, waiting};
+use crate::{awaiting, stats, streams, text, waiting};
 
 /// One connection to another engine.
 #[pyclass(frozen, module = "ferrywire")]
@@ -125,14 +125,17 @@ impl Peer {
         [local_offsets, remote_offsets, lengths]: [Any; 3],
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
-        let (py, local) = (lengths.py(), local.inner()?);
+        let (py, homes, local) = (lengths.py(), local.homes(), local.inner()?);
+        let ordered = streams::behind(py, &self.inner, homes, stream)?;
+        let peer = ordered.as_ref().unwrap_or(&self.inner);
         check_length(notify)?;
         let notify = notify.map(payload).transpose()?;
         let then = then(notify.as_deref(), signal)?;
         let start = |blocks: &[Block]| match direction {
-            Direction::Write => self.inner.write_then(&local, &remote.0, blocks, then),
-            Direction::Read => self.inner.read_then(&local, &remote.0, blocks, then),
+            Direction::Write => peer.write_then(&local, &remote.0, blocks, then),
+            Direction::Read => peer.read_then(&local, &remote.0, blocks, then),
         };
         let transfer = if is_int(local_offsets) && is_int(remote_offsets) && is_int(lengths) {
             let block = Block::new(
@@ -140,7 +143,8 @@ impl Peer {
                 integer(remote_offsets, "remote_offsets")?,
                 integer(lengths, "lengths")?,
             );
-            waiting::sized(py, block.len, || start(&[block]))
+            let uses_gpu = local.is_on_device() || remote.0.is_on_device();
+            waiting::sized_on(py, (block.len, uses_gpu), || start(&[block]))
         } else {
             let batch = Batch::new([
                 (local_offsets, "local_offsets"),
@@ -159,6 +163,7 @@ impl Peer {
         (remote, remote_ids): (&RemotePages, Any),
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let py = local_ids.py();
         check_length(notify)?;
@@ -170,9 +175,11 @@ impl Peer {
             Direction::Write => ferrywire::Peer::write_pages,
             Direction::Read => ferrywire::Peer::read_pages,
         };
-        let local = local.inner()?;
+        let (homes, local) = (local.homes(), local.inner()?);
+        let ordered = streams::behind(py, &self.inner, homes, stream)?;
+        let peer = ordered.as_ref().unwrap_or(&self.inner);
         let transfer = py.detach(|| {
-            start(&self.inner, &local, local_ids.as_slice(), &remote.0, remote_ids.as_slice(), then)
+            start(peer, &local, local_ids.as_slice(), &remote.0, remote_ids.as_slice(), then)
         });
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
@@ -276,7 +283,10 @@ impl Peer {
     /// Offsets and lengths are in bytes. Each is a sequence, an integer array, or an int that
     /// holds for every block. The peer gets `notify` once all the blocks have landed, or
     /// `signal` is applied then.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None))]
+    ///
+    /// If `local` is on a GPU, the copy starts after the work now queued on `stream`, which by
+    /// default is its framework's current stream. `stream=False` starts it at once.
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, stream=None))]
     fn write(
         &self,
         local: &Region,
@@ -286,13 +296,14 @@ impl Peer {
         lengths: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Write, (local, remote), columns, notify, signal)
+        self.submit(Direction::Write, (local, remote), columns, notify, signal, stream)
     }
 
     /// Starts copying blocks from `remote` into `local`. The arguments are those of `write`.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None))]
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, stream=None))]
     fn read(
         &self,
         local: &Region,
@@ -302,16 +313,17 @@ impl Peer {
         lengths: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Read, (local, remote), columns, notify, signal)
+        self.submit(Direction::Read, (local, remote), columns, notify, signal, stream)
     }
 
     /// Starts copying page `local_ids[i]` of every layer to page `remote_ids[i]` of the peer's.
     ///
     /// The peer gets `notify` once all the layers have landed. Caches that differ in dtype or
     /// layout raise `ValueError`, and so does a destination that is given twice.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None))]
+    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None, stream=None))]
     fn write_pages(
         &self,
         local: &Pages,
@@ -320,6 +332,7 @@ impl Peer {
         remote_ids: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         self.submit_pages(
             Direction::Write,
@@ -327,11 +340,12 @@ impl Peer {
             (remote, remote_ids),
             notify,
             signal,
+            stream,
         )
     }
 
     /// Starts copying the peer's pages into local ones. The arguments are those of `write_pages`.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None))]
+    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None, stream=None))]
     fn read_pages(
         &self,
         local: &Pages,
@@ -340,8 +354,16 @@ impl Peer {
         remote_ids: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
-        self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), notify, signal)
+        self.submit_pages(
+            Direction::Read,
+            (local, local_ids),
+            (remote, remote_ids),
+            notify,
+            signal,
+            stream,
+        )
     }
 
     /// Sends a notification. Such notifications keep their order and do not wait for transfers.
@@ -355,20 +377,25 @@ impl Peer {
     /// Sends bytes, or part of a region, to the peer's oldest `receive` with this tag.
     ///
     /// Up to 16 KiB go at once. A longer message waits for the receive, and from a region it then
-    /// moves with no copy.
-    #[pyo3(signature = (tag, source, offset=None, length=None))]
+    /// moves with no copy. From a GPU, this call first waits for `stream`: see `write`.
+    #[pyo3(signature = (tag, source, offset=None, length=None, *, stream=None))]
     fn send(
         &self,
         tag: Any,
         source: Any,
         offset: Option<Any>,
         length: Option<Any>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let (py, tag) = (tag.py(), integer(tag, "tag")?);
         let transfer = if let Ok(region) = source.cast::<Region>() {
-            let region = region.get().inner()?;
+            let (homes, region) = (region.get().homes(), region.get().inner()?);
+            let ordered = streams::behind(py, &self.inner, homes, stream)?;
+            let peer = ordered.as_ref().unwrap_or(&self.inner);
             let (offset, len) = range_in(&region, offset, length)?;
-            waiting::sized(py, len, || self.inner.send(tag, &region, offset, len))
+            waiting::sized_on(py, (len, region.is_on_device()), || {
+                peer.send(tag, &region, offset, len)
+            })
         } else if offset.is_some() || length.is_some() {
             return Err(invalid("offset and length are for a region; slice the bytes instead"));
         } else {
@@ -381,17 +408,22 @@ impl Peer {
     /// Receives the peer's next message with this tag into `local`. The transfer gives its length.
     ///
     /// A message of more than `length` bytes raises `Truncated`, and leaves the part that fits.
-    #[pyo3(signature = (tag, local, offset=None, length=None))]
+    /// Into a GPU, this call first waits for `stream`: see `write`.
+    #[pyo3(signature = (tag, local, offset=None, length=None, *, stream=None))]
     fn receive(
         &self,
         tag: Any,
         local: &Region,
         offset: Option<Any>,
         length: Option<Any>,
+        stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let (py, tag, region) = (tag.py(), integer(tag, "tag")?, local.inner()?);
         let (offset, len) = range_in(&region, offset, length)?;
-        let transfer = waiting::sized(py, len, || self.inner.receive(tag, &region, offset, len));
+        let ordered = streams::behind(py, &self.inner, local.homes(), stream)?;
+        let peer = ordered.as_ref().unwrap_or(&self.inner);
+        let receive = || peer.receive(tag, &region, offset, len);
+        let transfer = waiting::sized_on(py, (len, region.is_on_device()), receive);
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?).with_value())
     }
 

@@ -4,16 +4,17 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use ferrywire::ErrorKind;
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::engine::{Engine, Offer};
 use crate::errors::{OrRaise, exception};
 use crate::integers::integer;
 use crate::memory::dlpack;
 use crate::registry::{self, Clear, Handle, Shared};
+use crate::streams::{self, CurrentStream, Home};
 use crate::{awaiting, deferred, waiting};
 
 pub fn closed_error(name: &str) -> PyErr {
@@ -22,7 +23,8 @@ pub fn closed_error(name: &str) -> PyErr {
 
 /// Memory of this process that peers can reach by name. It stays registered until it is closed.
 ///
-/// An allocated region exports the buffer protocol and DLPack; its views outlive `close`.
+/// An allocated region exports DLPack, and the buffer protocol or, on a GPU, the CUDA array
+/// interface. Its views outlive `close`.
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Region {
     handle: Arc<Handle<ferrywire::Region>>,
@@ -33,6 +35,7 @@ pub struct Region {
     #[pyo3(get)]
     nbytes: u64,
     allocated: bool,
+    dlpack_device: (i32, i32),
     warns_if_dropped: bool,
     engine: Py<Engine>,
 }
@@ -44,8 +47,10 @@ impl Region {
         region: ferrywire::Region,
         allocated: bool,
         offer: &Offer,
+        current_stream: Option<CurrentStream>,
     ) -> Self {
-        let (handle, registry) = (Handle::new(region.clone()), &engine.get().registry);
+        let homes = streams::homes([(&region, current_stream)]);
+        let (handle, registry) = (Handle::new(region.clone(), homes), &engine.get().registry);
         if !allocated {
             registry.add_pin(&handle);
         }
@@ -68,6 +73,7 @@ impl Region {
             nbytes: region.len(),
             handle,
             allocated,
+            dlpack_device: dlpack::device_of(region),
             warns_if_dropped: false,
             engine: engine.clone().unbind(),
         }
@@ -76,6 +82,11 @@ impl Region {
     #[inline]
     pub fn inner(&self) -> PyResult<ferrywire::Region> {
         self.handle.get().ok_or_else(|| closed_error(&self.name))
+    }
+
+    #[inline]
+    pub fn homes(&self) -> &[Home] {
+        &self.handle.homes
     }
 
     /// Waits for this side's transfers that use it.
@@ -156,6 +167,10 @@ impl Region {
         flags: c_int,
     ) -> PyResult<()> {
         let region = this.get().exported()?;
+        if region.is_on_device() {
+            let message = "the CPU cannot reach a region on a GPU: view it with torch.from_dlpack";
+            return Err(PyBufferError::new_err(message));
+        }
         let (address, len) = (region.as_ptr().cast(), region.len() as isize);
         // SAFETY: `view` is the interpreter's. It takes a reference to this object, whose handle
         // keeps allocated memory mapped.
@@ -175,15 +190,40 @@ impl Region {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let elsewhere = dl_device.is_some_and(|device| device != self.__dlpack_device__());
-        if stream.is_some_and(|stream| stream != -1) || elsewhere || copy == Some(true) {
-            return Err(PyBufferError::new_err("a region exports only its host memory, uncopied"));
+        let region = self.exported()?;
+        if dl_device.is_some_and(|device| device != self.dlpack_device) || copy == Some(true) {
+            return Err(PyBufferError::new_err("a region exports only its own memory, uncopied"));
         }
-        dlpack::export(py, self.exported()?, max_version.is_some_and(|(major, _)| major >= 1))
+        // On a GPU any stream will do, as the region has queued no work for it to wait for.
+        if !region.is_on_device() && stream.is_some_and(|stream| stream != -1) {
+            return Err(PyBufferError::new_err("a region in host memory takes no stream"));
+        }
+        dlpack::export(py, region, max_version.is_some_and(|(major, _)| major >= 1))
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {
-        (dlpack::CPU, 0)
+        self.dlpack_device
+    }
+
+    /// Describes a region that was allocated on a GPU as a one-dimensional `uint8` array.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        // Libraries probe for this attribute, and expect this exception.
+        let region =
+            self.exported().ok().filter(ferrywire::Region::is_on_device).ok_or_else(|| {
+                PyAttributeError::new_err(
+                    "only a region allocated on a GPU has the CUDA array interface",
+                )
+            })?;
+        let address = if region.is_empty() { 0 } else { region.as_ptr().addr() };
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("data", (address, false))?;
+        interface.set_item("shape", (region.len(),))?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("strides", py.None())?;
+        interface.set_item("stream", py.None())?;
+        Ok(interface)
     }
 
     fn __repr__(&self) -> String {

@@ -6,19 +6,23 @@ use std::sync::{Arc, Mutex, Weak};
 use pyo3::exceptions::PyResourceWarning;
 use pyo3::prelude::*;
 
+use crate::streams::Home;
 use crate::{lock, process, text};
 
 /// The engine's handle on a region or a cache. Clearing it unpins the caller's objects.
-pub struct Handle<T>(Mutex<Option<T>>);
+pub struct Handle<T> {
+    inner: Mutex<Option<T>>,
+    pub homes: Vec<Home>,
+}
 
 impl<T: Clone> Handle<T> {
-    pub fn new(inner: T) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Some(inner))))
+    pub fn new(inner: T, homes: Vec<Home>) -> Arc<Self> {
+        Arc::new(Self { inner: Mutex::new(Some(inner)), homes })
     }
 
     #[inline]
     pub fn get(&self) -> Option<T> {
-        lock(&self.0).clone()
+        lock(&self.inner).clone()
     }
 }
 
@@ -29,7 +33,7 @@ pub trait Clear: Send + Sync {
 impl<T: Send> Clear for Handle<T> {
     fn clear(&self) {
         // Dropped after the lock is released.
-        let inner = lock(&self.0).take();
+        let inner = lock(&self.inner).take();
         drop(inner);
     }
 }

@@ -22,6 +22,16 @@ pub fn sized<T: Send>(py: Python<'_>, bytes: u64, work: impl FnOnce() -> T + Sen
     if bytes <= SMALL { work() } else { py.detach(work) }
 }
 
+/// As [`sized`], but any call into a GPU's driver may wait behind a kernel.
+#[inline]
+pub fn sized_on<T: Send>(
+    py: Python<'_>,
+    (bytes, uses_gpu): (u64, bool),
+    work: impl FnOnce() -> T + Send,
+) -> T {
+    sized(py, if uses_gpu { u64::MAX } else { bytes }, work)
+}
+
 /// A timeout argument. `None` and infinity mean no limit.
 #[inline]
 pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {

@@ -6,6 +6,7 @@ logger. Mooncake's receiver has no call that fences a writer, so neither has thi
 
 import contextlib
 import errno
+import glob
 import random
 import socket
 import threading
@@ -26,6 +27,7 @@ _NO_ANSWER = -102
 _DEFAULT_SECONDS = 30
 _LEAST_SECONDS = 5
 _SETTLE_SECONDS = 0.5
+_RDMA_DEVICES = "/sys/class/infiniband/*"
 
 
 @_common.not_offered("""
@@ -43,6 +45,7 @@ class TransferEngine:
         self._engine: Engine | None = None
         self._registry: Registry | None = None
         self._seconds = _DEFAULT_SECONDS
+        self._ordered = False
         self._sessions: dict[str, Link] = {}
         self._sessions_lock = threading.Lock()
 
@@ -59,6 +62,7 @@ class TransferEngine:
             self._seconds = max(variable("MC_TRANSFER_TIMEOUT") or _DEFAULT_SECONDS, _LEAST_SECONDS)
             fallbacks = _fallbacks(protocol, device_name)
             fallbacks["timeout"] = _common.timeout_for_pause(self._seconds), "MC_TRANSFER_TIMEOUT"
+            self._ordered = _follows_default_streams(protocol)
             self._engine = _listen(local_hostname, fallbacks)
             self._registry = Registry(self._engine, journal=True)
         except (Error, ValueError, OSError) as error:
@@ -178,7 +182,7 @@ class TransferEngine:
     def _move(self, session: str, read: bool, local: Any, remote: Any, lengths: Any) -> int:
         try:
             link = self._link(session)
-            self._finish(link, link.move_addresses(read, local, remote, lengths))
+            self._finish(link, link.move_addresses(read, local, remote, lengths, self._ordered))
         except (Error, ValueError) as error:
             return _failure(f"the transfer with {session}", error)
         return 0
@@ -218,6 +222,15 @@ def _fallbacks(protocol: str, device_name: str) -> _common.Fallbacks:
     if "transports" not in fallbacks:
         fallbacks |= _native.mooncake_devices(device_name or "")
     return fallbacks
+
+
+def _follows_default_streams(protocol: str) -> bool:
+    """Mooncake's NVLink and TCP transports copy behind those streams, and its RDMA one does not."""
+    return (
+        protocol in ("tcp", "nvlink", "nvlink_intra")
+        or any(map(variable, ("MC_FORCE_TCP", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK")))
+        or not glob.glob(_RDMA_DEVICES)
+    )
 
 
 def _ports(given: int | None) -> list[int]:

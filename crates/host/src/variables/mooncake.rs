@@ -37,6 +37,8 @@ pub static MOONCAKE: Ecosystem = Ecosystem {
         Variable::new("MC_NUM_QP_PER_EP", Number(Atoi, 1, 128), "").feeds("queue_pairs"),
         Variable::new("MC_FORCE_TCP", Switch, "Use `tcp` alone.")
             .feeds_as("transports", |on| on.flag()?.then(|| "tcp".into())),
+        Variable::new("MC_FORCE_MNNVL", Switch, "Wait for the GPU's default streams."),
+        Variable::new("MC_INTRANODE_NVLINK", Switch, "Wait for the GPU's default streams."),
         Variable::new(
             "MC_TRANSFER_TIMEOUT",
             Number(Atoi, 0, i64::MAX),

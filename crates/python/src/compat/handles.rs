@@ -20,7 +20,7 @@ use crate::integers::Batch;
 use crate::peer::{Direction, payload};
 use crate::region::Region;
 use crate::transfer::still_running;
-use crate::waiting::{self, sized};
+use crate::waiting::{self, sized, sized_on};
 
 /// Batches up to this size are planned with the GIL held: some tens of microseconds.
 const FEW_BLOCKS: usize = 8192;
@@ -71,7 +71,11 @@ impl Link {
             _ => this.get().plan(py, &spec.work)?,
         };
         let bytes = planned.as_ref().map_or(u64::MAX, Planned::bytes);
-        let request = sized(py, bytes, || link.post(spec, planned)).or_raise()?;
+        let uses_gpu = match &*spec.work {
+            Work::Offsets { local, .. } => local.is_on_device(),
+            _ => link.local.has_gpu_memory(),
+        };
+        let request = sized_on(py, (bytes, uses_gpu), || link.post(spec, planned)).or_raise()?;
         Ok(Request::new(this, request))
     }
 }
@@ -196,22 +200,29 @@ impl Link {
         Ok(Prepared { link: this.clone().unbind(), work, planned: Mutex::new(planned) })
     }
 
-    /// Starts moving blocks that are given by address.
+    /// Starts moving blocks that are given by address. If `ordered`, it first waits for the
+    /// default streams of their GPUs.
+    #[pyo3(signature = (read, local, remote, lengths, ordered=false))]
     fn move_addresses(
         this: &Bound<'_, Self>,
         read: bool,
         local: Any,
         remote: Any,
         lengths: Any,
+        ordered: bool,
     ) -> PyResult<Request> {
         let blocks = Batch::new([
             (local, "local addresses"),
             (remote, "remote addresses"),
             (lengths, "lengths"),
         ])?;
-        // The peer may just have replaced a region. A request that starts on the old one fails.
         let link = &this.get().link;
         link.check_open().or_raise()?;
+        // One stream is this thread's own, and the request may start on the dialler's thread.
+        if ordered && link.local.has_gpu_memory() {
+            this.py().detach(|| link.local.wait_for_default_streams(&blocks)).or_raise()?;
+        }
+        // The peer may just have replaced a region. A request that starts on the old one fails.
         if let Some(peer) = link.peer() {
             this.py().detach(|| peer.progress());
         }

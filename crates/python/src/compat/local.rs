@@ -1,7 +1,7 @@
 //! This side of an engine's links: its regions by address, and what all the links share.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 
@@ -14,18 +14,25 @@ use super::runs::Runs;
 use super::table::{Span, Table};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
+use crate::integers::Batch;
 use crate::region::Region;
+use crate::streams;
 
 /// The memory that an engine's waiting requests may take.
 const MAX_BACKLOG: usize = 1 << 30;
 /// How long the requests that still wait for a connection may hold up the end of a program.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The calling thread's default stream, then the legacy one, which that stream's work follows.
+const DEFAULT_STREAMS: [usize; 2] = [2, 0];
+
 pub const THIS_PROCESS: &str = "this process";
 
 pub struct Local {
     pub engine: Arc<ferrywire::Engine>,
     pub table: RwLock<Table<ferrywire::Region>>,
+    /// Whether the table has ever held GPU memory.
+    has_gpu_memory: AtomicBool,
     backlog: AtomicUsize,
     fork_epoch: u64,
 }
@@ -39,6 +46,27 @@ impl Local {
         }
         let message = "this engine belongs to the parent process; a forked child starts its own";
         Err(Error::new(ErrorKind::Closed, message))
+    }
+
+    /// Waits for the default streams of the GPUs that the blocks' local sides are on.
+    pub fn wait_for_default_streams(&self, blocks: &Batch) -> Result<()> {
+        let mut gpus = Vec::new();
+        let table = read(&self.table);
+        let mut finder = table.finder(|_| true);
+        for block in blocks.iter() {
+            if let Some(gpu) = finder.find(block.local).and_then(|extent| extent.region.gpu())
+                && !gpus.iter().any(|&(seen, _)| seen == gpu)
+            {
+                gpus.push((gpu, block.local as usize));
+            }
+        }
+        drop(table);
+        gpus.iter().try_for_each(|&(_, address)| streams::wait_for(address, &DEFAULT_STREAMS))
+    }
+
+    #[inline]
+    pub fn has_gpu_memory(&self) -> bool {
+        self.has_gpu_memory.load(Relaxed)
     }
 
     /// Counts `bytes` of a waiting request, unless the backlog is full.
@@ -84,6 +112,7 @@ impl LocalSpace {
         let local = Local {
             engine: engine.get().inner.clone(),
             table: RwLock::default(),
+            has_gpu_memory: AtomicBool::new(false),
             backlog: AtomicUsize::new(0),
             fork_epoch: fork::epoch(),
         };
@@ -94,6 +123,7 @@ impl LocalSpace {
     fn insert(&self, address: u64, serial: usize, region: &Region) -> PyResult<()> {
         self.local.check_process().or_raise()?;
         let region = region.inner()?;
+        self.local.has_gpu_memory.fetch_or(region.is_on_device(), Relaxed);
         write(&self.local.table).insert(Span::new(address, region.len(), serial), region);
         Ok(())
     }

@@ -68,7 +68,7 @@ fn register_name(engine: &Bound<'_, Engine>, name: &str) -> PyResult<Region> {
     let inner = &engine.get().inner;
     let offer = Offer::new(Some(name), false, true)?;
     let register = || inner.register(name, Vec::new(), offer.access);
-    Ok(Region::new(engine, waiting::detached(engine.py(), register)?, false, &offer))
+    Ok(Region::new(engine, waiting::detached(engine.py(), register)?, false, &offer, None))
 }
 
 #[pyfunction]

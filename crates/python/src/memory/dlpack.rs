@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
+use ferrywire::Vendor;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -10,7 +11,7 @@ use pyo3::{ffi, intern};
 
 use crate::errors::{invalid, type_name};
 
-pub const CPU: i32 = 1;
+const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const ROCM: i32 = 10;
@@ -91,11 +92,13 @@ pub struct Import<'py> {
 
 fn request<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let (py, keywords) = (object.py(), PyDict::new(object.py()));
+    // The producer then puts its work ahead of the default stream's, which transfers follow.
+    keywords.set_item("stream", py.None())?;
     keywords.set_item("max_version", (1, 3))?;
     keywords.set_item("copy", false)?;
     let method = object.getattr(intern!(py, "__dlpack__"))?;
     let capsule = match method.call((), Some(&keywords)) {
-        // A producer from before version 1 takes neither keyword.
+        // A producer from before version 1 refuses these keywords.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => method.call0(),
         outcome => outcome,
     };
@@ -196,16 +199,25 @@ unsafe extern "C" fn delete_unconsumed(capsule: *mut ffi::PyObject) {
     }
 }
 
+/// The type and number of the device that a region is on.
+pub fn device_of(region: &ferrywire::Region) -> (i32, i32) {
+    match region.gpu() {
+        None => (CPU, 0),
+        Some((vendor, gpu)) => (if vendor == Vendor::Amd { ROCM } else { CUDA }, gpu as i32),
+    }
+}
+
 pub fn export(
     py: Python<'_>,
     region: ferrywire::Region,
     versioned: bool,
 ) -> PyResult<Bound<'_, PyAny>> {
     let layout = Box::new([region.len() as i64, 1]);
+    let (device_type, device_id) = device_of(&region);
     let tensor = Tensor {
         data: region.as_ptr().cast(),
-        device_type: CPU,
-        device_id: 0,
+        device_type,
+        device_id,
         ndim: 1,
         code: UNSIGNED,
         bits: 8,

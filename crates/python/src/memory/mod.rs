@@ -3,6 +3,8 @@
 pub mod dlpack;
 pub mod dtype;
 
+use std::sync::Arc;
+
 use ferrywire::{Access, Error, ErrorKind, RawMemory};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
@@ -12,6 +14,7 @@ use pyo3::types::PyMemoryView;
 use crate::deferred::Owner;
 use crate::engine::Offer;
 use crate::errors::{exception, invalid, type_name};
+use crate::streams::CurrentStream;
 use crate::{modules, waiting};
 
 pub struct Pinned {
@@ -20,6 +23,8 @@ pub struct Pinned {
     pub shape: Vec<u64>,
     pub dtype: String,
     pub read_only: bool,
+    /// `None` for memory that is known only by its address.
+    pub current_stream: Option<CurrentStream>,
     owner: Option<Owner>,
 }
 
@@ -48,6 +53,10 @@ fn contiguous_len(shape: &[u64], strides: &[i64], width: i64, bits: u64) -> PyRe
 }
 
 impl Pinned {
+    fn bare(address: usize, len: u64, shape: Vec<u64>, dtype: String, read_only: bool) -> Self {
+        Self { address, len, shape, dtype, read_only, current_stream: None, owner: None }
+    }
+
     pub fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = object.py();
         let (source, dtype, hold): (Bound<'_, PyAny>, Option<String>, Bound<'_, PyAny>) =
@@ -70,6 +79,8 @@ impl Pinned {
             }
         };
         hold.call_method1("keep", (export,))?;
+        let current_stream = modules::STREAMS.get(py)?.call_method1("of_array", (object, &hold))?;
+        pinned.current_stream = Some(Arc::new(current_stream.unbind()));
         pinned.owner = Some(Owner::new(hold.unbind()));
         if let Some(dtype) = dtype {
             pinned.dtype = dtype;
@@ -81,8 +92,7 @@ impl Pinned {
     pub fn at_address(py: Python<'_>, address: usize, len: u64) -> PyResult<Self> {
         let writable = is_on_device(py, address, len)?
             || waiting::detached(py, || ferrywire::inspect_host_memory(address, len))?.is_writable;
-        let dtype = "uint8".into();
-        Ok(Self { address, len, shape: vec![len], dtype, read_only: !writable, owner: None })
+        Ok(Self::bare(address, len, vec![len], "uint8".into(), !writable))
     }
 
     fn of_view(view: &Bound<'_, PyMemoryView>) -> PyResult<Self> {
@@ -103,7 +113,7 @@ impl Pinned {
         let buffer = PyUntypedBuffer::get(&flat)?;
         let (address, len) = (buffer.buf_ptr() as usize, buffer.len_bytes() as u64);
         let dtype = dtype::of_format(&format, view.getattr("itemsize")?.extract()?);
-        Ok(Self { address, len, shape, dtype, read_only: buffer.readonly(), owner: None })
+        Ok(Self::bare(address, len, shape, dtype, buffer.readonly()))
     }
 
     fn of_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Self, Bound<'py, PyAny>)> {
@@ -117,7 +127,7 @@ impl Pinned {
             let message = "the tensor is on a GPU, but no CUDA or HIP driver library knows it";
             return Err(exception(ErrorKind::Unsupported, message));
         }
-        Ok((Self { address, len, shape, dtype, read_only, owner: None }, capsule))
+        Ok((Self::bare(address, len, shape, dtype, read_only), capsule))
     }
 
     fn of_cuda_array(interface: &Bound<'_, PyAny>) -> PyResult<Self> {

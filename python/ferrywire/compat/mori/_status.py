@@ -63,7 +63,7 @@ class TransferStatus:
                 self.Update(StatusCode.SUCCESS, "")
             except Timeout:
                 return self._code
-            except Error as error:
+            except (Error, ValueError) as error:
                 self.Update(code_of(error), str(error))
             self._transfer = None
         return self._code

@@ -103,7 +103,7 @@ class nixl_xfer_handle:
                 return "PROC"
             try:
                 self._seconds = transfer.wait()
-            except Error as error:
+            except (Error, ValueError) as error:
                 raise self._remote.explain(error) from None
         return "DONE"
 
@@ -124,7 +124,7 @@ class nixl_xfer_handle:
         transfer = self._transfer
         if transfer is not None and not transfer.done():
             transfer.cancel()
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error, ValueError):
                 transfer.wait(_DRAIN_SECONDS)
             if not transfer.done():
                 raise nixlRepostActiveError(

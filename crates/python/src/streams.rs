@@ -1,0 +1,86 @@
+//! The GPU stream that a transfer starts behind. `ferrywire._streams` knows the frameworks.
+
+use std::sync::Arc;
+
+use ferrywire::{Error, ErrorKind, Result};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+
+use crate::errors::OrRaise;
+use crate::modules;
+
+/// A Python function that gives a framework's current stream on the GPU with a given number.
+pub type CurrentStream = Arc<Py<PyAny>>;
+
+/// A GPU that a registration has memory on.
+pub struct Home {
+    gpu: usize,
+    /// An address on that GPU, by which its driver is found.
+    address: usize,
+    current_stream: CurrentStream,
+}
+
+/// The distinct homes of a registration's arrays. Host memory has none.
+pub fn homes<'a>(
+    arrays: impl IntoIterator<Item = (&'a ferrywire::Region, Option<CurrentStream>)>,
+) -> Vec<Home> {
+    let mut homes: Vec<Home> = Vec::new();
+    for (region, current_stream) in arrays {
+        if let (Some((_, gpu)), Some(current_stream)) = (region.gpu(), current_stream)
+            && !homes.iter().any(|it| it.gpu == gpu && it.current_stream.is(&*current_stream))
+        {
+            homes.push(Home { gpu, address: region.as_ptr().addr(), current_stream });
+        }
+    }
+    homes
+}
+
+/// For memory that no framework owns.
+pub fn of_allocation(py: Python<'_>) -> PyResult<CurrentStream> {
+    Ok(Arc::new(modules::STREAMS.get(py)?.getattr("of_any_framework")?.unbind()))
+}
+
+/// A handle on `peer` that orders transfers as the argument `stream` says, or `None` for no order.
+#[inline]
+pub fn behind(
+    py: Python<'_>,
+    peer: &ferrywire::Peer,
+    homes: &[Home],
+    stream: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Option<ferrywire::Peer>> {
+    let stream = match stream {
+        None if homes.is_empty() => None,
+        None => current(py, homes)?,
+        Some(given) if given.is(&*PyBool::new(py, false)) => None,
+        Some(given) => {
+            let streams = modules::STREAMS.get(py)?;
+            Some(streams.call_method1(intern!(py, "handle_of"), (given,))?.extract()?)
+        }
+    };
+    // SAFETY: the handle serves one call, during which its caller or framework keeps the stream.
+    Ok(stream.map(|stream| unsafe { peer.behind(stream) }))
+}
+
+fn current(py: Python<'_>, homes: &[Home]) -> PyResult<Option<usize>> {
+    let mut first = None;
+    for home in homes {
+        let stream: usize = home.current_stream.call1(py, (home.gpu,))?.extract(py)?;
+        // A transfer follows one stream, so this thread waits for any others.
+        if *first.get_or_insert(stream) != stream {
+            py.detach(|| wait_for(home.address, &[stream])).or_raise()?;
+        }
+    }
+    Ok(first)
+}
+
+/// Waits for the work that is queued on `streams` of the GPU that holds `address`.
+pub fn wait_for(address: usize, streams: &[usize]) -> Result<()> {
+    let wait = || {
+        let Some(device) = ferrywire_gpu::locate_unchecked(address, 1)? else { return Ok(()) };
+        streams.iter().try_for_each(|&it| device.record(it)?.map_or(Ok(()), |event| event.wait()))
+    };
+    wait().map_err(|cause| {
+        Error::new(ErrorKind::System, format!("cannot wait for a GPU stream: {cause}"))
+    })
+}

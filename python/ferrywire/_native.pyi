@@ -1,4 +1,5 @@
 from collections.abc import Coroutine, Generator, Sequence
+from types import GenericAlias
 from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final
 
 from _typeshed import ReadableBuffer
@@ -263,6 +264,8 @@ class Peer:
 
 @final
 class Transfer(Coroutine[Any, Any, _Value_co]):
+    @classmethod
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def wait(self, timeout: float | None = None) -> _Value_co: ...
     def done(self) -> bool: ...
     def cancel(self) -> None: ...

@@ -73,6 +73,7 @@ impl Writer {
 
     /// The address of the slot that is to be written next.
     #[inline]
+    #[cfg(not(loom))]
     pub fn next_slot(&self, ring: &Ring) -> usize {
         std::ptr::from_ref(ring.slot(self.index)).addr()
     }

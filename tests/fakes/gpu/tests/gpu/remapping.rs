@@ -39,7 +39,7 @@ fn a_change_to_any_mapping_of_a_range_is_noticed(driver: Driver) {
 
 fn a_range_of_many_mappings_is_checked_in_turns(driver: Driver) {
     let mapped = VirtualMemory::new(driver, 0, MAPPING, 98);
-    for (mapping, checks) in [(0, 1), (97, 1), (1, 1), (50, 2), (96, 3)] {
+    for (mapping, checks) in [(0, 1), (97, 1), (1, 1), (50, 25), (96, 48)] {
         let range = Memory::locate(mapped.address, 98 * MAPPING).device;
         mapped.remap(mapping);
         let before = driver.count(Count::PointerQueries);

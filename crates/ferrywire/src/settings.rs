@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferrywire_host::variables::{ENGINE, Environment, Fallback, Sources, Value};
 use ferrywire_host::{DeviceList, text, unquote};
+use ferrywire_transport::shm::SocketDir;
 use ferrywire_transport::{self as transport, Options};
 use tracing::level_filters::LevelFilter;
 
@@ -79,6 +80,12 @@ impl Settings {
     /// The transports to try, in order, such as `"shm,rc"`. No other is ever used.
     pub fn transports(self, list: &str) -> Self {
         self.set("transports", list)
+    }
+
+    /// A directory that containers on one host share, so that they can use `shm`. The default is
+    /// `/dev/shm`, and `"off"` is none.
+    pub fn socket_dir(self, path: &str) -> Self {
+        self.set("socket_dir", path)
     }
 
     /// The RDMA devices to use, by exact name, such as `"mlx5_0,mlx5_1:1"` or `"^mlx5_2"`.
@@ -176,8 +183,14 @@ impl Settings {
                 Error::invalid(format!("the setting {}: {cause}", sources.name("devices")))
             })?;
         }
+        let socket_dir = match self.value("socket_dir") {
+            None => SocketDir::Automatic,
+            Some(word) if text::flag(&word) == Some(false) => SocketDir::Off,
+            Some(path) => SocketDir::Named(path.into()),
+        };
         Ok(Options {
             named: self.transport_names()?.is_some(),
+            socket_dir,
             sysfs: self.value("sysfs").map_or(defaults.sysfs, Into::into),
             devices,
             gid_index: self.number("gid_index")?,
@@ -340,6 +353,16 @@ mod tests {
         let absent = Settings::new().transports("rc").fallback_from("devices", "no0", "A_LIST");
         let error = crate::Engine::new(absent).err().unwrap().to_string();
         assert!(error.contains("devices (A_LIST): \"no0\" matches no device"), "{error}");
+    }
+
+    #[test]
+    fn a_socket_directory_is_a_path_or_off_and_must_be_usable() {
+        let read = |text| Settings::new().socket_dir(text).options().unwrap().socket_dir;
+        assert_eq!(read(" Off\r"), SocketDir::Off);
+        assert_eq!(read("\"/run/my sockets\"\n"), SocketDir::Named("/run/my sockets".into()));
+        let missing = Settings::new().fallback_from("socket_dir", "/no/such/place", "A_PATH");
+        let error = crate::Engine::new(missing).err().unwrap().to_string();
+        assert!(error.contains("socket_dir (A_PATH) is \"/no/such/place\""), "{error}");
     }
 
     #[test]

@@ -25,7 +25,7 @@ use crate::{deferred, logging, process, stats, text, waiting};
 /// A setting left at `None` comes from its `FERRYWIRE_*` variable, or else is the default:
 /// `listen="127.0.0.1:0"`, the fastest transport that works, `timeout=10.0` seconds without
 /// progress. Listening beyond loopback needs a `token`, or `insecure=True`. Further keywords are
-/// the RDMA settings, such as `gid_index`.
+/// the other settings, such as `gid_index` and `socket_dir`.
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Engine {
     pub inner: Arc<ferrywire::Engine>,

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use ferrywire_host::variables::Sources;
 
+use crate::shm::SocketDir;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The user named this transport. If not, a provider takes only hardware that it suits best.
@@ -13,6 +15,8 @@ pub struct Options {
     pub interface: IpAddr,
     /// No token guards the engine, so its peers must be its own user's processes.
     pub own_user_only: bool,
+    /// Where `shm` meets peers in other network namespaces.
+    pub socket_dir: SocketDir,
     pub sysfs: PathBuf,
     /// Exact device names, with `^` and `:port`.
     pub devices: Option<String>,
@@ -43,6 +47,7 @@ impl Default for Options {
             named: false,
             interface: Ipv4Addr::LOCALHOST.into(),
             own_user_only: false,
+            socket_dir: SocketDir::Automatic,
             sysfs: "/sys".into(),
             devices: None,
             gid_index: None,

@@ -37,6 +37,13 @@ fn no_transport_is_promised_when_a_setting_stops_the_engine() {
 }
 
 #[test]
+fn a_socket_directory_that_is_missing_is_an_error() {
+    let report = Report::of(doctor().env("FERRYWIRE_SOCKET_DIR", "/no/such/place"));
+    report.finds("error", &["FERRYWIRE_SOCKET_DIR", "/no/such/place"], "unset");
+    assert!(report.0["within_host"].is_null());
+}
+
+#[test]
 fn a_gid_index_that_differs_between_ports_is_found() {
     let variables = [("NCCL_IB_GID_INDEX", "1"), ("NCCL_IB_HCA", "mlx4_0,mlx5_0")];
     let message =

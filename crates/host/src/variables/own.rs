@@ -16,6 +16,9 @@ pub static ENGINE: Ecosystem = Ecosystem {
         Variable::new("FERRYWIRE_TRANSPORTS", List, "The allowed [transports](transports.md), tried in the connecting end's order.")
             .taking("auto, or a list of shm, tcp, rc, uc, mlx5, libfabric, ucx")
             .feeds("transports"),
+        Variable::new("FERRYWIRE_SOCKET_DIR", Text, "Where [containers on one host](start.md#containers) meet to use `shm`: `/dev/shm` by default.")
+            .taking("a directory, or off")
+            .feeds("socket_dir"),
         Variable::new("FERRYWIRE_TOKEN", Text, "The secret that both ends share.")
             .feeds("token"),
         Variable::new("FERRYWIRE_INSECURE", Flag, "Admit anyone, with no token. Off by default.")

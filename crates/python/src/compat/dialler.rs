@@ -110,7 +110,7 @@ fn connect(link: &Link) -> Result<Peer> {
     if link.target.expects_shm && peer.transport() != "shm" {
         tracing::warn!(
             "XGMI was asked for, but peer {} is reached over {}: GPUs copy directly only between \
-             processes that share a network namespace",
+             processes that share a network namespace or a socket directory (FERRYWIRE_SOCKET_DIR)",
             link.target.address,
             peer.transport(),
         );

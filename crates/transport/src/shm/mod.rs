@@ -1,14 +1,17 @@
 //! The same-host provider.
 //!
-//! Two processes are on one host when one can reach the other's abstract Unix socket and show it a
-//! secret. Names play no part. Memory travels as sealed descriptors, so `/dev/shm` is not used and a
-//! crash leaves no file.
+//! Two processes are on one host when one can reach the other's Unix socket and show it a secret.
+//! Names play no part. The socket is abstract within a network namespace, and between containers a
+//! short-lived file in a directory that they share. Memory travels as sealed descriptors, so it takes
+//! no room in `/dev/shm` and a crash leaves none behind.
 
 mod link;
 mod ring;
 mod segment;
 mod sharing;
 mod socket;
+mod socket_dir;
+mod socket_file;
 mod window;
 
 // The ring takes its atomics from here, so that its loom model can supply others.
@@ -19,21 +22,46 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 pub use segment::Segment;
+pub use socket_dir::SocketDir;
 pub use window::{Grant, Window};
 
 use self::link::{RINGS_LEN, ShmLink, Side};
-use self::socket::Label;
+use self::socket::{Label, Name};
+use self::socket_dir::Directory;
+use self::socket_file::SocketFile;
 use crate::{Address, Error, ErrorKind, Link, Offer, Options, Port, Result, Route, Transport};
 use ferrywire_sys::Fd;
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::owner::{self, Owner};
 
 pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
-    Ok(Arc::new(Shm { own_user_only: options.own_user_only }))
+    Ok(Arc::new(Shm { own_user_only: options.own_user_only, directory: Directory::open(options)? }))
 }
 
 struct Shm {
     own_user_only: bool,
+    directory: Option<Directory>,
+}
+
+impl Shm {
+    fn connect(&self, name: Name, secret: Label) -> Result<Fd> {
+        use io::ErrorKind::{ConnectionRefused, NotFound, PermissionDenied};
+        let is_absent =
+            |it: &io::Error| matches!(it.kind(), ConnectionRefused | NotFound | PermissionDenied);
+        let nearby = socket::abstract_address(name).and_then(|it| socket::connect(&it));
+        let reached = match (nearby, &self.directory) {
+            (Err(cause), Some(directory)) if is_absent(&cause) => directory.connect(name, secret),
+            (nearby, _) => nearby,
+        };
+        reached.map_err(|cause| match is_absent(&cause) {
+            true => Error::new(
+                ErrorKind::Absent,
+                "the peer is not on this host, or shares neither a network namespace nor a socket \
+                 directory (FERRYWIRE_SOCKET_DIR)",
+            ),
+            false => socket_failed(cause),
+        })
+    }
 }
 
 impl Transport for Shm {
@@ -56,22 +84,21 @@ impl Transport for Shm {
 
     fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         // Any local user can list the name, hence the secret.
-        let (name, secret) = (ferrywire_sys::random()?, ferrywire_sys::random()?);
-        let listener = socket::listen(name).map_err(socket_failed)?;
-        Ok((Box::new(Listening { listener, secret }), [name, secret].concat()))
+        let secret = ferrywire_sys::random()?;
+        let file = self.directory.as_ref().and_then(|directory| directory.listen(secret));
+        let name = file.as_ref().map_or_else(ferrywire_sys::random, |file| Ok(file.name))?;
+        let listener = socket::abstract_address(name)
+            .and_then(|it| socket::listen(&it))
+            .map_err(socket_failed)?;
+        // Released engines refuse an offer that is anything but these two.
+        Ok((Box::new(Listening { listener, file, secret }), [name, secret].concat()))
     }
 
     fn answer(&self, _route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let (&[name, secret], []) = offer.as_chunks() else {
             return Err(Error::failed("the peer's offer of shared memory is malformed"));
         };
-        let doorbell = socket::connect(name).map_err(|cause| match cause.kind() {
-            io::ErrorKind::ConnectionRefused | io::ErrorKind::PermissionDenied => Error::new(
-                ErrorKind::Absent,
-                "the peer is not on this host, or is in another network namespace",
-            ),
-            _ => socket_failed(cause),
-        })?;
+        let doorbell = self.connect(name, secret)?;
         // The secret authenticates this end. The other end is trusted only for its user id.
         if self.own_user_only
             && owner::of_unix_peer(&doorbell).map_err(socket_failed)? != Owner::ThisUser
@@ -91,6 +118,7 @@ impl Transport for Shm {
 
 struct Listening {
     listener: Fd,
+    file: Option<SocketFile>,
     secret: Label,
 }
 
@@ -99,23 +127,26 @@ impl Offer for Listening {
     fn complete(self: Box<Self>, _answer: &[u8]) -> Result<Box<dyn Link>> {
         let mut failure =
             Error::new(ErrorKind::Absent, "the peer did not reach this host's socket");
-        for _ in 0..=socket::BACKLOG {
-            let doorbell = match socket::accept(&self.listener) {
-                Ok(doorbell) => doorbell,
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
-                Err(cause) => return Err(socket_failed(cause)),
-            };
-            match socket::receive_files(&doorbell) {
-                Ok((secret, files)) if secret == self.secret => {
-                    let [rings, files] = <[Fd; 2]>::try_from(files)
-                        .map_err(|_| Error::failed("the peer passed the wrong descriptors"))?;
-                    let rings = Mapping::adopt(&rings, RINGS_LEN, true)?;
-                    return Ok(Box::new(ShmLink::new(Side::Offered, rings, doorbell, files)));
+        let in_directory = self.file.as_ref().map(|file| &file.listener);
+        for listener in [&self.listener].into_iter().chain(in_directory) {
+            for _ in 0..=socket::BACKLOG {
+                let doorbell = match socket::accept(listener) {
+                    Ok(doorbell) => doorbell,
+                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                    Err(cause) => return Err(socket_failed(cause)),
+                };
+                match socket::receive_files(&doorbell) {
+                    Ok((secret, files)) if secret == self.secret => {
+                        let [rings, files] = <[Fd; 2]>::try_from(files)
+                            .map_err(|_| Error::failed("the peer passed the wrong descriptors"))?;
+                        let rings = Mapping::adopt(&rings, RINGS_LEN, true)?;
+                        return Ok(Box::new(ShmLink::new(Side::Offered, rings, doorbell, files)));
+                    }
+                    Err(cause) if cause.kind() == io::ErrorKind::Other => {
+                        failure = socket_failed(cause)
+                    }
+                    _ => {}
                 }
-                Err(cause) if cause.kind() == io::ErrorKind::Other => {
-                    failure = socket_failed(cause)
-                }
-                _ => {}
             }
         }
         Err(failure)

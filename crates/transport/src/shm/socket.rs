@@ -28,7 +28,7 @@ pub type Name = [u8; 16];
 /// What tells a message's descriptors from any others.
 pub type Label = [u8; 16];
 
-fn address(name: Name) -> io::Result<SocketAddrUnix> {
+pub fn abstract_address(name: Name) -> io::Result<SocketAddrUnix> {
     let name = format!("ferrywire-{:032x}", u128::from_le_bytes(name));
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
@@ -37,17 +37,24 @@ fn open() -> io::Result<Fd> {
     Fd::open(|| Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?))
 }
 
-pub fn listen(name: Name) -> io::Result<Fd> {
+pub fn listen(address: &SocketAddrUnix) -> io::Result<Fd> {
     let listener = open()?;
-    net::bind(&listener, &address(name)?)?;
+    net::bind(&listener, address)?;
     net::listen(&listener, BACKLOG)?;
     Ok(listener)
 }
 
-pub fn connect(name: Name) -> io::Result<Fd> {
+pub fn connect(address: &SocketAddrUnix) -> io::Result<Fd> {
     let socket = open()?;
-    net::connect(&socket, &address(name)?)?;
+    net::connect(&socket, address)?;
     Ok(socket)
+}
+
+/// Whether a socket file has outlived its socket. A live listener refuses a datagram socket with
+/// another error, and so is not disturbed.
+pub fn is_abandoned(address: &SocketAddrUnix) -> bool {
+    Fd::open(|| Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)?))
+        .is_ok_and(|probe| net::connect(&probe, address) == Err(rustix::io::Errno::CONNREFUSED))
 }
 
 pub fn accept(listener: &Fd) -> io::Result<Fd> {

@@ -2,6 +2,7 @@
 
 mod forks;
 mod setup;
+mod socket_files;
 mod streams;
 mod windows;
 

@@ -1,6 +1,8 @@
-//! Same-host transfers under what containers do: equal names, a tiny /dev/shm, seccomp.
+//! Same-host transfers under what containers do: namespaces, a tiny /dev/shm, seccomp.
 
-use ferrywire_conformance::{Memory, stage};
+use std::path::Path;
+
+use ferrywire_conformance::{Actor, Memory, Stage, stage};
 
 use crate::hosts::{Host, may_unshare};
 use crate::{PATHS, bed};
@@ -34,6 +36,69 @@ fn hosts_that_only_share_a_name_take_the_network() {
     let error = insistent.try_order(&["connect", &owner.address]).unwrap_err();
     assert!(error.starts_with("Unsupported") && error.contains("shm"), "{error}");
     assert_eq!(far.actor(stage, &[]).connect(&owner.address), "shm");
+}
+
+/// An actor with every namespace of its own, which sees `volume` at `place`.
+fn contained(
+    stage: Stage,
+    host: &Host,
+    volume: &Path,
+    place: &str,
+    settings: &[(&str, &str)],
+) -> Actor {
+    let script = format!(
+        "mount -t tmpfs shm /dev/shm && mkdir -p {place} && mount --bind \"$0\" {place} && exec \"$@\""
+    );
+    let unshare = ["unshare", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"];
+    let wrapper = [&unshare[..], &["sh", "-c", &script, volume.to_str().unwrap()]].concat();
+    host.actor_under(stage, &wrapper, settings)
+}
+
+#[test]
+fn containers_use_shared_memory_only_if_they_share_a_directory() {
+    let stage = stage!(containers_use_shared_memory_only_if_they_share_a_directory);
+    if !may_unshare("containers") {
+        return;
+    }
+    let (near, far) = (Host::new(), Host::new());
+    near.link(&far, "eth0", "192.0.2");
+    let [shared, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    // Each container's volume, where it is mounted, and `socket_dir`. Blank is the default.
+    let named = (&shared, "/dev/shm/a", "/dev/shm/a");
+    let by_default = (&shared, "/dev/shm", "");
+    let not_named = (&shared, "/dev/shm/a", "");
+    for (owner, writer, transport) in [
+        (named, (&shared, "/dev/shm/b", "/dev/shm/b"), "shm"),
+        (by_default, by_default, "shm"),
+        (named, by_default, "shm"),
+        (named, (&other, "/dev/shm/a", "/dev/shm/a"), "tcp"),
+        (not_named, not_named, "tcp"),
+        (by_default, (&shared, "/dev/shm", "off"), "tcp"),
+    ] {
+        let ends = [(&far, "192.0.2.2:0", owner), (&near, "192.0.2.1:0", writer)];
+        let [mut owner, mut writer] = ends.map(|(host, listen, (volume, place, setting))| {
+            let settings = [("listen", listen), ("socket_dir", setting)];
+            contained(stage, host, volume.path(), place, &settings)
+        });
+        owner.blank("kv", 1 << 20);
+        assert_eq!(writer.connect(&owner.address), transport, "{:?}", ends.map(|end| end.2));
+        writer.round_trip("kv");
+        owner.check("kv", 1);
+        assert_eq!(shared.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_read_only_dev_shm_does_not_matter() {
+    let stage = stage!(a_read_only_dev_shm_does_not_matter);
+    if !may_unshare("a read-only /dev/shm") {
+        return;
+    }
+    let script = "mount -t tmpfs -o ro shm /dev/shm && exec \"$@\"";
+    let wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"];
+    let [mut writer, owner] =
+        [(); 2].map(|()| stage.actor(&wrapper, &[("timeout", "50")], Memory::Allocated));
+    assert_eq!(writer.connect(&owner.address), "shm");
 }
 
 #[test]

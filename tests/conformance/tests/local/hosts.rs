@@ -72,7 +72,9 @@ impl Host {
     pub fn actor_under(&self, stage: Stage, wrapper: &[&str], settings: &[(&str, &str)]) -> Actor {
         let holder = self.holder.id().to_string();
         let wrapper = [&["nsenter", "--target", &holder, "--net"], wrapper].concat();
-        let settings = [&[("token", "secret"), ("timeout", "50")], settings].concat();
+        // Real hosts share no /dev/shm.
+        let usual = [("token", "secret"), ("timeout", "50"), ("socket_dir", "off")];
+        let settings = [&usual, settings].concat();
         stage.actor(&wrapper, &settings, Memory::Registered)
     }
 

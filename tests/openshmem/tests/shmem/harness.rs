@@ -35,6 +35,7 @@ pub fn isolated(programs: &[&str], text: &str) -> Option<Script> {
     const PRELUDE: &str = r#"
         set -e; ip link set lo up
         hosts() {
+            export FERRYWIRE_SOCKET_DIR=off # Real hosts share no /dev/shm.
             mount -t tmpfs none /run
             ip link add switch type bridge; ip link set switch up
             for n in $(seq 0 $(($1 - 1))); do

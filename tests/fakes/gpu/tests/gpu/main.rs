@@ -53,6 +53,7 @@ macro_rules! on_every_gpu {
 }
 
 mod blocked;
+mod containers;
 mod copies;
 mod drivers;
 mod memory;

@@ -52,11 +52,15 @@ macro_rules! on_every_gpu {
     )*};
 }
 
+mod batches;
 mod blocked;
+mod caches;
 mod containers;
 mod copies;
 mod drivers;
 mod memory;
+mod neighbours;
+mod ordering;
 mod refusals;
 mod remapping;
 mod routes;

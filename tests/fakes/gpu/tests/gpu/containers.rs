@@ -123,8 +123,8 @@ fn containers_copy_from_gpu_to_gpu(driver: Driver) {
         near.ask(format!("read {kind}"));
         assert_eq!(near.ask(format!("holds-reversed {kind} 2")), "true", "{kind}: the read");
 
-        assert_ne!(both.each_mut().map(|it| it.ask("imports")), ["0", "0"], "{kind}: no import");
         assert_eq!(both.each_mut().map(|it| it.ask("host-grid")), ["0", "0"], "{kind}: staged");
+        assert_ne!(both.each_mut().map(|it| it.ask("imports")), ["0", "0"], "{kind}: no import");
     }
 }
 

@@ -55,6 +55,7 @@ macro_rules! on_every_gpu {
 mod batches;
 mod blocked;
 mod caches;
+mod containers;
 mod copies;
 mod drivers;
 mod memory;

@@ -24,7 +24,7 @@ pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};
 pub use memory::Memory;
 pub use options::Options;
-pub use provider::{Address, Offer, Port, Registration, Route, Setup, Transport};
+pub use provider::{Address, Offer, Port, PortPair, Registration, Setup, Transport};
 pub use shm::{Grant, Segment, Window};
 
 /// Every transport's name.

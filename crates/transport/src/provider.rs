@@ -30,7 +30,7 @@ pub struct Port {
 
 /// The two ends of a link, as seen from the end that is handed it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Route {
+pub struct PortPair {
     /// An index into this transport's [`Transport::ports`].
     pub local_port: usize,
     pub local: Address,
@@ -94,10 +94,10 @@ pub trait Transport: Send + Sync {
         Ok(None)
     }
 
-    fn offer(&self, route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)>;
+    fn offer(&self, route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)>;
 
     /// `route` and `offer` come from the peer: neither is trusted.
-    fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)>;
+    fn answer(&self, route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)>;
 
     /// Makes a link of a connected socket.
     fn adopt(&self, _socket: Fd) -> Result<Box<dyn Link>> {

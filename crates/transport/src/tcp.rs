@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
 use crate::{
-    Capabilities, Error, ErrorKind, Link, Offer, Port, Result, Route, Setup, Sleep, Span, Standing,
-    Transport,
+    Capabilities, Error, ErrorKind, Link, Offer, Port, PortPair, Result, Setup, Sleep, Span,
+    Standing, Transport,
 };
 use ferrywire_sys::Fd;
 use ferrywire_sys::copy::prefetch;
@@ -50,11 +50,11 @@ impl Transport for Tcp {
         false
     }
 
-    fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, _route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         Err(no_ports())
     }
 
-    fn answer(&self, _route: &Route, _offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, _route: &PortPair, _offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         Err(no_ports())
     }
 

@@ -1,7 +1,7 @@
 //! Any control messages, in whole frames.
 
 use ferrywire_test_support::Random;
-use ferrywire_transport::Route;
+use ferrywire_transport::PortPair;
 
 use crate::memory::LEN;
 use crate::network::{KEY, OURS, THEIRS, address, ports};
@@ -79,7 +79,7 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
         OFFER => {
             let [local_port, remote_port] = [2, 2].map(|ports| number(random, ports) as usize);
             let (local, remote) = (address(OURS, local_port), address(THEIRS, remote_port));
-            let route = Route { local_port, local, remote_port, remote, lane: yes.into() };
+            let route = PortPair { local_port, local, remote_port, remote, lane: yes.into() };
             encode((rail, transport, route, ""))
         }
         ANSWER => encode(if yes { Ok("") } else { Err((random.percent(50), "no")) }),

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrywire_transport::{
-    Address, Capabilities, Error, ErrorKind, Link, Memory, Offer, Port, Post, Registration,
-    RemoteKey, Result, Route, Sleep, Slices, Span, Transport,
+    Address, Capabilities, Error, ErrorKind, Link, Memory, Offer, Port, PortPair, Post,
+    Registration, RemoteKey, Result, Sleep, Slices, Span, Transport,
 };
 
 /// The side of the engine under test.
@@ -169,13 +169,13 @@ impl Transport for Nics {
         Ok(memory.device.is_none().then(|| Box::new(Registered) as _))
     }
 
-    fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, _route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         let cable = self.network.lay();
         Ok((Box::new(Half(self.network.end(cable, self.side, true))), vec![cable as u8]))
     }
 
     /// An offer names its cable, or is empty if nobody is at the other end.
-    fn answer(&self, _route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, _route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let cable = match *offer {
             [] => self.network.lay(),
             [cable] if usize::from(cable) < self.network.cables().len() => cable.into(),

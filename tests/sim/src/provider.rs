@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ferrywire_transport::{
-    Address, Error, Link, Memory, Offer, Port, Registration, Result, Route, Transport,
+    Address, Error, Link, Memory, Offer, Port, PortPair, Registration, Result, Transport,
 };
 
 use super::link::{Plug, ReliableLink};
@@ -56,7 +56,7 @@ pub struct Registered {
 struct Half(Box<dyn Link>);
 
 impl Nics {
-    fn link(&self, cable: u64, route: &Route) -> Box<dyn Link> {
+    fn link(&self, cable: u64, route: &PortPair) -> Box<dyn Link> {
         let plug = Plug { network: self.network.clone(), cable, side: self.side };
         match self.kind {
             Kind::Reliable => ReliableLink::boxed(plug, self.has_streams && route.lane == 0, true),
@@ -66,7 +66,7 @@ impl Nics {
     }
 
     /// The dialler makes both ends, and leaves one with the cable.
-    fn mapper(&self, cable: u64, route: &Route) -> Option<Box<dyn Link>> {
+    fn mapper(&self, cable: u64, route: &PortPair) -> Option<Box<dyn Link>> {
         if self.side == 1 {
             return self.network.lock().end(cable, 1).mapper.take();
         }
@@ -81,7 +81,7 @@ impl Nics {
         Some(ours)
     }
 
-    fn check(&self, route: &Route) -> Result<()> {
+    fn check(&self, route: &PortPair) -> Result<()> {
         let is_there = self.ports()[route.local_port].addresses.contains(&route.local);
         if is_there { Ok(()) } else { Err(Error::failed("the port no longer has that address")) }
     }
@@ -116,7 +116,7 @@ impl Transport for Nics {
         false
     }
 
-    fn offer(&self, route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         self.check(route)?;
         let cable = self
             .network
@@ -125,7 +125,7 @@ impl Transport for Nics {
         Ok((Box::new(Half(self.link(cable, route))), cable.to_le_bytes().to_vec()))
     }
 
-    fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let link = self.link(u64::from_le_bytes(offer.try_into().expect("a cable's id")), route);
         self.check(route).map(|()| (link, Vec::new()))
     }

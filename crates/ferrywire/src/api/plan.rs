@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferrywire_transport::{Block, Direction};
 
-use super::peer::Part;
+use super::one_sided::Part;
 use super::{Peer, Region, RemoteRegion, Then, Transfer};
 use crate::error::{Error, Result};
 

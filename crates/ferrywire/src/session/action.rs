@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrywire_transport::{Direction, Route};
+use ferrywire_transport::{Direction, PortPair};
 
 use super::additions::Addition;
 use super::ids::RailIndex;
@@ -115,7 +115,7 @@ pub struct Linking {
     pub rail: RailId,
     /// Which of the common transports.
     pub transport: usize,
-    pub route: Route,
+    pub route: PortPair,
     /// A caller is waiting for the connection's first rail.
     pub is_first: bool,
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrywire_transport::{Port, Route, Setup};
+use ferrywire_transport::{Port, PortPair, Setup};
 
 use super::action::{Action, Linking};
 use super::messages::{Announcement, Early};
@@ -143,7 +143,7 @@ impl Session {
         self.release_drained_keys();
     }
 
-    fn offer_arrived(&mut self, rail: RailId, name: &str, route: Route, offer: Vec<u8>) {
+    fn offer_arrived(&mut self, rail: RailId, name: &str, route: PortPair, offer: Vec<u8>) {
         let transports = &mut self.transports;
         let has_room = self.rails.iter().count() + transports.answering < MOST_RAILS;
         let is_taken = |&at: &usize| has_room && transports.common[at].setup == Setup::Offered;

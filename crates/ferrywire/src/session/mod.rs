@@ -10,8 +10,8 @@
 //! `poll_action`, `drop_faulty_rails` if it `has_faults`, `poll_ordered` and `poll_chunk`. Only then
 //! does it publish outcomes with `drain_ended`.
 //!
-//! The files `submit`, `frames`, `control`, `chunks`, `links`, `timers`, `answers`, `packing` and
-//! `ending` only connect the parts. The other files are those parts, and none of them knows of the session.
+//! The files with an `impl Session` only connect the parts. The other files are those parts, and none
+//! of them knows of the session.
 
 #![forbid(unsafe_code)]
 
@@ -24,6 +24,7 @@ mod chunks;
 mod control;
 mod dialler;
 mod ending;
+mod events;
 mod failover;
 mod frames;
 mod health;
@@ -42,6 +43,7 @@ mod rails;
 mod regions;
 mod route;
 mod scheduler;
+mod sends;
 mod state;
 mod submit;
 #[cfg(test)]
@@ -49,6 +51,7 @@ mod tests;
 mod timers;
 mod timing;
 mod transports;
+mod withdrawal;
 
 pub(crate) use action::{Action, Disposal, Linking, MappedTransfer};
 pub(crate) use additions::Addition;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
-use ferrywire_transport::{self as transport, Capabilities, Position, Route};
+use ferrywire_transport::{self as transport, Capabilities, PortPair, Position};
 
 use super::ids::{OperationIndex, RailIndex};
 use super::liveness::Liveness;
@@ -87,7 +87,7 @@ pub struct RailInfo {
     pub name: String,
     pub transport: &'static str,
     /// `None` for a socket.
-    pub route: Option<Route>,
+    pub route: Option<PortPair>,
     pub can: Capabilities,
 }
 

@@ -4,21 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::task::Waker;
 
-use ferrywire_transport::{Block, Direction, Position};
+use ferrywire_transport::{Direction, Position};
 
 use super::action::{Action, MappedTransfer};
 use super::additions::Addition;
 use super::ids::OperationIndex;
-use super::messages::{self, Announcement, Early};
-use super::operations::{Data, Event, FollowUp, RECORD, RegionId, Role, Ticket};
+use super::operations::{Data, FollowUp, RECORD, Role, Ticket};
 use super::ordered::{Class, Entry, OnAnswer};
-use super::rails::{Fault, RailState};
 use super::route::{AtomicRoute, Facts, Route, atomic_route, route};
 use super::state::Session;
 use crate::atomic::Atomic;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_NAME;
-use crate::memory::{Batch, RegionCore, RemoteCore, fits};
+use crate::memory::{Batch, RegionCore, RemoteCore};
 use crate::wire::control::{Control, OperationId};
 use crate::wire::frame::{AFTER_WRITE, Kind, Word, charge};
 
@@ -314,140 +312,6 @@ impl Session {
         Ok(self.operations.ready())
     }
 
-    /// Whether a message is to travel in its frame.
-    #[inline]
-    pub fn is_eager(&self, len: u64) -> bool {
-        messages::is_eager(len, &self.ordered)
-    }
-
-    /// `body` is the tag and the message.
-    #[inline]
-    pub fn send_eager(&mut self, body: Vec<u8>, code: u8) -> Result<Ticket> {
-        let len = body.len() - size_of::<u64>();
-        let (index, ticket) = self.begin_send(Role::Transfer, body.len(), len as u64)?;
-        self.scheduler.note_small();
-        let on_answer = OnAnswer::Resolve(index);
-        let entry = Entry { kind: Kind::Message, code, body, charge: charge(len), on_answer };
-        self.enqueue(index, Class::Messages, entry);
-        Ok(ticket)
-    }
-
-    pub fn announce(
-        &mut self,
-        tag: u64,
-        region: Arc<RegionCore>,
-        offset: u64,
-        len: u64,
-    ) -> Result<Ticket> {
-        let footprint = size_of::<RegionCore>() + if region.is_copy { len as usize } else { 0 };
-        let (index, ticket) =
-            self.begin_send(Role::Announced { region: region.id }, footprint, len)?;
-        self.want_all_rails();
-        if !self.serves(region.id) {
-            self.actions.push_back(Action::Describe(region.clone()));
-        }
-        let message = Control::Announce { send: ticket.0, tag, region: region.id, offset, len };
-        self.enqueue(
-            index,
-            Class::Messages,
-            Entry::control(&message, charge(0), OnAnswer::Await(index)),
-        );
-        self.operations[index].local = Some(region);
-        Ok(ticket)
-    }
-
-    #[inline]
-    fn begin_send(
-        &mut self,
-        role: Role,
-        footprint: usize,
-        len: u64,
-    ) -> Result<(OperationIndex, Ticket)> {
-        let (index, ticket) = self.operations.begin(role, footprint)?;
-        let operation = &mut self.operations[index];
-        operation.value = len;
-        operation.counts_as = Some(Direction::Write);
-        operation.outstanding = 1;
-        Ok((index, ticket))
-    }
-
-    #[inline]
-    pub fn receive(
-        &mut self,
-        tag: u64,
-        local: &Arc<RegionCore>,
-        offset: u64,
-        len: u64,
-    ) -> Result<Ticket> {
-        if local.gate().is_closed() {
-            return Err(self.error().cloned().unwrap_or_else(|| local.closed_error()));
-        }
-        let early = self.messages.take_early(tag, &mut self.ordered);
-        let role = Role::Posted { tag, key: 0, offset, len };
-        // A receive that frees a message needs no room, and no connection if that came whole.
-        let (index, ticket) = match early {
-            Some(_) => self.operations.begin_uncharged(role),
-            None => self.operations.begin(role, 0)?,
-        };
-        let operation = &mut self.operations[index];
-        operation.local = Some(local.clone());
-        operation.counts_as = Some(Direction::Read);
-        match early {
-            None => {
-                operation.role =
-                    Role::Posted { tag, key: self.messages.posted.push(tag, index), offset, len }
-            }
-            Some(Early::Whole(bytes)) => {
-                self.begin_delivery(index, bytes.len());
-                self.actions.push_back(Action::Deliver(ticket.0, bytes));
-            }
-            Some(Early::Announced(announcement)) => self.fetch(index, &announcement),
-        }
-        Ok(ticket)
-    }
-
-    #[inline]
-    pub(super) fn begin_delivery(&mut self, index: OperationIndex, message_len: usize) {
-        let operation = &mut self.operations[index];
-        if let Role::Posted { offset, len, .. } = operation.role {
-            operation.role = Role::Delivering { offset, len };
-        }
-        operation.value = message_len as u64;
-        operation.outstanding = 1;
-        operation.copies = 1;
-    }
-
-    /// Where a matched message goes: an open region, and a range within it that it may write.
-    #[inline]
-    pub fn destination(&self, id: OperationId) -> Option<(&Arc<RegionCore>, u64, u64)> {
-        let operation = &self.operations[self.operations.find(id)?];
-        let Role::Delivering { offset, len } = operation.role else { return None };
-        Some((operation.local.as_ref()?, offset, len.min(operation.value)))
-    }
-
-    pub(super) fn fetch(&mut self, index: OperationIndex, announcement: &Announcement) {
-        let &Announcement { send, region, offset, len } = announcement;
-        self.want_all_rails();
-        let operation = &mut self.operations[index];
-        let Role::Posted { offset: here, len: capacity, .. } = operation.role else { return };
-        operation.role = Role::Fetching { send, capacity };
-        operation.value = len;
-        let local = operation.local.clone();
-        let remote = self.regions.remote(region);
-        let Some(remote) = remote.filter(|remote| fits(offset, len, remote.description.len)) else {
-            let message =
-                format!("peer {} closed the region of a message that it had sent", self.peer);
-            return self.operations.finish(index, Err(Error::closed(message)));
-        };
-        let total = len.min(capacity);
-        let blocks = Batch::one(Block::new(here, offset, total));
-        self.operations.table.note_regions(self.operations.id(index));
-        self.start(
-            index,
-            Part { direction: Direction::Read, local, bytes: Vec::new(), remote, blocks, total },
-        );
-    }
-
     /// Asks for a region by name. The operation's answer is absent if there is none.
     pub fn lookup(&mut self, name: &str) -> Result<Ticket> {
         self.want_all_rails();
@@ -496,104 +360,5 @@ impl Session {
     /// A reader has freed this much of the room for notifications.
     pub fn return_notification_credit(&mut self, amount: u64) {
         self.ordered.return_credit(Class::Notifications, amount);
-    }
-
-    pub fn serves(&self, region: u64) -> bool {
-        self.regions.served(region).is_some()
-    }
-
-    /// Stops using a region that is closing. Gives how many transfers that cuts short with no
-    /// handle left to tell of it.
-    pub fn withdraw_region(&mut self, region: &RegionCore) -> u64 {
-        let users = self.operations.table.users_of(RegionId::Local(region.id));
-        let unobserved = self.operations.count_unobserved(&users);
-        if users.is_empty() && !self.serves(region.id) {
-            return 0;
-        }
-        let why = region.closed_error();
-        for user in users {
-            let view =
-                self.operations.find(user).and_then(|index| match self.operations[index].role {
-                    Role::Announced { region: view } if view != region.id => Some(view),
-                    _ => None,
-                });
-            view.inspect(|&view| {
-                self.regions.stop_serving(view, &mut self.ordered, &mut self.actions)
-            });
-            self.operations.stop(user, &why);
-        }
-        self.regions.stop_serving(region.id, &mut self.ordered, &mut self.actions);
-        unobserved
-    }
-
-    pub fn nic_may_use(&self, region: u64) -> bool {
-        self.regions.keyed.contains(&region)
-            || self.rails.iter().any(|rail| self.has_posted_from(rail, region))
-    }
-
-    /// Stops waiting for NICs: this end's are fenced, and the peer's will find the key gone.
-    pub fn take_region_back(&mut self, region: u64) {
-        self.regions.keyed.remove(&region);
-        for index in self.rails.indices(|rail| self.has_posted_from(rail, region)) {
-            self.rails.fail(index, Fault::still_using_region());
-        }
-    }
-
-    fn has_posted_from(&self, rail: &RailState, region: u64) -> bool {
-        let mut locals = rail
-            .posted_chunks()
-            .filter_map(|chunk| self.operations[chunk.operation].local.as_ref());
-        locals.any(|local| local.id == region)
-    }
-
-    /// Whether [`Self::poll_action`] may give anything.
-    #[inline]
-    pub fn has_actions(&self) -> bool {
-        !self.actions.is_empty()
-            || !self.operations.events.is_empty()
-            || self.additions.is_due
-            || self.dialler.as_ref().is_some_and(|dialler| dialler.is_due)
-    }
-
-    /// Actions come in order, and each is to be done before the next is asked for.
-    pub fn poll_action(&mut self) -> Option<Action> {
-        while let Some(event) = self.operations.events.pop_front() {
-            self.operation_event(event);
-        }
-        if self.actions.is_empty() && self.dialler.as_ref().is_some_and(|dialler| dialler.is_due) {
-            self.with_dialler(|dialler, context| dialler.run(context));
-        }
-        if self.actions.is_empty() && self.additions.is_due {
-            let Self { additions, operations, rails, peer, timing, .. } = self;
-            let (rail, addition) = additions.next(operations, rails, peer, timing.timeout)?;
-            return Some(Action::FetchAdd(rail, addition));
-        }
-        self.actions.pop_front()
-    }
-
-    fn operation_event(&mut self, event: Event) {
-        match event {
-            Event::FollowUp(operation, FollowUp::Signal { remote, offset, atomic })
-                if remote.is_mapped() =>
-            {
-                self.actions.push_back(Action::Signal { operation, remote, offset, atomic });
-            }
-            Event::FollowUp(id, follow_up) => self.handle_signalled(id, Some(follow_up)),
-            Event::Unqueue(class, key) => self.ordered.withdraw(class, key),
-            Event::Unpost { tag, key } => {
-                self.messages.posted.remove(tag, key);
-            }
-            Event::Retract(send) => self.ordered.tell(&Control::Retract { send }),
-            Event::StopCopy(id, why) => self.actions.push_back(Action::StopCopy(id, why)),
-            Event::SendEnded { region } => {
-                if self.regions.served(region).is_some_and(|region| !region.is_published) {
-                    self.regions.stop_serving(region, &mut self.ordered, &mut self.actions);
-                }
-            }
-            Event::FetchEnded { send, received } => {
-                let on_answer = if received { OnAnswer::Received(send) } else { OnAnswer::Nothing };
-                self.ordered.tell_then(&Control::Finish { send, received }, on_answer);
-            }
-        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrywire_transport::{Port, Route, Setup};
+use ferrywire_transport::{Port, PortPair, Setup};
 
 /// One that both ends have.
 pub struct Choice {
@@ -22,7 +22,7 @@ pub struct Choice {
 
 impl Choice {
     /// The slower end's, or 0 if that is not known.
-    pub fn megabits(&self, route: &Route) -> u64 {
+    pub fn megabits(&self, route: &PortPair) -> u64 {
         let speed = |ports: &[Port], index: usize| ports.get(index).map_or(0, |port| port.speed);
         speed(&self.local_ports, route.local_port).min(speed(&self.remote_ports, route.remote_port))
     }

@@ -1,6 +1,6 @@
 //! The messages that run a connection, in postcard's encoding. New variants go at the end.
 
-use ferrywire_transport::{Port, Route};
+use ferrywire_transport::{Port, PortPair};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::frame::{Verdict, Violation};
@@ -109,7 +109,7 @@ pub enum Control {
     Offer {
         rail: RailId,
         transport: String,
-        route: Route,
+        route: PortPair,
         offer: Vec<u8>,
     },
     Answer {

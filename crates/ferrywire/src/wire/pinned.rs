@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use ferrywire_transport::{Address, Port, Route};
+use ferrywire_transport::{Address, Port, PortPair};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -185,7 +185,7 @@ fn every_control_message_keeps_its_bytes() {
         gpu: None,
         atomic_ports: None,
     };
-    let route = Route {
+    let route = PortPair {
         local_port: 1,
         local: address(0xaa),
         remote_port: 2,

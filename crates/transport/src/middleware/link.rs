@@ -7,7 +7,7 @@ use super::outbound::Outbound;
 use super::posts::Posts;
 use super::wire::Tags;
 use super::{Completion, Endpoint, INLINE, Limits, TokenKind};
-use crate::{Capabilities, Error, Link, Post, RemoteKey, Result, Route, Sleep, Slices, Span};
+use crate::{Capabilities, Error, Link, PortPair, Post, RemoteKey, Result, Sleep, Slices, Span};
 
 /// How soon to try again where a library has no room; it gives no notice when it has.
 const RETRY: Duration = Duration::from_micros(200);
@@ -30,7 +30,7 @@ impl<E: Endpoint> TaggedLink<E> {
         limits: Limits,
         name: u32,
         depth: usize,
-        route: &Route,
+        route: &PortPair,
     ) -> Result<Self> {
         // Numbers start just below their wrap, so that every link soon crosses it.
         let tags = Tags(name);

@@ -8,7 +8,7 @@ use super::link::TaggedLink;
 use super::region::{self, Retired};
 use super::wire::OVERHEAD;
 use super::{Endpoint, Limits, Nic, TRANSFERS};
-use crate::{Error, Link, Memory, Offer, Options, Port, Registration, Result, Route, Transport};
+use crate::{Error, Link, Memory, Offer, Options, Port, PortPair, Registration, Result, Transport};
 
 pub struct Provider<N> {
     nics: Vec<Arc<N>>,
@@ -75,7 +75,7 @@ impl<N: Nic> Provider<N> {
         }
     }
 
-    fn endpoint(&self, route: &Route) -> Result<(N::Endpoint, Limits)> {
+    fn endpoint(&self, route: &PortPair) -> Result<(N::Endpoint, Limits)> {
         let port = route.local_port;
         let nic =
             self.nics.get(port).ok_or_else(|| Error::failed(format!("there is no port {port}")))?;
@@ -98,7 +98,7 @@ impl<N: Nic> Transport for Provider<N> {
         region::register(&self.nics, memory, self.max_registration, &self.retired)
     }
 
-    fn offer(&self, route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         let (endpoint, limits) = self.endpoint(route)?;
         let name = u32::from_le_bytes(ferrywire_sys::random()?);
         let offer = Introduction::encode(name, limits, &endpoint)?;
@@ -114,7 +114,7 @@ impl<N: Nic> Transport for Provider<N> {
         ))
     }
 
-    fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let offer = Introduction::decode(offer)?;
         let (mut endpoint, limits) = self.endpoint(route)?;
         let mut limits = offer.accept(&mut endpoint, limits)?;
@@ -129,7 +129,7 @@ struct UnconnectedLink<E> {
     limits: Limits,
     name: u32,
     depth: usize,
-    route: Route,
+    route: PortPair,
 }
 
 impl<E: Endpoint> Offer for UnconnectedLink<E> {

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use super::link::TaggedLink;
 use super::wire::{Credit, HEADER, Header, MAX_PIECE};
 use super::*;
-use crate::{Address, Link, Route};
+use crate::{Address, Link, PortPair};
 
 const NAME: u32 = 77;
 const FIRST: u32 = u32::MAX - 7;
@@ -96,8 +96,13 @@ fn link_with(limits: Limits, script: Vec<Vec<u8>>) -> TaggedLink<Scripted> {
         posted: Vec::new(),
     };
     let address = Address { bytes: [0; 16], prefix: 0, class: String::new() };
-    let route =
-        Route { local_port: 0, local: address.clone(), remote_port: 0, remote: address, lane: 0 };
+    let route = PortPair {
+        local_port: 0,
+        local: address.clone(),
+        remote_port: 0,
+        remote: address,
+        lane: 0,
+    };
     TaggedLink::new(endpoint, limits, NAME, 8, &route).unwrap()
 }
 

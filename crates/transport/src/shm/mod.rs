@@ -29,7 +29,7 @@ use self::link::{RINGS_LEN, ShmLink, Side};
 use self::socket::{Label, Name};
 use self::socket_dir::Directory;
 use self::socket_file::SocketFile;
-use crate::{Address, Error, ErrorKind, Link, Offer, Options, Port, Result, Route, Transport};
+use crate::{Address, Error, ErrorKind, Link, Offer, Options, Port, PortPair, Result, Transport};
 use ferrywire_sys::Fd;
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::owner::{self, Owner};
@@ -82,7 +82,7 @@ impl Transport for Shm {
         false
     }
 
-    fn offer(&self, _route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, _route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         // Any local user can list the name, hence the secret.
         let secret = ferrywire_sys::random()?;
         let file = self.directory.as_ref().and_then(|directory| directory.listen(secret));
@@ -94,7 +94,7 @@ impl Transport for Shm {
         Ok((Box::new(Listening { listener, file, secret }), [name, secret].concat()))
     }
 
-    fn answer(&self, _route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, _route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let (&[name, secret], []) = offer.as_chunks() else {
             return Err(Error::failed("the peer's offer of shared memory is malformed"));
         };

@@ -219,6 +219,6 @@ mod tests {
             let decoded: Ticket = postcard::from_bytes(&bytes).unwrap();
             assert_eq!(postcard::to_stdvec(&decoded).unwrap(), bytes);
         }
-        assert!(postcard::from_bytes::<Source>(&[3, 0, 0, 0, 0]).is_err(), "one has no sample");
+        assert!(postcard::from_bytes::<Source>(&[5, 0, 0, 0, 0]).is_err(), "one has no sample");
     }
 }

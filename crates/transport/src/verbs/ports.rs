@@ -14,7 +14,7 @@ use super::library::Library;
 use super::pair::{QueuePair, Shape};
 use super::scratch::Scratches;
 use super::sys::{self, Sge};
-use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result, Route};
+use crate::{Address, Error, ErrorKind, Memory, Options, Port, PortPair, Result};
 use ferrywire_sys::sync::lock;
 
 /// A device that has passed its trial.
@@ -210,7 +210,7 @@ impl Ports {
     }
 
     /// Finds a route's GID again: indices move as interfaces come and go.
-    pub fn locate(&self, route: &Route) -> Result<SourcePort> {
+    pub fn locate(&self, route: &PortPair) -> Result<SourcePort> {
         let (adapter, known) = (self.ports.get(route.local_port))
             .ok_or_else(|| Error::failed(format!("there is no RDMA port {}", route.local_port)))?;
         let class = &route.local.class;

@@ -9,7 +9,7 @@ use super::ports::{Ports, Trial};
 use super::queues::Queues;
 use super::region::Region;
 use super::setup::{Hello, Unconnected};
-use crate::{Link, Memory, Offer, Options, Port, Registration, Result, Route, Transport};
+use crate::{Link, Memory, Offer, Options, Port, PortPair, Registration, Result, Transport};
 
 /// A kind of link on one queue pair.
 pub(super) trait VerbsLink: Link + Sized + 'static {
@@ -38,7 +38,7 @@ impl<L: VerbsLink> Provider<L> {
         Ok(Arc::new(Self { ports: Arc::new(ports), link: PhantomData }))
     }
 
-    fn half(&self, route: &Route) -> Result<Unconnected> {
+    fn half(&self, route: &PortPair) -> Result<Unconnected> {
         Unconnected::new(&self.ports, route, L::shape(&self.ports.options, route.lane))
     }
 }
@@ -63,13 +63,13 @@ impl<L: VerbsLink> Transport for Provider<L> {
         })
     }
 
-    fn offer(&self, route: &Route) -> Result<(Box<dyn Offer>, Vec<u8>)> {
+    fn offer(&self, route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
         let half = self.half(route)?;
         let offer = half.hello.encode();
         Ok((Box::new(Offered { half, link: self.link }), offer))
     }
 
-    fn answer(&self, route: &Route, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
+    fn answer(&self, route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let peer = Hello::decode(offer)?;
         let half = self.half(route)?;
         let answer = half.hello.encode();

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::pair::{QueuePair, Shape};
 use super::ports::Ports;
 use super::sys;
-use crate::{Error, Result, Route};
+use crate::{Error, PortPair, Result};
 
 /// Queue pair and packet numbers have 24 bits.
 const NUMBER_MASK: u32 = (1 << 24) - 1;
@@ -64,7 +64,7 @@ impl Hello {
 #[derive(Clone)]
 pub(super) struct Origin {
     pub ports: Arc<Ports>,
-    pub route: Route,
+    pub route: PortPair,
     pub port: u8,
     pub gid_index: u8,
     pub lid: u16,
@@ -80,7 +80,7 @@ pub(super) struct Unconnected {
 }
 
 impl Unconnected {
-    pub fn new(ports: &Arc<Ports>, route: &Route, shape: Shape) -> Result<Self> {
+    pub fn new(ports: &Arc<Ports>, route: &PortPair, shape: Shape) -> Result<Self> {
         let options = &ports.options;
         let source_port = ports.locate(route)?;
         let adapter = &ports.adapters[source_port.adapter];

@@ -12,15 +12,20 @@ use std::sync::Arc;
 use ferrywire_sys::Fd;
 use ferrywire_transport::shm::{Grant, Segment, Window};
 use ferrywire_transport::tcp::TcpLink;
-use ferrywire_transport::{ErrorKind, Link, Memory, Options, Route, Sleep, Transport};
+use ferrywire_transport::{ErrorKind, Link, Memory, Options, PortPair, Sleep, Transport};
 
 type Pair = (Box<dyn Link>, Box<dyn Link>);
 
-fn shm() -> (Arc<dyn Transport>, Route) {
+fn shm() -> (Arc<dyn Transport>, PortPair) {
     let transport = ferrywire_transport::open("shm", &Options::default()).unwrap();
     let address = transport.ports()[0].addresses[0].clone();
-    let route =
-        Route { local_port: 0, local: address.clone(), remote_port: 0, remote: address, lane: 0 };
+    let route = PortPair {
+        local_port: 0,
+        local: address.clone(),
+        remote_port: 0,
+        remote: address,
+        lane: 0,
+    };
     (transport, route)
 }
 

@@ -17,7 +17,7 @@ fn open(directory: &Path, own_user_only: bool) -> Result<Arc<dyn Transport>> {
     ferrywire_transport::open("shm", &Options { socket_dir, own_user_only, ..Options::default() })
 }
 
-fn route() -> Route {
+fn route() -> PortPair {
     shm().1
 }
 

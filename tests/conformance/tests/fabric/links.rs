@@ -165,7 +165,7 @@ fn nonsense_from_a_peer_is_an_error(transport: &dyn Transport) {
     for offer in [&[][..], &[0; 40], &[0xff; 40], &offer[..offer.len() - 1]] {
         assert!(transport.answer(&route, offer).is_err());
     }
-    let elsewhere = ferrywire_transport::Route { local_port: 99, ..route };
+    let elsewhere = ferrywire_transport::PortPair { local_port: 99, ..route };
     assert!(transport.answer(&elsewhere, &offer).is_err());
     assert!(half.complete(b"nonsense").is_err());
 }

@@ -4,13 +4,19 @@ use std::time::Instant;
 
 use ferrywire_test_support::process::PATIENCE;
 use ferrywire_transport::{
-    Block, Direction, Link, Local, Memory, Position, Post, RemoteKey, Result, Route, Slices, Span,
-    Transport,
+    Block, Direction, Link, Local, Memory, PortPair, Position, Post, RemoteKey, Result, Slices,
+    Span, Transport,
 };
 
-pub fn route(transport: &dyn Transport, port: usize) -> Route {
+pub fn route(transport: &dyn Transport, port: usize) -> PortPair {
     let address = transport.ports()[port].addresses[0].clone();
-    Route { local_port: port, local: address.clone(), remote_port: port, remote: address, lane: 0 }
+    PortPair {
+        local_port: port,
+        local: address.clone(),
+        remote_port: port,
+        remote: address,
+        lane: 0,
+    }
 }
 
 pub fn span(bytes: &mut [u8]) -> Span {

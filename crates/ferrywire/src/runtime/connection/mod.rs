@@ -9,6 +9,7 @@
 //! busy one is *hot*: it is polled, by a waiting thread if there is one, else by a worker.
 
 mod actions;
+mod buffers;
 mod copies;
 mod drive;
 mod handover;

@@ -6,13 +6,13 @@
 //!
 //! If anything goes wrong, the step's transfers start again on the rails, which find the cause.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Block, Direction, Slices};
 
+use super::buffers::Buffers;
 use super::locked::Locked;
 use super::state::{Connection, Input};
 use crate::completion::{Answer, Completion};
@@ -39,39 +39,6 @@ pub(super) fn step_size(copy: &SteppedCopy) -> StepSize {
     let has_nic = copy.remote.description.key.is_some();
     let bytes = if has_nic { NIC_STEP_BYTES } else { LARGEST_GPU_BUFFER };
     StepSize { bytes, blocks: 64 << 10, copies: 4096 }
-}
-
-/// The buffers of one step.
-struct Buffers {
-    theirs: Arc<RemoteCore>,
-    /// `None` if theirs is mapped.
-    ours: Option<Arc<RegionCore>>,
-    /// They may be smaller than this.
-    asked_for: u64,
-    last_used: Duration,
-}
-
-impl Buffers {
-    fn len(&self) -> u64 {
-        self.theirs.description.len.min(self.ours.as_ref().map_or(u64::MAX, |ours| ours.memory.len))
-    }
-}
-
-/// What is kept for one GPU here and one at the peer.
-#[derive(Default)]
-struct GpuPair {
-    idle: Vec<Buffers>,
-    retry_at: Option<Duration>,
-}
-
-#[derive(Default)]
-pub(super) struct Packing(Mutex<HashMap<(usize, Option<u16>), GpuPair>>);
-
-impl Packing {
-    pub fn clear(&self) {
-        let all = std::mem::take(&mut *lock(&self.0));
-        drop(all);
-    }
 }
 
 impl Connection {

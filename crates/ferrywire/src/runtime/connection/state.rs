@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use ferrywire_sys::copy::prefetch_for_write;
 use ferrywire_sys::sync::lock;
-use ferrywire_transport::{Direction, Link, Offer, Port, Route};
+use ferrywire_transport::{Direction, Link, Offer, Port, PortPair};
 
+use super::buffers::Packing;
 use super::handover::{Handover, pending};
-use super::packing::Packing;
 use super::slots::Slots;
 use crate::completion::Completion;
 use crate::copier::{Copied, CopyQueue, Order, Outcome, SteppedCopy};
@@ -179,7 +179,7 @@ impl Sender for Connection {
 pub fn describe_rail(
     id: RailId,
     link: &dyn Link,
-    ports: Option<(&'static str, Route)>,
+    ports: Option<(&'static str, PortPair)>,
 ) -> RailInfo {
     let (transport, route) = ports.unzip();
     RailInfo {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use context::Context;
 use ferrywire_host::DeviceList;
-use ferrywire_transport::{Port, Route, Setup};
+use ferrywire_transport::{Port, PortPair, Setup};
 
 use self::paths::{Path, Paths, State, Target};
 use self::spares::Spare;
@@ -294,13 +294,13 @@ impl Dialler {
         }
     }
 
-    fn next_route(&self, cx: &Context<'_>, number: usize) -> Option<Route> {
+    fn next_route(&self, cx: &Context<'_>, number: usize) -> Option<PortPair> {
         let path = &self.paths.0[number];
         let Target::Port { anchor, lane } = path.target else { return None };
         let choice = self.choice(cx)?;
         let mut routes =
             pairing::routes(&self.local_ports(choice), &choice.remote_ports, anchor, lane);
-        let ports = |route: &Route| (route.local_port, route.remote_port);
+        let ports = |route: &PortPair| (route.local_port, route.remote_port);
         // A rail returns to its own pair of ports, unless the transport has no other rail at all.
         if cx.rails.iter().any(|rail| rail.works() && !rail.is_socket()) {
             routes.retain(|route| path.proven.is_none_or(|pair| pair == ports(route)));
@@ -316,8 +316,9 @@ impl Dialler {
         let Some(Path { state: State::Dialling { offered, .. }, .. }) = self.paths.of(rail) else {
             return;
         };
-        let Route { local_port, local, remote_port, remote, lane } = offered.insert(route).clone();
-        let route = Route {
+        let PortPair { local_port, local, remote_port, remote, lane } =
+            offered.insert(route).clone();
+        let route = PortPair {
             local_port: remote_port,
             local: remote,
             remote_port: local_port,

@@ -1,6 +1,6 @@
 //! Which of this host's ports to try against which of a peer's.
 
-use ferrywire_transport::{Address, Port, Route};
+use ferrywire_transport::{Address, Port, PortPair};
 
 /// How many pairs of addresses are tried between two ports.
 const ADDRESS_PAIRS: usize = 4;
@@ -24,7 +24,7 @@ pub fn anchors(local: &[Port], remote: &[Port]) -> Vec<Anchor> {
 
 /// The routes to probe for an anchor, likeliest first: ports on one subnet, then the port in the
 /// same place on the other host, then the rest; and within each pair, addresses by rank.
-pub fn routes(local: &[Port], remote: &[Port], anchor: Anchor, lane: u8) -> Vec<Route> {
+pub fn routes(local: &[Port], remote: &[Port], anchor: Anchor, lane: u8) -> Vec<PortPair> {
     let (own, others, index) = match anchor {
         Anchor::Local(index) => (local, remote, index),
         Anchor::Remote(index) => (remote, local, index),
@@ -48,7 +48,7 @@ pub fn routes(local: &[Port], remote: &[Port], anchor: Anchor, lane: u8) -> Vec<
         let (local_port, remote_port) =
             if let Anchor::Local(_) = anchor { (index, other) } else { (other, index) };
         address_pairs(&local[local_port], &remote[remote_port]).into_iter().map(
-            move |(here, there)| Route {
+            move |(here, there)| PortPair {
                 local_port,
                 local: here.clone(),
                 remote_port,

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ferrywire_transport::Route;
+use ferrywire_transport::PortPair;
 
 use super::pairing::Anchor;
 use crate::session::rails::MOST_RAILS;
@@ -28,7 +28,7 @@ pub enum State {
     /// The route is kept while its offer waits for the peer's answer.
     Dialling {
         rail: RailId,
-        offered: Option<Route>,
+        offered: Option<PortPair>,
     },
     Live {
         rail: RailId,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrywire_transport::{
-    Address, Block, Capabilities, Direction, Memory, Port, Position, Route, Setup,
+    Address, Block, Capabilities, Direction, Memory, Port, PortPair, Position, Setup,
 };
 
 use crate::budget::Budget;
@@ -41,7 +41,7 @@ pub fn socket(id: RailId) -> RailInfo {
 
 /// An `rc` rail between the ports of this number at both ends.
 pub fn queue_pair(id: RailId, port: usize) -> RailInfo {
-    let route = Route {
+    let route = PortPair {
         local_port: port,
         local: address(1),
         remote_port: port,

@@ -8,7 +8,7 @@ use crate::verbs::endpoint::Endpoint;
 use crate::verbs::pair::{LEAST_DEPTH, Service, Shape};
 use crate::verbs::queues::Queues;
 use crate::verbs::setup::{Origin, Unconnected};
-use crate::{Result, Route};
+use crate::{PortPair, Result};
 
 pub(super) struct Loopback<Q> {
     endpoint: Endpoint<Q>,
@@ -18,7 +18,7 @@ pub(super) struct Loopback<Q> {
 
 impl<Q: Queues> Loopback<Q> {
     pub fn new(origin: &Origin) -> Result<Self> {
-        let route = Route { remote: origin.route.local.clone(), ..origin.route.clone() };
+        let route = PortPair { remote: origin.route.local.clone(), ..origin.route.clone() };
         let shape =
             Shape { service: Service::Reliable, depth: LEAST_DEPTH, receives: 0, inline: 0 };
         let half = Unconnected::new(&origin.ports, &route, shape)?;

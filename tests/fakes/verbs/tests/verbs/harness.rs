@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 pub use ferrywire_test_support::Random;
 use ferrywire_transport::{
-    Block, Direction, Link, Local, Memory, Options, Position, Post, Registration, RemoteKey,
-    Result, Route, Sleep, Slices, Span, Transport,
+    Block, Direction, Link, Local, Memory, Options, PortPair, Position, Post, Registration,
+    RemoteKey, Result, Sleep, Slices, Span, Transport,
 };
 
 use crate::model::Lab;
@@ -46,14 +46,20 @@ pub struct Ends {
 }
 
 /// Between the first ports' best addresses.
-pub fn route(from: &dyn Transport, to: &dyn Transport, lane: u8) -> Route {
+pub fn route(from: &dyn Transport, to: &dyn Transport, lane: u8) -> PortPair {
     let [local, remote] = [from, to].map(|side| side.ports()[0].addresses[0].clone());
-    Route { local_port: 0, local, remote_port: 0, remote, lane }
+    PortPair { local_port: 0, local, remote_port: 0, remote, lane }
 }
 
-pub fn reversed(route: &Route) -> Route {
-    let Route { local_port, local, remote_port, remote, lane } = route.clone();
-    Route { local_port: remote_port, local: remote, remote_port: local_port, remote: local, lane }
+pub fn reversed(route: &PortPair) -> PortPair {
+    let PortPair { local_port, local, remote_port, remote, lane } = route.clone();
+    PortPair {
+        local_port: remote_port,
+        local: remote,
+        remote_port: local_port,
+        remote: local,
+        lane,
+    }
 }
 
 impl Ends {
@@ -65,7 +71,7 @@ impl Ends {
     pub fn along(
         near_side: Arc<dyn Transport>,
         far_side: Arc<dyn Transport>,
-        route: &Route,
+        route: &PortPair,
     ) -> Self {
         let (offered, offer) = near_side.offer(route).unwrap();
         let (far, answer) = far_side.answer(&reversed(route), &offer).unwrap();

@@ -10,6 +10,7 @@ mod liveness;
 mod messages;
 mod operations;
 mod ordered;
+mod packing;
 mod pause;
 mod phases;
 mod queries;

@@ -19,6 +19,7 @@ const LEN: u64 = 10 << 20;
 
 on_stand_ins!(
     other_peers_and_heartbeats_go_on_while_a_copy_is_blocked,
+    answers_keep_their_order_behind_a_blocked_copy,
     writes_that_wait_for_the_gpu_are_dropped_with_their_peer
 );
 
@@ -132,6 +133,34 @@ fn writes_that_wait_for_the_gpu_are_dropped_with_their_peer(driver: Driver) {
     let mut second = vec![1; PAGE as usize];
     target.read_at(PAGE, &mut second).unwrap();
     assert!(second.iter().all(|&byte| byte == 0), "it landed after the connection had ended");
+}
+
+fn answers_keep_their_order_behind_a_blocked_copy(driver: Driver) {
+    const PAGE: [Block; 1] = [Block::new(0, 0, 8192)];
+    let [owner, writer] = [(); 2].map(|()| Engine::new(Settings::new().transports("tcp")).unwrap());
+    let on_gpu = gpu_region(&owner, "gpu", 8192);
+    let _on_host = host_region(&owner, "host", 8192);
+    let source = writer.register("source", vec![7; 8192], Access::Local).unwrap();
+    let sinks = ["first", "second"].map(|name| host_region(&writer, name, 8192));
+    let [peer, back] = connect(&writer, &owner);
+    let [gpu, host] = ["gpu", "host"].map(|name| peer.region(name).unwrap());
+
+    let hold = Hold::new(driver, on_gpu.as_ptr());
+    let transfers = [
+        peer.write(&source, &gpu, &PAGE),
+        peer.write(&source, &host, &PAGE),
+        peer.read(&sinks[0], &gpu, &PAGE),
+        peer.read(&sinks[1], &host, &PAGE),
+    ]
+    .map(Result::unwrap);
+    eventually("the wire has run ahead of the copy", || {
+        back.stats().counters.bytes_served == 3 * 8192
+    });
+    // An answer to the second would be taken for the first's.
+    assert!(transfers[0].wait_timeout(Duration::from_millis(100)).is_err());
+    drop(hold);
+    assert_eq!(transfers.map(|transfer| transfer.wait_timeout(PATIENCE).unwrap()), [8192; 4]);
+    assert_eq!(sinks.map(|sink| sink.load(8184).unwrap()), [u64::from_ne_bytes([7; 8]); 2]);
 }
 
 /// The dialler's end, and the listener's.

@@ -22,11 +22,15 @@ pub(super) const CU_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
 pub(super) const CU_POINTER_ATTRIBUTE_IS_MANAGED: c_int = 8;
 pub(super) const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: c_int = 10;
 pub(super) const CU_POINTER_ATTRIBUTE_MAPPED: c_int = 13;
+pub(super) const CU_POINTER_ATTRIBUTE_ACCESS_FLAGS: c_int = 16;
+pub(super) const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ: c_uint = 1;
+pub(super) const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE: c_uint = 3;
 pub(super) const CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: c_int = 20;
 pub(super) const CU_MEMORYTYPE_DEVICE: c_int = 2;
 pub(super) const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
 pub(super) const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: c_int = 103;
 pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_int = 110;
+pub(super) const CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED: c_int = 113;
 pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
 pub(super) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
 pub(super) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
@@ -107,6 +111,9 @@ pub fn bind(library: &Library) -> Result<Driver> {
             allocate: library.function("cuMemAlloc_v2")?,
             free: library.function("cuMemFree_v2")?,
             allocate_pinned: library.function("cuMemHostAlloc")?,
+            pin: library.function("cuMemHostRegister_v2")?,
+            unpin: library.function("cuMemHostUnregister")?,
+            address_of_pinned: library.function("cuMemHostGetDevicePointer_v2")?,
             allocation_of: library.function("cuMemGetAddressRange_v2")?,
             fill: library.function("cuMemsetD8Async")?,
             can_reach: library.function("cuDeviceCanAccessPeer")?,
@@ -302,6 +309,21 @@ impl Dialect for Cuda {
         // SAFETY: the attribute is a 64-bit integer.
         unsafe { (self.attribute)((&raw mut block).cast(), attribute, address) };
         (is_mapped != 0).then_some([buffer, block])
+    }
+
+    fn pins_read_only(&self, device: c_int) -> bool {
+        self.has(device, CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)
+    }
+
+    fn allows_access(&self, address: usize, is_written: bool) -> bool {
+        let (mut rights, attribute) = (0u64, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS);
+        // SAFETY: the attribute is an integer of at most 64 bits.
+        let status = unsafe { (self.attribute)((&raw mut rights).cast(), attribute, address) };
+        match rights as c_uint {
+            CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE => status == 0,
+            CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ => status == 0 && !is_written,
+            _ => false,
+        }
     }
 
     fn virtual_support(&self, device: &Device) -> Option<VirtualSupport> {

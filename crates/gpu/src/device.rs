@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     /// The GPU that `memory` is on.
-    pub(super) fn of(memory: &dyn DeviceMemory) -> Result<Self> {
+    pub fn of(memory: &dyn DeviceMemory) -> Result<Self> {
         let gpus = library::running_gpus(memory.vendor())?;
         gpus.into_iter().find(|gpu| gpu.id() == memory.gpu_id()).ok_or_else(|| {
             Error::failed(format!("no GPU driver of this process knows {}", memory.describe()))
@@ -138,6 +138,14 @@ impl Gpu {
         // SAFETY: the call writes two words.
         let status = unsafe { (self.driver.calls.allocation_of)(&mut start, &mut len, address) };
         self.check("finding an allocation", status).map(|()| (start, len))
+    }
+
+    /// Where kernels find the pinned host memory at `address`. The GPU must be entered.
+    pub(super) fn address_of_pinned(&self, address: usize) -> Result<usize> {
+        let mut found = 0;
+        // SAFETY: the call writes one address. Any address may be asked about.
+        let status = unsafe { (self.driver.calls.address_of_pinned)(&mut found, address, 0) };
+        self.check("finding pinned memory", status).map(|()| found)
     }
 
     /// As [`Self::enter`], for the GPU of a stream that the application created.

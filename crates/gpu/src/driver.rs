@@ -56,6 +56,9 @@ pub struct Calls {
     pub allocate: unsafe extern "C" fn(*mut usize, usize) -> Status,
     pub free: unsafe extern "C" fn(usize) -> Status,
     pub allocate_pinned: unsafe extern "C" fn(*mut usize, usize, c_uint) -> Status,
+    pub pin: unsafe extern "C" fn(usize, usize, c_uint) -> Status,
+    pub unpin: unsafe extern "C" fn(usize) -> Status,
+    pub address_of_pinned: unsafe extern "C" fn(*mut usize, usize, c_uint) -> Status,
     pub allocation_of: unsafe extern "C" fn(*mut usize, *mut usize, usize) -> Status,
     pub fill: unsafe extern "C" fn(usize, u8, usize, Stream) -> Status,
     pub can_reach: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> Status,
@@ -123,6 +126,11 @@ pub trait Dialect: Send + Sync {
     /// Whether this process is known to work on the GPU. A first use takes hundreds of megabytes.
     fn is_in_use(&self, device: &Device) -> bool;
 
+    /// Whether the application has chosen the GPU, even if ferrywire has seen none of its memory.
+    fn is_chosen(&self, device: &Device) -> bool {
+        self.is_in_use(device)
+    }
+
     /// Makes the GPU this thread's current one, and returns what `leave` needs to undo that.
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status>;
 
@@ -159,6 +167,16 @@ pub trait Dialect: Send + Sync {
 
     /// `None` if nothing is mapped at `address`.
     fn mapping_id(&self, address: usize) -> Option<MappingId>;
+
+    /// Whether the GPU can pin host memory that is mapped read-only. HIP ignores the flag for that.
+    fn pins_read_only(&self, _device: c_int) -> bool {
+        false
+    }
+
+    /// Whether the current GPU may read, and if asked write, the pinned host memory at `address`.
+    fn allows_access(&self, _address: usize, _is_written: bool) -> bool {
+        true
+    }
 
     /// Whether a descriptor for virtual memory can be imported.
     fn imports_descriptors(&self) -> bool {

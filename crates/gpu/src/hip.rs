@@ -124,6 +124,9 @@ pub fn bind(library: &Library) -> Result<Driver> {
             allocate: library.function("hipMalloc")?,
             free: library.function("hipFree")?,
             allocate_pinned: library.function("hipHostMalloc")?,
+            pin: library.function("hipHostRegister")?,
+            unpin: library.function("hipHostUnregister")?,
+            address_of_pinned: library.function("hipHostGetDevicePointer")?,
             allocation_of: library.function("hipMemGetAddressRange")?,
             fill: library.function("hipMemsetD8Async")?,
             can_reach: library.function("hipDeviceCanAccessPeer")?,
@@ -212,6 +215,12 @@ impl Dialect for Hip {
     /// HIP does not tell, so this goes by the memory that ferrywire has seen.
     fn is_in_use(&self, device: &Device) -> bool {
         device.holds_our_memory.load(Ordering::Relaxed)
+    }
+
+    fn is_chosen(&self, device: &Device) -> bool {
+        let mut current = 0;
+        // SAFETY: the call writes one integer.
+        self.answered(unsafe { (self.current_device)(&mut current) }) && current == device.ordinal
     }
 
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status> {

@@ -1,7 +1,7 @@
 //! GPU memory, through the CUDA and HIP driver libraries, found at run time.
 //!
-//! Only [`list`] and [`allocate`] load or initialise a driver. Everything else uses one that the
-//! process has.
+//! Only [`list`], [`in_use`] and [`allocate`] load or initialise a driver. Everything else uses one
+//! that the process has.
 
 mod allocation;
 mod buffer;
@@ -13,6 +13,7 @@ mod event;
 #[cfg(test)]
 mod headers;
 mod hip;
+mod host;
 mod ipc;
 mod library;
 mod mappings;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 pub use buffer::Buffer;
 pub use device::Gpu;
 pub use driver::Vendor;
+pub use host::{Pins, Reachable};
 pub use ipc::import;
 pub use memory::{DeviceMemory, DeviceRoute, Event, Export, Place, Staging};
 pub use route::{RouteKind, peer_memory_module};
@@ -55,6 +57,13 @@ pub fn list() -> Result<Vec<Gpu>> {
         }
     }
     broken.filter(|_| gpus.is_empty()).map_or(Ok(gpus), Err)
+}
+
+/// A GPU that the process already uses, as touching another would cost it a context. If it has
+/// loaded a driver, this starts the installed ones as [`list`] does.
+pub fn in_use() -> Option<Gpu> {
+    let gpus = loaded().then(list)?.ok()?;
+    gpus.into_iter().find(|gpu| gpu.driver.dialect.is_chosen(gpu.device))
 }
 
 /// Asks the drivers whose memory a range is. `None` is host memory.
@@ -119,8 +128,9 @@ pub fn from_dmabuf(
     Ok(Arc::new(range))
 }
 
-/// GPU memory that registers by `route`, whichever its GPU keeps to. For `ferrywire verify` alone:
-/// on AMD, memory that has gone by both routes can silently receive nothing.
+/// GPU memory that registers by `route`, whichever its GPU keeps to. `ferrywire verify` and the
+/// NCCL plugin try routes with it, and the plugin keeps off dma-buf with it. On AMD, memory that
+/// has gone by both routes can silently receive nothing.
 pub fn force_route(address: usize, len: u64, route: RouteKind) -> Result<Arc<dyn DeviceMemory>> {
     let mut range = on_a_gpu(address, len)?;
     range.reach = Reach::Forced(route);

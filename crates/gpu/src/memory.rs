@@ -35,7 +35,7 @@ unsafe impl Staging for Pages {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Device,
-    /// Host memory from [`DeviceMemory::staging`].
+    /// Host memory from [`DeviceMemory::staging`], or at an address from [`crate::Reachable`].
     Pinned,
     /// Any other host memory.
     Pageable,

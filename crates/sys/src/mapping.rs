@@ -28,6 +28,7 @@ const RESERVE_STEP: usize = 8 * HUGE_PAGE;
 pub struct Mapping {
     address: *mut u8,
     len: usize,
+    is_writable: bool,
     /// The fork epoch in which it exists, if children do not inherit it.
     only_in: Option<u64>,
 }
@@ -110,6 +111,35 @@ impl Mapping {
     fn map(file: &Fd, offset: u64, len: usize, writable: bool) -> rustix::io::Result<Self> {
         let mut rights = ProtFlags::READ;
         rights.set(ProtFlags::WRITE, writable);
+        let mapping = Self::place(len, writable)?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: it replaces only the range that was just set aside.
+        unsafe { mm::mmap(mapping.address.cast(), len, rights, flags, file, offset) }?;
+        Ok(mapping)
+    }
+
+    /// Maps `part` of it again elsewhere, with the same rights, and hidden from forked children.
+    /// `part` is in whole pages. It fails once the mapping is detached.
+    pub fn alias(&self, part: Range<usize>) -> Result<Self> {
+        assert!(part.start < part.end && part.end <= self.len);
+        let failed = |cause: io::Error| Error::os("cannot map shared memory again", cause);
+        let mut alias =
+            Self::place(part.len(), self.is_writable).map_err(|it| failed(it.into()))?;
+        let (from, to) = (self.address.wrapping_add(part.start).cast(), alias.address);
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: an old length of 0 leaves this mapping as it is, and `to` was just set aside.
+        if unsafe { libc::mremap(from, 0, alias.len, flags, to) } == libc::MAP_FAILED {
+            let cause = io::Error::last_os_error();
+            // The call may have freed the range first, and another thread may have it by now.
+            std::mem::forget(alias);
+            return Err(failed(cause));
+        }
+        alias.hide_from_children();
+        Ok(alias)
+    }
+
+    /// Sets addresses aside for a mapping.
+    fn place(len: usize, is_writable: bool) -> rustix::io::Result<Self> {
         // Huge pages need an aligned address, which is cut from a larger reservation.
         let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
         // SAFETY: the kernel picks the address, and every later call stays within that range.
@@ -123,9 +153,7 @@ impl Mapping {
                     let _ = mm::munmap(spare, len);
                 }
             }
-            let mapping = Self { address: address.cast(), len, only_in: None };
-            mm::mmap(address, len, rights, MapFlags::SHARED | MapFlags::FIXED, file, offset)?;
-            Ok(mapping)
+            Ok(Self { address: address.cast(), len, is_writable, only_in: None })
         }
     }
 
@@ -192,12 +220,21 @@ impl Mapping {
     pub fn address(&self) -> *mut u8 {
         self.address
     }
+
+    /// Its bytes, which are whole pages.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.only_in.is_none_or(|epoch| epoch == fork::epoch()) {
-            // SAFETY: this is the range that `map` made, and its owner is going.
+            // SAFETY: this is the range that `place` made, and its owner is going.
             let _ = unsafe { mm::munmap(self.address.cast(), self.len) };
         }
     }

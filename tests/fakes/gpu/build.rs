@@ -6,9 +6,10 @@ use std::{env, fs};
 /// Where the kernel's source is, which the drivers run.
 const KERNEL: &str = "../../../crates/gpu/kernel";
 /// What both drivers are made of.
-const MODEL: [&str; 9] = [
+const MODEL: [&str; 10] = [
     "copies.c",
     "dma.c",
+    "host.c",
     "ipc.c",
     "kernel.c",
     "memory.c",

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferrywire_gpu::Reachable;
 use ferrywire_sys::Entered;
 use ferrywire_transport::{DeviceMemory, Direction, Move, Place, Window};
 
@@ -20,7 +21,9 @@ struct Opened<'a> {
 /// Copies claims between their regions and the peer's mappings, of which one side is on a GPU.
 /// Gives each claim's outcome.
 pub(crate) fn copy_mapped(claims: &[Claim]) -> Vec<Copied> {
-    let opened: Vec<_> = claims.iter().map(open_both).collect();
+    let hosts = super::pinning::reach_host_sides(claims);
+    let opened = claims.iter().zip(&hosts).map(|(claim, host)| open_both(claim, host.as_ref()));
+    let opened: Vec<_> = opened.collect();
     // Windows that were opened at different times may be on different GPUs.
     let mut outcomes = Vec::new();
     let gpu_of = |both: &Result<Both<'_>, _>| Some(both.as_ref().ok()?.gpu().ok()?.gpu_id());
@@ -40,6 +43,8 @@ struct Both<'a> {
     claim: &'a Claim,
     window: &'a Window,
     there: Opened<'a>,
+    /// What the GPU reaches of the side that is in host memory.
+    host: Option<&'a Reachable>,
     _here: Entered<'a>,
 }
 
@@ -50,30 +55,64 @@ impl Both<'_> {
     }
 }
 
-fn open_both(claim: &Claim) -> Result<Both<'_>, Interruption> {
+fn open_both<'a>(claim: &'a Claim, host: Option<&'a Reachable>) -> Result<Both<'a>, Interruption> {
     let local = &claim.copy.local;
     let _here = enter(local)?;
     // A GPU's driver would touch a file's pages itself.
     let window = claim.copy.remote.window.as_ref().filter(|_| !local.is_file_backed);
     let window = window.ok_or(Interruption::Unmapped)?;
-    Ok(Both { claim, window, there: open(window, local)?, _here })
+    Ok(Both { claim, window, there: open(window, local)?, host, _here })
 }
 
 fn copy_opened<'a>(all: impl Iterator<Item = &'a Both<'a>> + Clone) -> Copied {
     let Some(first) = all.clone().next() else { return Ok(()) };
     let direction = first.claim.copy.direction;
-    let mut moves = Vec::new();
-    for Both { claim, there, .. } in all {
-        moves.extend(claim.blocks().map(|block| {
+    let is_here_on_gpu = first.claim.copy.local.memory.device.is_some();
+    let is_from_host = is_here_on_gpu == (direction == Direction::Read);
+    let (mut pinned, mut others) = (Vec::new(), Vec::new());
+    for Both { claim, there, host, .. } in all {
+        let moves = claim.blocks().map(|block| {
             let here = claim.copy.local.memory.address + block.local as usize;
             oriented(direction, here, there.address + block.remote as usize, block.len)
-        }));
+        });
+        match host {
+            Some(host) => {
+                moves.for_each(|it| sort_move(it, host, is_from_host, &mut pinned, &mut others));
+            }
+            None => others.extend(moves),
+        }
     }
-    let place = |device: &Option<_>| if device.is_some() { Place::Device } else { Place::Pageable };
-    let (here, there) = (place(&first.claim.copy.local.memory.device), place(&first.there.device));
-    let (from, to) = if direction == Direction::Write { (here, there) } else { (there, here) };
-    // SAFETY: the blocks are in range, the rights are checked, and the gates keep the memory alive.
-    unsafe { run(first.gpu()?, &moves, from, to) }
+    let is_between_gpus = is_here_on_gpu && first.there.device.is_some();
+    let other_place = if is_between_gpus { Place::Device } else { Place::Pageable };
+    for (moves, place) in [(pinned, Place::Pinned), (others, other_place)] {
+        let (from, to) = if is_from_host { (place, Place::Device) } else { (Place::Device, place) };
+        if !moves.is_empty() {
+            // SAFETY: the blocks are in range, the rights are checked, the gates keep the memory
+            // alive, and each `host` keeps it pinned.
+            unsafe { run(first.gpu()?, &moves, from, to) }?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds the parts of a move that the GPU reaches to `pinned`, by the GPU's addresses for them.
+fn sort_move(
+    mut rest: Move,
+    host: &Reachable,
+    is_from_host: bool,
+    pinned: &mut Vec<Move>,
+    others: &mut Vec<Move>,
+) {
+    while rest.len > 0 {
+        let (found, room) = host.find(if is_from_host { rest.from } else { rest.to });
+        let len = rest.len.min(room);
+        match found {
+            Some(from) if is_from_host => pinned.push(Move { from, len, ..rest }),
+            Some(to) => pinned.push(Move { to, len, ..rest }),
+            None => others.push(Move { len, ..rest }),
+        }
+        rest = Move { from: rest.from + len, to: rest.to + len, len: rest.len - len };
+    }
 }
 
 /// A buffer in which the blocks of a step lie end to end.
@@ -131,13 +170,20 @@ fn open<'a>(window: &'a Window, local: &RegionCore) -> Result<Opened<'a>, Interr
         let address = window.address().expose_provenance();
         return Ok(Opened { address, device: None, _inside: inside });
     }
-    let (address, device) =
-        window.open_device(local.memory.device.as_deref()).map_err(|cause| {
-            tracing::info!("a peer's GPU memory cannot be mapped: {cause}");
-            Interruption::Unmapped
-        })?;
+    let (address, device) = open_on_gpu(window, local)?;
     device.check_mapping().map_err(|_| Interruption::Unmapped)?;
     Ok(Opened { address, device: Some(device), _inside: inside })
+}
+
+/// Call it from inside the window's gate.
+pub(super) fn open_on_gpu(
+    window: &Window,
+    local: &RegionCore,
+) -> Result<(usize, Arc<dyn DeviceMemory>), Interruption> {
+    window.open_device(local.memory.device.as_deref()).map_err(|cause| {
+        tracing::info!("a peer's GPU memory cannot be mapped: {cause}");
+        Interruption::Unmapped
+    })
 }
 
 /// # Safety

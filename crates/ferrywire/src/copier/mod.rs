@@ -6,6 +6,7 @@
 pub(crate) mod device;
 mod jobs;
 mod mapped;
+mod pinning;
 mod staging;
 mod stepped;
 

@@ -92,6 +92,14 @@ impl RegionCore {
         Ok(Self::new(id, name, memory, Owner::Engine(Box::new(owner))))
     }
 
+    /// Call once it is closed. If it is a whole allocation of host memory, GPUs let go of that.
+    pub fn unpin(&self) {
+        let segment = self.memory.segment.as_ref();
+        if let Some(segment) = segment.filter(|it| it.range().len() as u64 == self.memory.len) {
+            segment.pins().0.release();
+        }
+    }
+
     /// Fails if it is GPU memory that has been unmapped or replaced since it was registered.
     #[inline]
     pub fn check_mapping(&self) -> Result<()> {

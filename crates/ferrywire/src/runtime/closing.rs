@@ -42,6 +42,7 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     // Only this process's own threads pass this gate, each for one bounded copy.
     poll_until(Duration::MAX, || region.gate().is_empty());
     write(&region.registrations).clear();
+    region.unpin();
 }
 
 pub(crate) fn close_peer(peer: &Arc<Connection>, waits: bool) -> Result<()> {

@@ -3,7 +3,6 @@
 //! NCCL's and RCCL's kernels spin until their messages arrive, and any driver call can end up
 //! waiting for such a kernel. So for them a NIC moves GPU memory, or the device takes none.
 
-mod current;
 mod nic_only;
 mod trial;
 

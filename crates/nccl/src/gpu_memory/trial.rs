@@ -5,7 +5,6 @@ use ferrywire_gpu::{self as gpu, RouteKind, Vendor};
 use ferrywire_nccl_setup::Setup;
 
 use super::GpuPath;
-use super::current::gpu_in_use;
 use crate::net::Protocol;
 
 /// One of the driver's blocks, so that the trial shares none with the program's memory.
@@ -26,7 +25,7 @@ pub fn try_devices(
     protocol: Option<Protocol>,
     dma_buf: Option<bool>,
 ) -> Vec<GpuPath> {
-    let Some(gpu) = gpu_in_use() else { return vec![GpuPath::Unneeded; setup.devices.len()] };
+    let Some(gpu) = gpu::in_use() else { return vec![GpuPath::Unneeded; setup.devices.len()] };
     let refuse_all = |cause: &str| {
         tracing::info!("taking host memory only: {cause}");
         vec![GpuPath::Refused; setup.devices.len()]

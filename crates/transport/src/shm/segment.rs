@@ -1,12 +1,14 @@
 //! Memory that a same-host peer can map.
 
 use crate::Result;
+use ferrywire_gpu::Pins;
 use ferrywire_sys::Fd;
 use ferrywire_sys::mapping::Mapping;
 
 /// Zeroed, page-aligned memory in a file of its own. It stays mapped in a forked child.
 pub struct Segment {
     mapping: Mapping,
+    pins: Pins,
     pub(super) file: Fd,
     pub(super) len: u64,
     peers_may_write: bool,
@@ -16,7 +18,7 @@ impl Segment {
     /// Reserves every page, or says how many bytes are free.
     pub fn allocate(len: u64, peers_may_write: bool) -> Result<Self> {
         let (mapping, file) = Mapping::create(c"ferrywire-region", len, peers_may_write)?;
-        Ok(Self { mapping, file, len, peers_may_write })
+        Ok(Self { mapping, pins: Pins::default(), file, len, peers_may_write })
     }
 
     #[inline]
@@ -28,6 +30,11 @@ impl Segment {
     pub fn range(&self) -> std::ops::Range<usize> {
         let start = self.address().addr();
         start..start + self.len as usize
+    }
+
+    /// What is pinned for GPUs, and the mapping that it is part of.
+    pub fn pins(&self) -> (&Pins, &Mapping) {
+        (&self.pins, &self.mapping)
     }
 
     pub fn peers_may_write(&self) -> bool {

@@ -11,7 +11,7 @@ use super::socket::{self, HangUpGuard, Label};
 use super::window::{Backing, Import, Origin, SharedGate};
 use super::{Grant, Window};
 use crate::{Error, Memory, Result};
-use ferrywire_gpu::Export;
+use ferrywire_gpu::{Export, Pins};
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::{Fd, owner};
 
@@ -116,7 +116,7 @@ impl Sharing {
         let adopt = |file: &Fd, file_len, offset: u64| -> Result<_> {
             let part = offset..offset.saturating_add(len);
             let (mapping, address) = Mapping::adopt_part(file, file_len, part, writable)?;
-            Ok((address as usize, Backing::Host(mapping)))
+            Ok((address as usize, Backing::Host(mapping, Pins::default())))
         };
         let on_device = |origin| (0, Backing::Device(Import::new(origin).into()));
         let (address, backing) = match (source, files.drain(1..).next()) {

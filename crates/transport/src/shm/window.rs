@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use ferrywire_gpu::Pins;
 use ferrywire_sys::Gate;
 
 use super::socket::{self, HangUpGuard};
@@ -43,7 +44,7 @@ impl SharedGate {
 }
 
 pub(super) enum Backing {
-    Host(Mapping),
+    Host(Mapping, Pins),
     Device(Mutex<Import>),
 }
 
@@ -130,6 +131,12 @@ impl Window {
         Ok(new)
     }
 
+    /// For host memory, what is pinned for GPUs, and the mapping that it is part of.
+    pub fn pins(&self) -> Option<(&Pins, &Mapping)> {
+        let Backing::Host(mapping, pins) = &self.backing else { return None };
+        Some((pins, mapping))
+    }
+
     /// The address, for one who touches the memory from outside the gate. The window is then never
     /// released. `None` if it is closed already.
     pub fn keep(&self) -> Option<*mut u8> {
@@ -141,14 +148,17 @@ impl Window {
     /// Closes the window and lets go of the peer's memory. False while a copier is still inside.
     pub fn release(&self) -> bool {
         self.gate().close();
-        if let Backing::Device(import) = &self.backing {
-            // A copier that is inside has its own hold, and unmaps as it leaves.
-            *lock(import) = Import { origin: None, opened: HashMap::new() };
+        // A copier that is inside has its own hold, and lets go as it leaves.
+        match &self.backing {
+            Backing::Host(_, pins) => pins.release(),
+            Backing::Device(import) => {
+                *lock(import) = Import { origin: None, opened: HashMap::new() };
+            }
         }
         if !self.gate().is_empty() {
             return false;
         }
-        if let (Backing::Host(mapping), false) =
+        if let (Backing::Host(mapping, _), false) =
             (&self.backing, self.is_kept.load(Ordering::Relaxed))
         {
             // The addresses stay valid, as the peer can write the gate and so open it again.
@@ -164,7 +174,7 @@ impl Window {
 
     /// Fills the page tables, so that the first transfer is as fast as later ones.
     pub fn prefault(&self) {
-        if let (Backing::Host(mapping), false) = (&self.backing, self.gate().is_closed()) {
+        if let (Backing::Host(mapping, _), false) = (&self.backing, self.gate().is_closed()) {
             mapping.prefault();
         }
     }

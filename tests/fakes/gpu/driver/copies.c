@@ -25,7 +25,7 @@ enum { ANY_GPU = -1 };
 
 /* The driver takes a detour to another GPU's plain memory if it must. */
 static bool engine_reaches(const allocation *memory, int gpu) {
-    return gpu == ANY_GPU || memory->kind == PLAIN || kernel_reaches(memory, gpu);
+    return gpu == ANY_GPU || memory->kind == PLAIN || is_host(memory) || kernel_reaches(memory, gpu);
 }
 
 static bool is_valid_side(int gpu, uintptr_t address, size_t len) {

@@ -6,6 +6,7 @@
 enum { DEPTH = 16, HOST = 1, DEVICE = 2, ORDER_STREAM = 1 };
 /* Attributes of pointers, and of devices. */
 enum { MEMORY_TYPE = 2, SYNC_MEMOPS = 6, BUFFER_ID, IS_MANAGED, DEVICE_ORDINAL, HAS_IPC, MAPPED = 13, BLOCK_ID = 20 };
+enum { ACCESS_FLAGS = 16, MAY_READ = 1, MAY_READ_AND_WRITE = 3, HAS_READ_ONLY_PINS = 113 };
 enum { HAS_VIRTUAL = 102, HAS_DESCRIPTORS, HAS_VIRTUAL_RDMA = 110, HAS_RDMA = 116, HAS_DMA_BUF = 124 };
 
 typedef struct {
@@ -41,6 +42,7 @@ int cuDeviceGetPCIBusId(char *id, int len, int gpu) { return STARTED(gpu_pci_add
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     switch (attribute) {
     case HAS_DMA_BUF: *value = enabled("TEST_GPU_DMABUF"); break;
+    case HAS_READ_ONLY_PINS: *value = enabled("TEST_GPU_PIN_READ_ONLY"); break;
     case HAS_RDMA: *value = 1; break;
     case HAS_VIRTUAL:
     case HAS_DESCRIPTORS:
@@ -98,7 +100,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint
     bool known = find(address, 1, &found);
     for (unsigned i = 0; i < count; i++) {
         switch (attributes[i]) {
-        case MEMORY_TYPE: *(int *)answers[i] = !known ? 0 : found.kind == PINNED_HOST ? HOST : DEVICE; break;
+        case MEMORY_TYPE: *(int *)answers[i] = !known ? 0 : is_host(&found) ? HOST : DEVICE; break;
         case DEVICE_ORDINAL: *(int *)answers[i] = found.gpu; break;
         case BUFFER_ID: *(uint64_t *)answers[i] = found.id; break;
         case IS_MANAGED: *(unsigned *)answers[i] = 0; break;
@@ -114,6 +116,8 @@ int cuPointerGetAttribute(void *answer, int attribute, uintptr_t address) {
     if (!initialised()) return NOT_INITIALIZED;
     allocation found;
     if (!find(address, 1, &found)) return INVALID_VALUE;
+    if (attribute == ACCESS_FLAGS)
+        return IN_CONTEXT((*(unsigned *)answer = found.read_only ? MAY_READ : MAY_READ_AND_WRITE, OK));
     if (attribute != BLOCK_ID) return cuPointerGetAttributes(1, &attribute, &answer, address);
     *(uint64_t *)answer = found.inode;
     return OK;
@@ -131,6 +135,16 @@ int cuMemFree_v2(uintptr_t address) { return IN_CONTEXT(release(address)); }
 
 int cuMemHostAlloc(void **address, size_t len, unsigned flags) {
     return IN_CONTEXT(flags > 7 ? INVALID_VALUE : allocate_pinned(address, len));
+}
+
+int cuMemHostRegister_v2(uintptr_t address, size_t len, unsigned flags) {
+    return IN_CONTEXT(register_host(address, len, flags));
+}
+
+int cuMemHostUnregister(uintptr_t address) { return IN_CONTEXT(unregister_host(address)); }
+
+int cuMemHostGetDevicePointer_v2(uintptr_t *found, uintptr_t address, unsigned flags) {
+    return IN_CONTEXT(device_address(found, address, flags));
 }
 
 int cuMemGetAddressRange_v2(uintptr_t *start, size_t *len, uintptr_t address) {

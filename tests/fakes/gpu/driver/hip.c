@@ -52,7 +52,7 @@ static int describe(pointer_attributes *attributes, uintptr_t address) {
     allocation found;
     *attributes = (pointer_attributes){.device = -2};
     if (find(address, 1, &found))
-        *attributes = (pointer_attributes){found.kind == PINNED_HOST ? HOST : DEVICE, found.gpu, address, 0, 0, 0};
+        *attributes = (pointer_attributes){is_host(&found) ? HOST : DEVICE, found.gpu, address, 0, 0, 0};
     return address ? OK : INVALID_VALUE;
 }
 
@@ -78,6 +78,13 @@ int hipFree(uintptr_t address) { return CALL(release(address)); }
 
 int hipHostMalloc(void **address, size_t len, unsigned flags) {
     return CALL(flags > 7 ? INVALID_VALUE : allocate_pinned(address, len));
+}
+
+int hipHostRegister(uintptr_t address, size_t len, unsigned flags) { return CALL(register_host(address, len, flags)); }
+int hipHostUnregister(uintptr_t address) { return CALL(unregister_host(address)); }
+
+int hipHostGetDevicePointer(uintptr_t *found, uintptr_t address, unsigned flags) {
+    return CALL(device_address(found, address, flags));
 }
 
 int hipMemGetAddressRange(uintptr_t *start, size_t *len, uintptr_t address) {

@@ -30,7 +30,7 @@ char *arena_bytes(size_t offset) { return arena_view + offset; }
 bool test_gpu_owns(uintptr_t address) { return arena && arena_offset(address) < ARENA_BYTES; }
 
 char *view(uintptr_t address) {
-    return test_gpu_owns(address) ? arena_bytes(arena_offset(address)) : (char *)address;
+    return test_gpu_owns(address) ? arena_bytes(arena_offset(address)) : (char *)(address & ~DEVICE_SIDE);
 }
 
 bool back_with(uintptr_t address, size_t len, int fd, size_t offset) {
@@ -106,6 +106,15 @@ bool is_vacant(uintptr_t address, size_t len) {
     return vacant;
 }
 
+bool is_taken(uintptr_t address, size_t len) {
+    pthread_mutex_lock(&mutex);
+    bool taken = overlaps_any(address, len);
+    pthread_mutex_unlock(&mutex);
+    return taken;
+}
+
+bool is_host(const allocation *memory) { return memory->kind == PINNED_HOST || memory->kind == REGISTERED; }
+
 void add_allocation(allocation entry) {
     pthread_mutex_lock(&mutex);
     insert(&allocations, entry);
@@ -176,6 +185,7 @@ bool kernel_reaches(const allocation *memory, int gpu) {
     case PLAIN: return memory->gpu == gpu || has_peer_access(gpu, memory->gpu);
     case OPENED_HANDLE: return memory->gpu == gpu;
     case MAPPING: return memory->access >> gpu & 1;
+    case REGISTERED: return false;
     default: return true;
     }
 }

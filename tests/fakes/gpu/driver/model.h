@@ -22,6 +22,8 @@ enum {
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
     PEER_ACCESS_ALREADY_ENABLED = 704,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_IMPLICIT = 906,
@@ -42,6 +44,8 @@ enum {
     MODULE_LOADS,
     BUSY_EVENT_WAITS,
     POINTER_QUERIES,
+    HOST_REGISTRATIONS,
+    REGISTERED_BYTES,
     IMPORTS_ON = 32,
     COPIES_ON = 40,
     COUNTS = 48,
@@ -54,11 +58,14 @@ enum {
 #define MAPPED_BYTES ((size_t)24 << 30)
 #define ARENA_BYTES (GPUS * GPU_BYTES + MAPPED_BYTES)
 
+/* Set in the address at which kernels find registered host memory. */
+#define DEVICE_SIDE ((uintptr_t)1 << 52)
+
 typedef struct {
     char bytes[64];
 } ipc_handle;
 
-typedef enum { PLAIN, PINNED_HOST, OPENED_HANDLE, MAPPING } allocation_kind;
+typedef enum { PLAIN, PINNED_HOST, REGISTERED, OPENED_HANDLE, MAPPING } allocation_kind;
 
 typedef struct allocation {
     struct allocation *next;
@@ -68,6 +75,7 @@ typedef struct allocation {
     int gpu;                /* that holds it, or that an IPC handle was opened on */
     uint64_t id;            /* never used again */
     bool held, has_blocked; /* see test_gpu_hold */
+    bool read_only;         /* of registered memory */
     /* Of a mapping: */
     unsigned access; /* a bit for each GPU */
     uint64_t inode;  /* of the file that is its physical memory */
@@ -134,6 +142,9 @@ int free_addresses(uintptr_t address, size_t len);
 /* Whether the range lies in one reservation, and nothing is mapped in it. */
 bool is_vacant(uintptr_t address, size_t len);
 
+/* Whether any of the range is in an allocation. */
+bool is_taken(uintptr_t address, size_t len);
+bool is_host(const allocation *memory);
 void add_allocation(allocation entry);
 bool remove_allocation(uintptr_t address, allocation_kind kind, allocation *removed);
 void set_access_bit(uintptr_t address, int gpu, bool on);
@@ -148,6 +159,12 @@ bool lies_in(uintptr_t address, size_t len, bool (*accept)(const allocation *, i
 bool kernel_reaches(const allocation *memory, int gpu);
 int allocation_of(uintptr_t *start, size_t *len, uintptr_t address);
 void wait_while_held(uintptr_t address);
+
+/* host.c */
+
+int register_host(uintptr_t address, size_t len, unsigned flags);
+int unregister_host(uintptr_t address);
+int device_address(uintptr_t *found, uintptr_t address, unsigned flags);
 
 /* virtual.c */
 
@@ -220,8 +237,8 @@ uint64_t test_gpu_count(int what);
 /* While an allocation is held, a stream that copies to or from it does not finish. */
 void test_gpu_hold(uintptr_t address, bool held);
 bool test_gpu_has_blocked(uintptr_t address);
-/* While a kernel spins, every asynchronous copy, launch, module load and wait blocks. cuMemcpy and
- * hipMemcpy do not, so that a test can play the kernel's part with them. */
+/* While a kernel spins, every asynchronous copy, launch, module load, unpinning and wait blocks.
+ * cuMemcpy and hipMemcpy do not, so that a test can play the kernel's part with them. */
 void test_gpu_spin(bool spinning);
 void *test_gpu_create_stream(int gpu);
 /* Starts or ends a graph capture, and returns whether it is unharmed. */
@@ -234,6 +251,9 @@ uintptr_t test_gpu_allocate_virtual(int gpu, size_t len, size_t count);
 /* Takes whole mappings away, or puts new memory in place of whatever is there. */
 void test_gpu_unmap(uintptr_t address, size_t len);
 void test_gpu_remap(int gpu, uintptr_t address, size_t len);
+/* As the application would pin host memory, and unpin it. */
+int test_gpu_pin(uintptr_t address, size_t len, unsigned flags);
+int test_gpu_unpin(uintptr_t address);
 bool test_gpu_owns(uintptr_t address);
 void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len);
 bool test_gpu_is_mapped_by_pcie(int fd);

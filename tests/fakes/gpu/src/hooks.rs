@@ -13,6 +13,17 @@ macro_rules! call {
     }};
 }
 
+impl Driver {
+    /// Pins host memory with the flags of `cuMemHostRegister`, and gives the driver's status.
+    pub fn pin(self, address: usize, len: usize, flags: u32) -> c_int {
+        call!(self, c"test_gpu_pin", fn(usize, usize, u32) -> c_int, address, len, flags)
+    }
+
+    pub fn unpin(self, address: usize) {
+        assert_eq!(call!(self, c"test_gpu_unpin", fn(usize) -> c_int, address), 0);
+    }
+}
+
 /// Blocks the copies to and from one allocation until it is dropped, as a busy GPU would.
 pub struct Hold {
     driver: Driver,

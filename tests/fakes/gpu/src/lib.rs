@@ -13,6 +13,8 @@
 //! | `TEST_GPU_IPC=0` | IPC handles cannot be made, nor descriptors of virtual memory. |
 //! | `TEST_GPU_COPIES=0` | Copies and launches fail. |
 //! | `TEST_GPU_KERNEL=0` | The kernel cannot be loaded. |
+//! | `TEST_GPU_PIN=0` | Existing host memory cannot be pinned. |
+//! | `TEST_GPU_PIN_READ_ONLY=0` | CUDA pins no read-only memory. HIP never does. |
 //! | `TEST_GPU_BATCH=0` | CUDA has no batch call. HIP never has. |
 //! | `TEST_GPU_CUDA_13=0` | CUDA has only the batch call of 12.8. |
 //! | `TEST_GPU_VIRTUAL=0` | Only [`VirtualMemory`] makes virtual memory, and HIP is 6.3, not 7.1. |
@@ -59,6 +61,10 @@ pub enum Count {
     BusyEventWaits,
     /// Questions about whose memory an address is, or what is mapped there.
     PointerQueries,
+    /// Calls to pin host memory that the process already has, even those that fail.
+    HostRegistrations,
+    /// What those hold pinned now.
+    RegisteredBytes,
 }
 
 /// Where the counters for each GPU start, as in `model.h`.

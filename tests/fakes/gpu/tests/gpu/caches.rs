@@ -23,9 +23,12 @@ pub enum Kind {
     Virtual,
     /// From the engine.
     Allocated,
+    /// Host memory from the engine, which peers map.
+    AllocatedHost,
 }
 
-const KINDS: [Kind; 5] = [Kind::Host, Kind::Whole, Kind::Slice, Kind::Virtual, Kind::Allocated];
+const KINDS: [Kind; 6] =
+    [Kind::Host, Kind::Whole, Kind::Slice, Kind::Virtual, Kind::Allocated, Kind::AllocatedHost];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -67,6 +70,7 @@ pub fn region(
         Kind::Host => {
             return engine.register(name, vec![0; len as usize], Access::ReadWrite).unwrap();
         }
+        Kind::AllocatedHost => return engine.allocate(name, len, Access::ReadWrite).unwrap(),
         Kind::Allocated => {
             return engine.allocate_on_gpu(name, len, Access::ReadWrite, gpu).unwrap();
         }

@@ -60,6 +60,7 @@ mod drivers;
 mod memory;
 mod neighbours;
 mod ordering;
+mod pinning;
 mod refusals;
 mod remapping;
 mod routes;

@@ -100,10 +100,9 @@ async def wait(transfer: Transfer[Any], cancellation: BaseException | None = Non
             if cancellation is None:
                 raise
             raise cancellation from None
-        if cancellation is not None:
-            # A message or an old value exists only here, and raising would lose it.
-            if value is None or not _postpone(cancellation):
-                raise cancellation
+        # A message or an old value exists only here, and raising would lose it.
+        if cancellation is not None and (value is None or not _postpone(cancellation)):
+            raise cancellation
         return value
 
 

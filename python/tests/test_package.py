@@ -4,7 +4,6 @@ import ctypes
 import importlib.metadata
 import inspect
 import json
-import os
 import subprocess
 import sys
 import tarfile

@@ -54,7 +54,7 @@ impl Peer {
         self.submit(|session| session.receive(tag, &local.core, offset, len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_range(
         &self,
         tag: u64,

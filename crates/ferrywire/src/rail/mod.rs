@@ -142,7 +142,7 @@ impl Rail {
     }
 
     /// Calls the link, unless it has failed. An error ends it.
-    #[inline]
+    #[inline(always)]
     fn call<T>(&mut self, call: impl FnOnce(&mut Self) -> transport::Result<T>) -> Option<T> {
         if self.has_failed {
             return None;
@@ -261,7 +261,7 @@ impl Rail {
     }
 
     /// Answers the oldest request that has no answer yet.
-    #[inline]
+    #[inline(always)]
     pub fn reply(&mut self, verdict: Verdict) {
         match verdict {
             Ok(0) => self.outbox.acknowledge(),
@@ -340,7 +340,7 @@ impl Rail {
     /// # Safety
     /// The slices are in range. A region that is written from needs no staging, and has not been
     /// withdrawn.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn request(
         &mut self,
         direction: Direction,

@@ -86,7 +86,7 @@ impl Outbox {
         self.owed > self.delayed.min(MOST_DELAYED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, header: Header) -> Draft<'_> {
         if self.open.source.is_some() || self.open.head.len() >= SEGMENT {
             let full = std::mem::replace(&mut self.open, self.spare.take().unwrap_or_default());
@@ -99,7 +99,7 @@ impl Outbox {
         Draft { outbox: self, header, start, is_finished: false }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, header: Header, inline: &[u8]) {
         let mut draft = self.begin(header);
         draft.buffer().extend_from_slice(inline);
@@ -121,7 +121,7 @@ impl Outbox {
         self.delayed = (self.delayed + 1).min(self.owed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_acks(&mut self) {
         if self.owed > 0 {
             self.push(Header::new(Kind::Ack), &[]);
@@ -190,7 +190,7 @@ impl Draft<'_> {
         &mut self.outbox.open.head
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn finish(mut self) {
         let outbox = &mut *self.outbox;
         let len = outbox.open.head.len() - self.start;
@@ -207,7 +207,7 @@ impl Draft<'_> {
     /// # Safety
     /// The pieces are in range and add up to `total`. The region needs no staging, and has not been
     /// withdrawn.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn finish_with(
         mut self,
         region: &Arc<RegionCore>,

@@ -35,7 +35,7 @@ impl Session {
     }
 
     /// The next ordered frame, which is to go into its rail's outbox now.
-    #[inline]
+    #[inline(always)]
     pub fn poll_ordered(&mut self) -> Option<(RailIndex, Header, &[u8])> {
         if self.routed_for != self.rails.generation || self.ordered.is_moving() {
             self.routed_for = self.rails.generation;

@@ -156,7 +156,7 @@ impl Ordered {
     }
 
     /// Gives the key by which the frame can be withdrawn.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, class: Class, entry: Entry) -> u64 {
         self.control_bytes += if class == Class::Control { entry.body.len() } else { 0 };
         self.waiting += 1;
@@ -211,7 +211,7 @@ impl Ordered {
     }
 
     /// The next frame for its rail.
-    #[inline]
+    #[inline(always)]
     pub fn poll_send(&mut self) -> Option<Outgoing<'_>> {
         let rail = self.rail.filter(|_| !self.is_moving)?;
         let mut first_sending_of = None;

@@ -25,7 +25,7 @@ impl Session {
     }
 
     /// `body` is the tag and the message.
-    #[inline]
+    #[inline(always)]
     pub fn send_eager(&mut self, body: Vec<u8>, code: u8) -> Result<Ticket> {
         let len = body.len() - size_of::<u64>();
         let (index, ticket) = self.begin_send(Role::Transfer, body.len(), len as u64)?;
@@ -60,7 +60,7 @@ impl Session {
         Ok(ticket)
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin_send(
         &mut self,
         role: Role,

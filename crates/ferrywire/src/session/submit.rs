@@ -263,7 +263,7 @@ impl Session {
     }
 
     /// Queues the frame for which an operation has counted one as outstanding.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enqueue(&mut self, index: OperationIndex, class: Class, entry: Entry) {
         self.operations[index].unsent = Some((class, self.ordered.enqueue(class, entry)));
     }

@@ -140,7 +140,7 @@ fn submitting_alone_takes_in_the_answers() {
     // No worker and no waiter gets a turn.
     it.world.frozen[0] = true;
     let mut transfers = Vec::new();
-    for _ in 0..1000 {
+    for _ in 0..2100 {
         transfers.push(it.world.peers[0].put(b"x", &it.remote, 0).unwrap());
         it.world.run_for(Duration::from_micros(20));
     }

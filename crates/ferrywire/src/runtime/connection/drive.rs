@@ -29,8 +29,9 @@ use crate::wire::frame::charge;
 /// This much effort between two looks tells a worker that another thread drives the connection.
 pub(crate) const DRIVEN: u32 = 8;
 /// Threads that only submit could keep every poller off the locks, so one submission in this many
-/// takes a turn itself while as many are running.
-const SUBMISSIONS_PER_TURN: u32 = 256;
+/// takes a turn itself while as many are running. More often would keep a backlog from forming, and
+/// so from sharing system calls.
+const SUBMISSIONS_PER_TURN: u32 = 2048;
 /// Behind this many ordered frames, further ones are sent several at a time. A peer may delay its
 /// answers to 64.
 const MANY_UNANSWERED: usize = 96;
@@ -76,7 +77,7 @@ impl Connection {
             locked.finish(if is_backed_up { Occasion::Backlog } else { Occasion::Submission });
             if takes_turn {
                 // One read may not hold the answers to so many.
-                (0..4).for_each(|_| self.take_turn(true, true, found));
+                (0..8).for_each(|_| self.take_turn(true, true, found));
             }
             submitted
         });

@@ -1,8 +1,8 @@
 //! The same-host provider.
 //!
 //! Two processes are on one host when one can reach the other's Unix socket and show it a secret.
-//! Names play no part. The socket is abstract within a network namespace, and between containers a
-//! short-lived file in a directory that they share. Memory travels as sealed descriptors, so it takes
+//! Names play no part. The socket is a short-lived file in a directory that they share, or failing
+//! that an abstract one within a network namespace. Memory travels as sealed descriptors, so it takes
 //! no room in `/dev/shm` and a crash leaves none behind.
 
 mod link;
@@ -34,6 +34,12 @@ use ferrywire_sys::Fd;
 use ferrywire_sys::mapping::Mapping;
 use ferrywire_sys::owner::{self, Owner};
 
+/// The answer of a peer that went to the socket file, and to the abstract socket, which is all that
+/// released engines know. Anyone can bind an abstract name in another network namespace and learn the
+/// secret, so only the socket that the answer names is looked at.
+const AT_FILE: &[u8] = b"file";
+const AT_ABSTRACT: &[u8] = b"";
+
 pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     Ok(Arc::new(Shm { own_user_only: options.own_user_only, directory: Directory::open(options)? }))
 }
@@ -44,14 +50,17 @@ struct Shm {
 }
 
 impl Shm {
-    fn connect(&self, name: Name, secret: Label) -> Result<Fd> {
+    /// The socket, and the answer that says which it is. The file is first, as it can be checked.
+    fn connect(&self, name: Name, secret: Label) -> Result<(Fd, &'static [u8])> {
         use io::ErrorKind::{ConnectionRefused, NotFound, PermissionDenied};
         let is_absent =
             |it: &io::Error| matches!(it.kind(), ConnectionRefused | NotFound | PermissionDenied);
-        let nearby = socket::abstract_address(name).and_then(|it| socket::connect(&it));
-        let reached = match (nearby, &self.directory) {
-            (Err(cause), Some(directory)) if is_absent(&cause) => directory.connect(name, secret),
-            (nearby, _) => nearby,
+        let at_file = self.directory.as_ref().map(|directory| directory.connect(name, secret));
+        let reached = match at_file.filter(|it| !it.as_ref().is_err_and(is_absent)) {
+            Some(reached) => reached.map(|socket| (socket, AT_FILE)),
+            None => socket::abstract_address(name)
+                .and_then(|it| socket::connect(&it))
+                .map(|socket| (socket, AT_ABSTRACT)),
         };
         reached.map_err(|cause| match is_absent(&cause) {
             true => Error::new(
@@ -98,7 +107,7 @@ impl Transport for Shm {
         let (&[name, secret], []) = offer.as_chunks() else {
             return Err(Error::failed("the peer's offer of shared memory is malformed"));
         };
-        let doorbell = self.connect(name, secret)?;
+        let (doorbell, answer) = self.connect(name, secret)?;
         // The secret authenticates this end. The other end is trusted only for its user id.
         if self.own_user_only
             && owner::of_unix_peer(&doorbell).map_err(socket_failed)? != Owner::ThisUser
@@ -112,7 +121,7 @@ impl Transport for Shm {
         let [files, their_files] = socket::pair().map_err(socket_failed)?;
         socket::send_files(&doorbell, secret, &[rings_file.as_fd(), their_files.as_fd()])
             .map_err(socket_failed)?;
-        Ok((Box::new(ShmLink::new(Side::Answered, rings, doorbell, files)), Vec::new()))
+        Ok((Box::new(ShmLink::new(Side::Answered, rings, doorbell, files)), answer.to_vec()))
     }
 }
 
@@ -124,29 +133,30 @@ struct Listening {
 
 impl Offer for Listening {
     /// The peer connected and sent its files before it answered, so nothing here has to wait.
-    fn complete(self: Box<Self>, _answer: &[u8]) -> Result<Box<dyn Link>> {
+    fn complete(self: Box<Self>, answer: &[u8]) -> Result<Box<dyn Link>> {
         let mut failure =
             Error::new(ErrorKind::Absent, "the peer did not reach this host's socket");
-        let in_directory = self.file.as_ref().map(|file| &file.listener);
-        for listener in [&self.listener].into_iter().chain(in_directory) {
-            for _ in 0..=socket::BACKLOG {
-                let doorbell = match socket::accept(listener) {
-                    Ok(doorbell) => doorbell,
-                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
-                    Err(cause) => return Err(socket_failed(cause)),
-                };
-                match socket::receive_files(&doorbell) {
-                    Ok((secret, files)) if secret == self.secret => {
-                        let [rings, files] = <[Fd; 2]>::try_from(files)
-                            .map_err(|_| Error::failed("the peer passed the wrong descriptors"))?;
-                        let rings = Mapping::adopt(&rings, RINGS_LEN, true)?;
-                        return Ok(Box::new(ShmLink::new(Side::Offered, rings, doorbell, files)));
-                    }
-                    Err(cause) if cause.kind() == io::ErrorKind::Other => {
-                        failure = socket_failed(cause)
-                    }
-                    _ => {}
+        let listener = match &self.file {
+            Some(file) if answer == AT_FILE => &file.listener,
+            _ => &self.listener,
+        };
+        for _ in 0..=socket::BACKLOG {
+            let doorbell = match socket::accept(listener) {
+                Ok(doorbell) => doorbell,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) => return Err(socket_failed(cause)),
+            };
+            match socket::receive_files(&doorbell) {
+                Ok((secret, files)) if secret == self.secret => {
+                    let [rings, files] = <[Fd; 2]>::try_from(files)
+                        .map_err(|_| Error::failed("the peer passed the wrong descriptors"))?;
+                    let rings = Mapping::adopt(&rings, RINGS_LEN, true)?;
+                    return Ok(Box::new(ShmLink::new(Side::Offered, rings, doorbell, files)));
                 }
+                Err(cause) if cause.kind() == io::ErrorKind::Other => {
+                    failure = socket_failed(cause)
+                }
+                _ => {}
             }
         }
         Err(failure)

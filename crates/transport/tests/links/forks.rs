@@ -82,14 +82,15 @@ fn a_grant_goes_quiet_when_its_peer_dies_inside_a_copy() {
     let (transport, route) = shm();
     let (half, offer) = transport.offer(&route).unwrap();
     let (child, mut channel) = Child::after(|channel| {
-        let link = Box::leak(transport.answer(&route, &offer).unwrap().0);
-        channel.write_all(&[1]).unwrap();
+        let (link, answer) = transport.answer(&route, &offer).unwrap();
+        let link = Box::leak(link);
+        channel.write_all(&[&[answer.len() as u8], &answer[..]].concat()).unwrap();
         let len = hear(channel, 1)[0];
         let window = Box::leak(Box::new(link.map(&hear(channel, len.into())).unwrap()));
         std::mem::forget(window.gate().enter());
     });
-    assert_passed(&mut channel);
-    let mut link = half.complete(&[]).unwrap();
+    let len = hear(&mut channel, 1)[0];
+    let mut link = half.complete(&hear(&mut channel, len.into())).unwrap();
     let (ticket, grant) = link.share(&allocated(8, true)).unwrap().unwrap();
     channel.write_all(&[&[ticket.len() as u8], &ticket[..]].concat()).unwrap();
     assert_passed(&mut channel);

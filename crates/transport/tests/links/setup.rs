@@ -1,4 +1,5 @@
 use ferrywire_sys::mapping::Mapping;
+use ferrywire_transport::shm::SocketDir;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 
 use super::*;
@@ -16,7 +17,9 @@ fn a_peer_whose_socket_is_out_of_reach_is_not_on_this_host() {
 
 #[test]
 fn only_the_holder_of_the_secret_gets_the_link() {
-    let (transport, route) = shm();
+    // A wrong guess finds no socket file, so both go to the abstract socket.
+    let options = Options { socket_dir: SocketDir::Off, ..Options::default() };
+    let (transport, route) = (ferrywire_transport::open("shm", &options).unwrap(), shm().1);
     for peer_comes in [false, true] {
         let (half, offer) = transport.offer(&route).unwrap();
         let mut guess = offer.clone();

@@ -49,12 +49,39 @@ fn peers_meet_in_a_directory_of_any_length_and_leave_it_empty() {
         assert_eq!(offer.len(), 32, "released engines take no other offer");
         assert_eq!(files(&directory)[0].metadata().unwrap().permissions().mode() & 0o777, mode);
         let Some(answered) = elsewhere(|| transport.answer(&route(), &offer)) else { return };
-        let (mut peer, mut link) = (answered.unwrap().0, half.complete(&[]).unwrap());
+        let (mut peer, answer) = answered.unwrap();
+        let mut link = half.complete(&answer).unwrap();
         send(&mut *peer, b"hello").unwrap();
         drop(peer);
         assert_eq!(read_to_end(&mut *link), b"hello");
         drop(transport.offer(&route()).unwrap());
         assert!(files(&directory).is_empty());
+    }
+}
+
+#[test]
+fn the_file_comes_first_and_counts_only_if_the_answer_names_it() {
+    let directory = tempdir().unwrap();
+    let transport = open(directory.path(), false).unwrap();
+    let (half, offer) = transport.offer(&route()).unwrap();
+    let (_peer, answer) = transport.answer(&route(), &offer).unwrap();
+    assert_eq!(answer, b"file");
+    // The secret waits at the file, but this answer says that it went to an abstract socket.
+    assert_eq!(half.complete(&[]).err().map(|it| it.kind()), Some(ErrorKind::Absent));
+}
+
+/// As released engines are.
+#[test]
+fn an_end_with_no_directory_meets_on_the_abstract_socket() {
+    let directory = tempdir().unwrap();
+    let with = open(directory.path(), false).unwrap();
+    let options = Options { socket_dir: SocketDir::Off, ..Options::default() };
+    let without = ferrywire_transport::open("shm", &options).unwrap();
+    for (offerer, answerer) in [(&with, &without), (&without, &with)] {
+        let (half, offer) = offerer.offer(&route()).unwrap();
+        let (_peer, answer) = answerer.answer(&route(), &offer).unwrap();
+        assert!(answer.is_empty());
+        half.complete(&answer).unwrap();
     }
 }
 

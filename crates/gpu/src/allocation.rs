@@ -7,6 +7,14 @@ use crate::virtual_memory::VirtualMemory;
 use crate::{Buffer, Export, Gpu, Result, Vendor, copy, ipc};
 use ferrywire_sys::Fd;
 
+/// Whose kernels use an allocation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum User {
+    /// They may still be queued when it is freed.
+    Application,
+    Engine,
+}
+
 pub enum Allocation {
     Virtual { file: Fd, memory: VirtualMemory },
     Plain(Buffer),
@@ -14,11 +22,11 @@ pub enum Allocation {
 
 impl Allocation {
     /// At least `len` bytes, all of them zero.
-    pub fn new(gpu: Gpu, len: u64) -> Result<Self> {
+    pub fn new(gpu: Gpu, len: u64, user: User) -> Result<Self> {
         // A length that overflows is left for the driver to refuse.
         let len = (len as usize).max(1);
         let len = len.checked_next_multiple_of(ipc::BLOCK).unwrap_or(len);
-        let allocation = match Self::virtual_memory(gpu, len) {
+        let mut allocation = match Self::virtual_memory(gpu, len) {
             Some(allocation) => allocation,
             None => Self::Plain(gpu.allocate(len as u64)?),
         };
@@ -27,6 +35,9 @@ impl Allocation {
         let (address, len) = allocation.extent();
         // SAFETY: the memory is new, and nobody else has it.
         unsafe { copy::zero(gpu, address, len) }?;
+        if let Self::Virtual { memory, .. } = &mut allocation {
+            memory.outlasts_kernels = user == User::Application;
+        }
         Ok(allocation)
     }
 

@@ -121,6 +121,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             query_stream: library.function("cuStreamQuery")?,
             is_capturing: library.function("cuStreamIsCapturing")?,
             finish_stream: library.function("cuStreamSynchronize")?,
+            finish_device: library.function("cuCtxSynchronize")?,
             swap_capture_mode: library.function("cuThreadExchangeStreamCaptureMode")?,
             create_event: library.function("cuEventCreate")?,
             record_event: library.function("cuEventRecord")?,

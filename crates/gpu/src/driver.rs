@@ -66,6 +66,7 @@ pub struct Calls {
     pub query_stream: unsafe extern "C" fn(Stream) -> Status,
     pub is_capturing: unsafe extern "C" fn(Stream, *mut c_int) -> Status,
     pub finish_stream: unsafe extern "C" fn(Stream) -> Status,
+    pub finish_device: unsafe extern "C" fn() -> Status,
     pub swap_capture_mode: unsafe extern "C" fn(*mut c_int) -> Status,
     pub create_event: unsafe extern "C" fn(*mut usize, c_uint) -> Status,
     pub record_event: unsafe extern "C" fn(usize, Stream) -> Status,

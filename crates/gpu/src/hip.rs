@@ -134,6 +134,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             query_stream: library.function("hipStreamQuery")?,
             is_capturing: library.function("hipStreamIsCapturing")?,
             finish_stream: library.function("hipStreamSynchronize")?,
+            finish_device: library.function("hipDeviceSynchronize")?,
             swap_capture_mode: library.function("hipThreadExchangeStreamCaptureMode")?,
             create_event: library.function("hipEventCreateWithFlags")?,
             record_event: library.function("hipEventRecord")?,

@@ -78,7 +78,7 @@ pub fn locate_unchecked(address: usize, len: u64) -> Result<Option<Arc<dyn Devic
 }
 
 /// Zeroed memory on a GPU, and its address. It can always be exported, and is freed when the last
-/// `Arc` is dropped.
+/// `Arc` is dropped, which waits for the work that is queued on that GPU.
 ///
 /// `ordinal` counts the GPUs of the driver that the process uses. If it uses none, this loads and
 /// initialises the installed ones, and takes the first that has a GPU.
@@ -96,7 +96,7 @@ pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory
         let message = format!("there is no GPU {ordinal}: this process sees {} GPUs", gpus.len());
         Error::new(ErrorKind::Absent, message)
     })?;
-    Range::allocate(*gpu, len)
+    Range::allocate(*gpu, len, allocation::User::Application)
 }
 
 /// GPU memory of another engine in this process, which needs no handle. The result copies on

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, User};
 use super::mappings::Mappings;
 use super::pinned::Pinned;
 use super::{Gpu, RouteKind, Vendor, copy, event, ipc, library, route, scratch};
@@ -87,8 +87,8 @@ impl Range {
         Ok(Self { mappings: Mappings::of(self.gpu, self.address, self.len)?, ..self })
     }
 
-    pub fn allocate(gpu: Gpu, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
-        let allocation = Allocation::new(gpu, len)?;
+    pub fn allocate(gpu: Gpu, len: u64, user: User) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+        let allocation = Allocation::new(gpu, len, user)?;
         let ((address, _), reach) = (allocation.extent(), allocation.reach(gpu)?);
         let range = Self::new(gpu, address, len as usize, Backing::Own(allocation));
         Ok((address, Arc::new(Self { reach, ..range })))
@@ -139,7 +139,7 @@ impl DeviceMemory for Range {
     }
 
     fn allocate_beside(&self, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
-        Self::allocate(self.gpu, len)
+        Self::allocate(self.gpu, len, User::Engine)
     }
 
     unsafe fn copy(&self, moves: &[Move], from: Place, to: Place) -> Result<()> {

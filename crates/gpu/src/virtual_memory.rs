@@ -103,6 +103,8 @@ pub struct VirtualMemory {
     pub address: usize,
     pub len: usize,
     is_mapped: bool,
+    /// Whether dropping it waits for the GPU's queued work. Unlike freeing, unmapping does not.
+    pub outlasts_kernels: bool,
 }
 
 impl VirtualMemory {
@@ -146,8 +148,14 @@ impl VirtualMemory {
 
     fn map(gpu: Gpu, handle: usize, len: usize) -> Result<Self> {
         let calls = &gpu.driver.calls.virtual_memory;
-        let mut memory =
-            Self { holder: Holder::new(gpu), handle, address: 0, len, is_mapped: false };
+        let mut memory = Self {
+            holder: Holder::new(gpu),
+            handle,
+            address: 0,
+            len,
+            is_mapped: false,
+            outlasts_kernels: false,
+        };
         let mut address = 0;
         // SAFETY: the call writes one address.
         gpu.check("reserving addresses", unsafe { (calls.reserve)(&mut address, len, 0, 0, 0) })?;
@@ -183,6 +191,9 @@ impl Drop for VirtualMemory {
         let calls = &self.holder.gpu.driver.calls.virtual_memory;
         // SAFETY: each step that was taken is undone once.
         unsafe {
+            if self.outlasts_kernels {
+                (self.holder.gpu.driver.calls.finish_device)();
+            }
             if self.is_mapped {
                 (calls.unmap)(self.address, self.len);
             }

@@ -202,6 +202,7 @@ int cuStreamCreateWithPriority(void **stream, unsigned flags, int priority) {
 
 int cuStreamQuery(void *stream) { return IN_CONTEXT(query_stream(CURRENT, stream)); }
 int cuStreamSynchronize(void *stream) { return IN_CONTEXT(finish_stream(CURRENT, stream)); }
+int cuCtxSynchronize(void) { return IN_CONTEXT(finish_device(CURRENT)); }
 int cuStreamIsCapturing(void *stream, int *status) { return IN_CONTEXT(is_capturing(CURRENT, stream, status)); }
 int cuEventCreate(void **event, unsigned flags) { return IN_CONTEXT(create_event(CURRENT, event, flags)); }
 int cuEventRecord(void *event, void *stream) { return IN_CONTEXT(record_event(CURRENT, event, stream)); }

@@ -146,6 +146,7 @@ int hipStreamCreateWithPriority(void **stream, unsigned flags, int priority) {
 
 int hipStreamQuery(void *stream) { return CALL(query_stream(current, stream)); }
 int hipStreamSynchronize(void *stream) { return CALL(finish_stream(current, stream)); }
+int hipDeviceSynchronize(void) { return CALL(finish_device(current)); }
 int hipStreamIsCapturing(void *stream, int *status) { return CALL(is_capturing(current, stream, status)); }
 int hipEventCreateWithFlags(void **event, unsigned flags) { return CALL(create_event(current, event, flags)); }
 int hipEventRecord(void *event, void *stream) { return CALL(record_event(current, event, stream)); }

@@ -196,6 +196,7 @@ int create_stream(int gpu, void **stream, unsigned flags);
 int stream_gpu(int gpu, void *stream, int *found);
 int query_stream(int gpu, void *stream);
 int finish_stream(int gpu, void *stream);
+int finish_device(int gpu);
 int is_capturing(int gpu, void *stream, int *status);
 int swap_capture_mode(int *mode);
 int create_event(int gpu, void **event, unsigned flags);

@@ -194,6 +194,17 @@ int finish_stream(int gpu, void *handle) {
     return unlock_with(status ? status : wait_for(queue, queue->queued));
 }
 
+int finish_device(int gpu) {
+    int status = OK;
+    pthread_mutex_lock(&mutex);
+    for (stream *at = streams; at && !status; at = at->next) {
+        if (at->gpu != gpu) continue;
+        status = use(at);
+        if (!status && at->first) status = wait_for(at, at->queued);
+    }
+    return unlock_with(status);
+}
+
 int is_capturing(int gpu, void *handle, int *status) {
     stream *queue = lock_and_resolve(gpu, handle);
     if (!queue) return unlock_with(INVALID_HANDLE);

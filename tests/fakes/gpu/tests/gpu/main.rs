@@ -58,6 +58,7 @@ mod caches;
 mod containers;
 mod copies;
 mod drivers;
+mod freeing;
 mod memory;
 mod neighbours;
 mod ordering;

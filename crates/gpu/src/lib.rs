@@ -21,6 +21,7 @@ mod memory;
 mod peer_access;
 mod pinned;
 mod range;
+mod releasing;
 mod route;
 mod scratch;
 mod virtual_memory;
@@ -34,6 +35,7 @@ pub use driver::Vendor;
 pub use host::{Pins, Reachable};
 pub use ipc::import;
 pub use memory::{DeviceMemory, DeviceRoute, Event, Export, Place, Staging};
+pub use releasing::{FREEING, Releases, await_releases};
 pub use route::{RouteKind, peer_memory_module};
 
 use ferrywire_sys::{Error, ErrorKind, Move, Result};

@@ -93,7 +93,9 @@ impl Engine {
             return Ok(());
         }
         stop_workers(&self.node);
-        close_engine(&self.node, &engine_closed())
+        let closed = close_engine(&self.node, &engine_closed());
+        ferrywire_gpu::await_releases();
+        closed
     }
 
     /// Takes one turn of progress on every busy peer. True if it found work.

@@ -1,19 +1,17 @@
 //! GPU memory that the engine has allocated itself.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use ferrywire_gpu::FREEING;
 use ferrywire_transport::{DeviceMemory, Memory};
 
 use super::local::{Owner, RegionCore, host_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{GPU_BUFFER_LIMIT, SMALLEST_GPU_BUFFER};
 use crate::poll::poll_until;
-
-/// How many allocations of this process are being freed.
-static FREEING: AtomicUsize = AtomicUsize::new(0);
 
 /// Frees its memory on a thread of its own. The driver may wait for running kernels, and a region's
 /// last handle may be dropped under a lock.
@@ -24,16 +22,7 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        struct Freeing;
-        impl Drop for Freeing {
-            fn drop(&mut self) {
-                FREEING.fetch_sub(1, Release);
-            }
-        }
-        FREEING.fetch_add(1, Relaxed);
-        let in_order = (self.memory.take(), Freeing);
-        // If no thread can be had, the closure is dropped here.
-        let _ = std::thread::Builder::new().name("ferrywire-free".into()).spawn(|| drop(in_order));
+        FREEING.start(self.memory.take());
     }
 }
 
@@ -82,7 +71,7 @@ impl RegionCore {
         allocate: impl FnOnce() -> ferrywire_transport::Result<(usize, Arc<dyn DeviceMemory>)>,
     ) -> Result<Self> {
         // A program that drops one region to make room for the next must find that room.
-        poll_until(Duration::from_secs(1), || FREEING.load(Acquire) == 0);
+        poll_until(Duration::from_secs(1), || FREEING.is_idle());
         let (address, device) = allocate().map_err(|cause| {
             Error::system(&format!("cannot allocate {len} bytes on a GPU"), cause)
         })?;

@@ -10,6 +10,7 @@ use ferrywire_sys::sync::lock;
 use super::pin::Pin;
 use super::reachable::Reachable;
 use crate::Gpu;
+use crate::releasing::UNPINNING;
 
 /// 64 MiB, so that one driver call never takes long, however large the mapping is.
 const PIECE_LOG2: u32 = 26;
@@ -119,8 +120,7 @@ impl Drop for Pieces {
     fn drop(&mut self) {
         let pins = std::mem::take(&mut self.pins);
         if !pins.is_empty() {
-            // If no thread can be had, the closure is dropped here.
-            let _ = std::thread::Builder::new().name("ferrywire-unpin".into()).spawn(|| drop(pins));
+            UNPINNING.start(pins);
         }
     }
 }

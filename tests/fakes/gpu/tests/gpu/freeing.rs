@@ -1,5 +1,7 @@
 //! Giving memory back to the driver.
 
+use std::time::{Duration, Instant};
+
 use ferrywire::{Access, Engine, Settings};
 use ferrywire_gpu as gpu;
 use ferrywire_test_gpu::{Count, Driver, Stream};
@@ -7,7 +9,11 @@ use ferrywire_test_support::process::eventually;
 
 use crate::memory::Memory;
 
-on_stand_ins!(allocated_memory_outlasts_queued_work, a_packing_buffer_waits_for_no_stream,);
+on_stand_ins!(
+    allocated_memory_outlasts_queued_work,
+    closing_waits_for_freeing_but_not_for_ever,
+    a_packing_buffer_waits_for_no_stream,
+);
 
 fn engine() -> Engine {
     Engine::new(Settings::new().transports("tcp")).unwrap()
@@ -31,6 +37,19 @@ fn allocated_memory_outlasts_queued_work(driver: Driver) {
     eventually("it is unmapped", || !is_mapped(address));
     // A write to unmapped memory would have left the GPU failing for good.
     assert_eq!(Memory::allocate(0, 1).read(), [0]);
+}
+
+fn closing_waits_for_freeing_but_not_for_ever(driver: Driver) {
+    let engine = engine();
+    let region = engine.allocate_on_gpu("kv", 8, Access::ReadWrite, 0).unwrap();
+    let write = Stream::new(driver, 0).queue_write(region.as_ptr().addr(), &[1]);
+    region.close().unwrap();
+    drop(region);
+    let started = Instant::now();
+    engine.close().unwrap();
+    assert!(started.elapsed() >= Duration::from_millis(500) && !gpu::FREEING.is_idle());
+    drop(write);
+    eventually("it is freed", || gpu::FREEING.is_idle());
 }
 
 fn a_packing_buffer_waits_for_no_stream(driver: Driver) {

@@ -62,11 +62,12 @@ def of_array(array: object, hold: object) -> CurrentStream:
     return of_interface
 
 
-def of_any_framework(gpu: int) -> int:
-    """For allocated memory, which whichever framework is in use may view."""
+def of_any_framework(gpu: int) -> int | tuple[int, int]:
+    """For allocated memory, which every framework in use may view."""
+    has_cupy = "cupy.cuda" in sys.modules
     if is_torch_on_gpu():
-        return _of_torch(gpu)
-    return _of_cupy(gpu) if "cupy.cuda" in sys.modules else _DEFAULT
+        return (_of_torch(gpu), _of_cupy(gpu)) if has_cupy else _of_torch(gpu)
+    return _of_cupy(gpu) if has_cupy else _DEFAULT
 
 
 def is_torch_on_gpu() -> bool:

@@ -35,6 +35,7 @@ def test_device_memory_moves_by_every_route_into_the_package(drivers, transport)
         "a_stream_may_be_named_or_refused",
         "other_arrays_follow_their_own_streams",
         "allocated_memory_is_viewed_and_ordered",
+        "allocated_memory_follows_each_framework",
         "fp8_keeps_its_dtype",
         "other_threads_run_while_the_gpu_is_busy",
         "drop_ins_follow_the_streams_that_their_originals_do",

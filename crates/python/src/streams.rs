@@ -5,12 +5,13 @@ use std::sync::Arc;
 use ferrywire::{Error, ErrorKind, Result};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
+use pyo3::types::{PyBool, PyTuple};
 
 use crate::errors::OrRaise;
 use crate::modules;
 
-/// A Python function that gives a framework's current stream on the GPU with a given number.
+/// A Python function that gives a framework's current stream on the GPU with a given number, or
+/// a tuple of several frameworks'.
 pub type CurrentStream = Arc<Py<PyAny>>;
 
 /// A GPU that a registration has memory on.
@@ -65,10 +66,18 @@ pub fn behind(
 fn current(py: Python<'_>, homes: &[Home]) -> PyResult<Option<usize>> {
     let mut first = None;
     for home in homes {
-        let stream: usize = home.current_stream.call1(py, (home.gpu,))?.extract(py)?;
-        // A transfer follows one stream, so this thread waits for any others.
-        if *first.get_or_insert(stream) != stream {
-            py.detach(|| wait_for(home.address, &[stream])).or_raise()?;
+        let mut follow = |stream: &Bound<'_, PyAny>| -> PyResult<()> {
+            let stream: usize = stream.extract()?;
+            // A transfer follows one stream, so this thread waits for any others.
+            if *first.get_or_insert(stream) != stream {
+                py.detach(|| wait_for(home.address, &[stream])).or_raise()?;
+            }
+            Ok(())
+        };
+        let found = home.current_stream.bind(py).call1((home.gpu,))?;
+        match found.cast::<PyTuple>() {
+            Ok(streams) => streams.iter().try_for_each(|stream| follow(&stream))?,
+            Err(_) => follow(&found)?,
         }
     }
     Ok(first)

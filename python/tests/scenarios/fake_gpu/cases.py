@@ -181,6 +181,17 @@ def allocated_memory_is_viewed_and_ordered():
     assert (view.cpu().numpy() == 2).all()
 
 
+def allocated_memory_follows_each_framework():
+    pair, side = Pair(), stand_in.create_stream()
+    region = pair.near.allocate(SIZE, device=0, shared=False)
+    address, stream = torch.from_dlpack(region).address, SimpleNamespace(ptr=side)
+    sys.modules["cupy.cuda"] = SimpleNamespace(get_current_stream=lambda gpu: stream)
+    pair.assert_follows(0, address, lambda: pair.write(region))
+    with slow_fill(side, address, 7):
+        pair.write(region).wait()
+    assert (pair.target == 7).all()
+
+
 def fp8_keeps_its_dtype():
     pair, tensor = Pair(), torch.empty(SIZE, dtype=torch.float8_e4m3fn)
     cache = pair.near.register_pages(tensor, shared=False)

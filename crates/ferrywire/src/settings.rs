@@ -201,6 +201,9 @@ impl Settings {
             retry_count: self.number("retry_count")?.unwrap_or(defaults.retry_count),
             queue_pairs: self.number("queue_pairs")?,
             data_direct: self.read("data_direct", Value::flag)?.unwrap_or(defaults.data_direct),
+            relaxed_ordering: self
+                .read("relaxed_ordering", Value::flag)?
+                .unwrap_or(defaults.relaxed_ordering),
             notifications: self
                 .read("notifications", Value::flag)?
                 .unwrap_or(defaults.notifications),

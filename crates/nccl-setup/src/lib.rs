@@ -123,12 +123,14 @@ mod tests {
             ("NCCL_IB_SL", " '5' "),
             ("NCCL_IB_TIMEOUT", "022"),
             ("NCCL_IB_RETRY_CNT", "4"),
+            ("NCCL_IB_PCI_RELAXED_ORDERING", "0"),
             ("NCCL_IB_QPS_PER_CONNECTION", "2"),
             ("FLAGCX_IB_QPS_PER_CONNECTION", "8"),
         ];
         let it = settings(&pairs).options().unwrap();
         assert_eq!((it.gid_index, it.traffic_class, it.service_level), (Some(3), 106, 5));
         assert_eq!((it.ack_timeout, it.retry_count, it.queue_pairs), (18, 4, Some(8)));
+        assert!(!it.relaxed_ordering);
         assert_eq!(it.sources.name("gid_index"), "gid_index (NCCL_IB_GID_INDEX)");
     }
 

@@ -33,6 +33,8 @@ pub struct Options {
     pub notifications: bool,
     /// Whether a NIC with a PCI path of its own to a GPU may use that.
     pub data_direct: bool,
+    /// Whether a NIC may write with PCIe relaxed ordering.
+    pub relaxed_ordering: bool,
     /// Caps below the device's own limits.
     pub max_message: Option<u64>,
     pub max_registration: Option<u64>,
@@ -59,6 +61,7 @@ impl Default for Options {
             queue_pairs: None,
             notifications: true,
             data_direct: true,
+            relaxed_ordering: true,
             max_message: None,
             max_registration: None,
             queue_depth: None,

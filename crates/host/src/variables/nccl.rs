@@ -38,6 +38,8 @@ pub static NCCL: Ecosystem = Ecosystem {
         .feeds_as("transports", |off| (off.number()? != 0).then(|| "shm,tcp".into())),
         Variable::new("NCCL_IB_DATA_DIRECT", Number(Strtoll, 0, 2), "2 means 1.")
             .feeds_as("data_direct", |mode| Some((mode.number()? != 0).to_string())),
+        Variable::new("NCCL_IB_PCI_RELAXED_ORDERING", Number(Strtoll, 0, 2), "2 means 1.")
+            .feeds_as("relaxed_ordering", |mode| Some((mode.number()? != 0).to_string())),
         Variable::new(
             "NCCL_IB_PKEY",
             Number(Strtoll, 0, 0xffff),

@@ -54,6 +54,8 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("max_registration"),
         Variable::new("FERRYWIRE_DATA_DIRECT", Flag, "On by default. When off, a ConnectX-8 does not use its own PCIe link to a GPU.")
             .feeds("data_direct"),
+        Variable::new("FERRYWIRE_RELAXED_ORDERING", Flag, "On by default. When off, `rc`, `uc` and `mlx5` register memory without PCIe relaxed ordering.")
+            .feeds("relaxed_ordering"),
         Variable::new("FERRYWIRE_SYSFS", Text, "Where devices are read from: `/sys` by default.")
             .taking("a path")
             .feeds("sysfs"),

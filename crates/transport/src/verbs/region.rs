@@ -100,7 +100,7 @@ impl Plan<'_> {
     fn pinning<'a>(&'a self, index: usize, route: DeviceRoute<'a>) -> Pinning<'a> {
         let adapter = &self.ports.adapters[index];
         Pinning {
-            relaxed: !adapter.is_software(),
+            relaxed: self.ports.options.relaxed_ordering && !adapter.is_software(),
             atomics: self.executor == Some(index),
             ..Pinning::plain(adapter, self.memory, route)
         }

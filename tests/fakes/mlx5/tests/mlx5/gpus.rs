@@ -94,6 +94,14 @@ case!(relaxed_writes_are_in_an_amd_gpu_on_success, [], |bed| {
     takes_path(bed, Driver::Hip, (0, 0), Path::Usual)
 });
 
+case!(relaxed_ordering_can_be_switched_off, ["FERRYWIRE_RELAXED_ORDERING" = "0"], |bed| {
+    Driver::Hip.load();
+    let pair = bed.pair();
+    let target = on_gpu(&pair.b, 0, 0);
+    assert_eq!(relaxed_regions(Path::Usual), 0);
+    transfers_land(&pair, Driver::Hip, &target);
+});
+
 case!(a_nic_without_data_direct_takes_its_usual_path, [], |bed| {
     takes_path(bed, Driver::Cuda, (1, 0), Path::Usual)
 });

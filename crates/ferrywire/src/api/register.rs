@@ -272,7 +272,8 @@ impl RawMemory {
 
     /// For host memory whose reader polls flags inside the data: eager messages, fused writes and
     /// [`Region::write_at`] fill it in ascending order. Longer payloads land as their link likes.
-    /// The CPU writes it directly, so a file behind it must not shrink.
+    /// The CPU writes it directly, so a file behind it must not shrink. No GPU driver is asked
+    /// about it.
     #[doc(hidden)]
     pub fn lands_in_order(mut self) -> Self {
         self.lands_in_order = true;
@@ -287,7 +288,7 @@ impl RawMemory {
         if (address == 0 && len > 0) || !fits(address as u64, len, u64::MAX) {
             return Err(Error::invalid(format!("{len} bytes at {address:#x} are not memory")));
         }
-        if memory.device.is_none() && len > 0 {
+        if memory.device.is_none() && len > 0 && !lands_in_order {
             memory.device = gpu::locate(address, len)
                 .map_err(|cause| Error::system("cannot tell whose memory this is", cause))?;
         }

@@ -3,12 +3,13 @@
 use std::ffi::c_int;
 use std::os::fd::AsFd;
 
+use ferrywire::{Access, Engine, RawMemory, Settings};
 use ferrywire_gpu as gpu;
 use ferrywire_test_gpu::{Count, Driver};
 use ferrywire_transport::{Move, Place};
 use ferrywire_verify::Pattern;
 
-use crate::memory::{MIB, assert_no_error_is_left};
+use crate::memory::{MIB, Memory, assert_no_error_is_left};
 use crate::{assert_says, first_gpu};
 
 on_every_gpu!(
@@ -144,4 +145,18 @@ fn a_forked_child_leaves_its_parents_memory_alone() {
     let mut found = [0; 8];
     buffer.read(0, &mut found).unwrap();
     assert_eq!((status, &found), (0, b"parent's"));
+}
+
+on_stand_ins!(memory_that_is_declared_the_hosts_costs_no_driver_call);
+
+/// The NCCL plugin may register it on the data path.
+fn memory_that_is_declared_the_hosts_costs_no_driver_call(driver: Driver) {
+    let _in_use = Memory::allocate(0, 8);
+    let engine = Engine::new(Settings::new().transports("shm,tcp")).unwrap();
+    let mut bytes = vec![0u8; 64];
+    let memory = RawMemory::new(bytes.as_mut_ptr(), 64).owner(Box::new(bytes)).lands_in_order();
+    let queries = driver.count(Count::PointerQueries);
+    // SAFETY: the region owns the memory.
+    unsafe { engine.register_raw("host", memory, Access::ReadWrite) }.unwrap();
+    assert_eq!(driver.count(Count::PointerQueries), queries);
 }

@@ -1,4 +1,4 @@
-"""Runs every check and benchmark that needs a real GPU, within ten minutes.
+"""Runs the checks and benchmarks that need a real GPU, within ten minutes.
 
 It needs a driver, NumPy and PyTorch, but no cargo and no network: first run it with --prepare
 where cargo is, then copy the checkout and the kit's folder to the GPU machine. A failed check gives

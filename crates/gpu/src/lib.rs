@@ -21,6 +21,7 @@ mod memory;
 mod peer_access;
 mod pinned;
 mod range;
+mod releasing;
 mod route;
 mod scratch;
 mod virtual_memory;
@@ -34,6 +35,7 @@ pub use driver::Vendor;
 pub use host::{Pins, Reachable};
 pub use ipc::import;
 pub use memory::{DeviceMemory, DeviceRoute, Event, Export, Place, Staging};
+pub use releasing::{FREEING, Releases, await_releases};
 pub use route::{RouteKind, peer_memory_module};
 
 use ferrywire_sys::{Error, ErrorKind, Move, Result};
@@ -78,7 +80,7 @@ pub fn locate_unchecked(address: usize, len: u64) -> Result<Option<Arc<dyn Devic
 }
 
 /// Zeroed memory on a GPU, and its address. It can always be exported, and is freed when the last
-/// `Arc` is dropped.
+/// `Arc` is dropped, which waits for the work that is queued on that GPU.
 ///
 /// `ordinal` counts the GPUs of the driver that the process uses. If it uses none, this loads and
 /// initialises the installed ones, and takes the first that has a GPU.
@@ -96,7 +98,7 @@ pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory
         let message = format!("there is no GPU {ordinal}: this process sees {} GPUs", gpus.len());
         Error::new(ErrorKind::Absent, message)
     })?;
-    Range::allocate(*gpu, len)
+    Range::allocate(*gpu, len, allocation::User::Application)
 }
 
 /// GPU memory of another engine in this process, which needs no handle. The result copies on

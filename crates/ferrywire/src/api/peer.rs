@@ -13,7 +13,7 @@ use crate::stats::PeerStats;
 /// One connection to another engine. Either end may start transfers.
 ///
 /// No call that gives a [`Transfer`] blocks: the transfer waits its turn, and past the engine's
-/// limit on queued work the call gives [`QueueFull`](ErrorKind::QueueFull). Only messages in GPU
+/// limit on queued work the call gives [`QueueFull`](crate::ErrorKind::QueueFull). Only messages in GPU
 /// memory may wait for their GPU.
 /// Transfers, and the blocks of one, are not ordered. The connection stays open until either end
 /// closes it, whatever handles are dropped.
@@ -52,7 +52,7 @@ impl Peer {
     }
 
     /// A transfer that ends when this peer's queue is short. Wait for it after
-    /// [`QueueFull`](ErrorKind::QueueFull), or before submitting, to keep pace with the link.
+    /// [`QueueFull`](crate::ErrorKind::QueueFull), or before submitting, to keep pace with the link.
     pub fn ready(&self) -> Result<Transfer> {
         self.check_open()?;
         self.submit(Session::ready)
@@ -64,10 +64,10 @@ impl Peer {
     }
 
     /// Ends the connection for ever: once this returns `Ok`, nothing more from it lands here.
-    /// Running transfers end with [`Closed`](ErrorKind::Closed).
+    /// Running transfers end with [`Closed`](crate::ErrorKind::Closed).
     ///
     /// # Errors
-    /// [`Timeout`](ErrorKind::Timeout) if the peer maps this engine's memory and is frozen inside a
+    /// [`Timeout`](crate::ErrorKind::Timeout) if the peer maps this engine's memory and is frozen inside a
     /// copy. Call again once it has moved on or exited.
     pub fn close(&self) -> Result<()> {
         if self.connection.node.is_inherited() {

@@ -29,8 +29,8 @@ use crate::wire::frame::charge;
 /// This much effort between two looks tells a worker that another thread drives the connection.
 pub(crate) const DRIVEN: u32 = 8;
 /// Threads that only submit could keep every poller off the locks, so one submission in this many
-/// takes a turn itself while as many are running. More often would keep a backlog from forming, and
-/// so from sharing system calls.
+/// takes a turn itself while half as many are running. More often would keep a backlog from
+/// forming, and so from sharing system calls.
 const SUBMISSIONS_PER_TURN: u32 = 2048;
 /// Behind this many ordered frames, further ones are sent several at a time. A peer may delay its
 /// answers to 64.
@@ -73,7 +73,7 @@ impl Connection {
             core.submissions = core.submissions.wrapping_add(1);
             let is_backed_up = core.session.unanswered_frames() >= MANY_UNANSWERED;
             let takes_turn = core.submissions.is_multiple_of(SUBMISSIONS_PER_TURN)
-                && core.session.running() >= SUBMISSIONS_PER_TURN.into();
+                && core.session.running() >= u64::from(SUBMISSIONS_PER_TURN / 2);
             locked.finish(if is_backed_up { Occasion::Backlog } else { Occasion::Submission });
             if takes_turn {
                 // One read may not hold the answers to so many.

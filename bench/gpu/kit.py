@@ -16,6 +16,8 @@ class Kit:
         self.folder = folder
         self.site = folder / "site"  # The unpacked wheel.
         self.tests = folder / "gpu-tests"
+        self.nccl_host = folder / "nccl-host"  # The plugin's C test host.
+        self.plugin = self.site / "ferrywire/prefix/lib/libferrywire_nccl.so"
 
     def prepare(self) -> None:
         if not shutil.which("cargo"):
@@ -24,10 +26,16 @@ class Kit:
         install = ["install", "--quiet", "--no-deps", "--no-compile", f"--target={self.site}"]
         subprocess.run([sys.executable, "-m", "pip", *install, ROOT], check=True)
         subprocess.run(["strip", "-o", self.tests, build_tests()], check=True)
+        self.build_nccl_host()
         size = sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
         if size >= MOST_BYTES:
             raise SystemExit(f"{self.folder} holds {size >> 20} MiB, not under {MOST_BYTES >> 20}")
         print(f"{self.folder} is ready, and holds {size >> 20} MiB")
+
+    def build_nccl_host(self) -> None:
+        sources = sorted((ROOT / "tests/nccl/host").glob("*.c"))
+        command = ["cc", "-O1", "-std=gnu11", "-D_GNU_SOURCE", "-o", self.nccl_host, *sources]
+        subprocess.run([*map(str, command), "-pthread", "-ldl"], check=True)
 
     def require(self) -> None:
         if not (self.tests.exists() and (self.site / "ferrywire").exists()):

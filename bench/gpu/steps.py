@@ -89,6 +89,16 @@ def of_verify(name: str, output: str) -> Row:
     return Row(name, "passed", f"{document['passed']} cases, and {document['skipped']} skipped")
 
 
+def of_plugin(name: str, output: str) -> Row:
+    return Row(name, "passed", "every case of the C host")
+
+
+def plugin_step(kit: Kit, name: str, transport: str, cases: list[str], lacks: str | None) -> Step:
+    command = [str(kit.nccl_host), "-m", "gpu", str(kit.plugin), *cases]
+    variables = {"NCCL_SOCKET_IFNAME": "=lo", "FERRYWIRE_TRANSPORTS": transport}
+    return Step(name, 60, command, of_plugin, variables, lacks)
+
+
 def of_nccl(name: str, output: str) -> Row:
     result = json.loads(re.findall(r'^\{"check".*', output, re.MULTILINE)[-1])
     return Row(name, result["status"], "; ".join([result["reason"], *result.get("paths", [])]))
@@ -129,6 +139,8 @@ def every(kit: Kit, small: bool, nixl: str | None) -> list[Step]:
             Step(f"speed-{memory}", 45, [*speed, memory], lacks=no_cuda)
             for memory in ("whole", "slice", "expandable", "host")
         ),
+        plugin_step(kit, "plugin", "shm", ["flagcx", "messages"], None),
+        plugin_step(kit, "plugin-nic", "rc", ["v17", "rma,rccl"], no_nic),
         Step("nccl", 125, nccl, of_nccl),
         *(
             Step(

@@ -43,15 +43,18 @@ def bench(monkeypatch):
 
 
 @pytest.mark.timeout(600)
-def test_every_step_runs_and_a_missed_target_is_no_failure(gpu_check):
+def test_every_step_runs_and_a_missed_target_is_no_failure(gpu_check, bench, tmp_path):
+    from gpu.kit import Kit
+
+    Kit(tmp_path).build_nccl_host()
     status, rows = gpu_check("--nixl=ferrywire.compat.nixl")
     assert status == 0
 
     def with_status(*wanted):
         return {name for name, row in rows.items() if row["status"] in wanted}
 
-    assert with_status("skipped") - {"tests-nic"} == {"nccl"}
-    assert {"tests", "verify", "remap"} < with_status("passed")
+    assert with_status("skipped") - {"tests-nic", "plugin-nic"} == {"nccl"}
+    assert {"tests", "verify", "remap", "plugin"} < with_status("passed")
     assert sum("overtakes" in row["detail"] for row in rows.values()) == 4
     assert len(with_status("met", "missed")) == 10 and len(with_status("measured")) == 5
     assert rows["GPU to GPU, mapped: 256 x 4 KiB"]["status"] == "missed"

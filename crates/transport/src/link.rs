@@ -136,6 +136,12 @@ pub unsafe trait Link: Send {
         Err(no_rma())
     }
 
+    /// Whether bytes that are sent after a write was posted reach the peer only once that write is
+    /// visible there, in GPU memory too, and never if it fails.
+    fn stream_follows_writes(&self) -> bool {
+        false
+    }
+
     /// Starts a post by which the peer's NIC adds `value` to the aligned 64-bit word at `offset`.
     /// That NIC's port is one of the region's [`Registration::atomic_ports`]. False is
     /// back-pressure.

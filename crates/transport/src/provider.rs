@@ -72,7 +72,8 @@ pub trait Transport: Send + Sync {
         false
     }
 
-    /// How many links to make between a pair of ports.
+    /// How many links to make between a pair of ports. Of three or more, the first is kept for
+    /// messages and small transfers, so that they do not queue behind bulk data.
     fn lanes(&self) -> u8 {
         1
     }
@@ -89,7 +90,8 @@ pub trait Transport: Send + Sync {
         false
     }
 
-    /// Registers memory on every port, or on none. `None` means that links reach it by stream only.
+    /// Registers memory on at least one port: GPU memory on the nearest, and host memory on all
+    /// that will take it. `None` means that links reach it by stream only.
     fn register(&self, _memory: &Memory) -> Result<Option<Box<dyn Registration>>> {
         Ok(None)
     }
@@ -112,8 +114,19 @@ pub trait Offer: Send {
 
 /// Memory that a transport's links can reach. Once it is dropped its key opens nothing, for ever.
 pub trait Registration: Any + Send + Sync {
-    /// What a peer needs to reach the memory through any of this transport's ports.
+    /// What a peer needs to reach the memory through the ports that it [covers](Self::covers) now.
+    /// Earlier keys stay good for the ports that they covered.
     fn key(&self) -> Vec<u8>;
+
+    /// Whether links of this port can reach the memory. It does not block, and once true stays so.
+    fn covers(&self, _port: usize) -> bool {
+        true
+    }
+
+    /// Registers the memory on one more port. It may block, while links go on using the others.
+    fn extend(&self, _port: usize) -> Result<()> {
+        Ok(())
+    }
 
     /// How far each port is from the memory; transfers use the nearest that work. Empty: all alike.
     fn distances(&self) -> Vec<u8> {

@@ -94,8 +94,19 @@ pub unsafe trait Link: Send {
     /// Both ends, for errors: devices and GIDs, or socket addresses.
     fn describe(&self) -> String;
 
+    /// Whether its stream is encrypted and signed.
+    fn is_encrypted(&self) -> bool {
+        false
+    }
+
+    /// Whether it is a socket to another host. The engine then adds flows beside it while that
+    /// helps, and sizes their windows to the path.
+    fn crosses_network(&self) -> bool {
+        false
+    }
+
     /// Appends a prefix of `head`, then of `body`, to a reliable, ordered byte stream, and returns
-    /// its length: 0 when the stream is full.
+    /// its length: 0 when the stream is full. The engine passes the rest again on its next call.
     ///
     /// # Safety
     /// `body` is readable during the call, and for as long as [`Link::borrows`] holds.
@@ -108,6 +119,12 @@ pub unsafe trait Link: Send {
     /// # Safety
     /// `body` is writable during the call, and for as long as [`Link::borrows`] holds.
     unsafe fn receive(&mut self, body: &[Span], spill: &mut [u8]) -> Result<usize>;
+
+    /// How many bytes have arrived since the last call that `receive` holds back until the rest of
+    /// their record comes. They show that a slow peer is alive.
+    fn take_held_back(&mut self) -> usize {
+        0
+    }
 
     /// Whether the link still works on `body` spans whose bytes it has yet to report. The engine
     /// passes the unreported rest again on each call, and drops the link to take that memory back.

@@ -4,12 +4,35 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrywire_sys::sync::lock;
-use ferrywire_transport::{self as transport, Memory, Options, Port, Registration, Transport};
+use ferrywire_transport::{
+    self as transport, Link, Memory, Options, Port, PortPair, Registration, Transport,
+};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::session::RailInfo;
+use crate::wire::control::RailId;
 
 /// Reading a host's GID tables takes milliseconds, and every peer asks at once after a flap.
 const PORTS_STAY_FRESH: Duration = Duration::from_millis(200);
+
+/// What the handshake's socket is called, whether or not it may carry data.
+const SOCKETS: &str = "tcp";
+
+/// What a session is to know of a link. Only a socket has no transport's `ports`.
+pub(crate) fn describe_rail(
+    id: RailId,
+    link: &dyn Link,
+    ports: Option<(&'static str, PortPair)>,
+) -> RailInfo {
+    let (transport, route) = ports.unzip();
+    RailInfo {
+        id,
+        name: link.describe(),
+        transport: transport.unwrap_or(SOCKETS),
+        route,
+        can: link.capabilities(),
+    }
+}
 
 pub(crate) struct Provider {
     pub name: &'static str,

@@ -24,6 +24,7 @@ use crate::budget::Budget;
 use crate::error::Error;
 use crate::stats::PeerStats;
 use crate::wire::control::Goodbye;
+use crate::wire::hello::Features;
 
 pub(super) enum Phase {
     /// The ends have yet to agree on a transport.
@@ -51,6 +52,8 @@ pub struct Session {
     pub(super) peer: String,
     pub(super) timing: Timing,
     pub(super) takes_notifications: bool,
+    /// What both ends understand.
+    pub(super) features: Features,
     pub(super) phase: Phase,
     pub(super) now: Duration,
     pub(super) actions: Actions,
@@ -89,6 +92,7 @@ impl Session {
             peer: config.peer.to_owned(),
             timing: config.timing,
             takes_notifications: config.takes_notifications,
+            features: Features::default(),
             phase: Phase::Connecting,
             now,
             actions: Actions::new(),
@@ -111,6 +115,16 @@ impl Session {
             logged_transport: None,
             stall: (0, Duration::ZERO),
         }
+    }
+
+    pub fn with_features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
+    /// Whether several rails may share a transfer.
+    #[inline]
+    pub fn may_stripe(&self) -> bool {
+        self.rails.may_stripe()
     }
 
     /// The time may be as old as the last tick, unless the session [`needs_time`](Self::needs_time).

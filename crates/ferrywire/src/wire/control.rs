@@ -44,6 +44,11 @@ pub struct Description {
 }
 
 impl Description {
+    /// The key by which a rail reaches it.
+    pub fn newest_key(&self) -> &[u8] {
+        self.key.as_deref().unwrap_or_default()
+    }
+
     /// About how much memory it takes to keep.
     pub fn weight(&self) -> usize {
         let (key, ticket) = (

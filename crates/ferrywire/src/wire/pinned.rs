@@ -10,14 +10,13 @@ use serde::de::DeserializeOwned;
 
 use super::control::{self, Control, Declined, Description, Goodbye, OperationId};
 use super::frame::{self, Header, Kind, Refusal, Table, Word};
-use super::handshake::{Event, Handshake, Side, VERSIONS};
 use super::hello::{self, Appendix, Features, Hello, Introduction, Welcome};
 use crate::atomic::{Atomic, AtomicOp};
 
 const ID: OperationId = OperationId { index: 5, serial: 300 };
 
 /// Reads words that are pairs of hex digits, or `'text'` in ASCII. `*N` repeats a word.
-fn bytes(words: &str) -> Vec<u8> {
+pub(super) fn bytes(words: &str) -> Vec<u8> {
     let read = |word: &str| {
         let (word, count) = word.split_once('*').unwrap_or((word, "1"));
         let pair = |at| u8::from_str_radix(&word[at..at + 2], 16).unwrap();
@@ -324,7 +323,9 @@ const TIMEOUT: Duration = Duration::new(10, 300);
 fn the_appendix_and_each_feature_bit_keep_their_bytes() {
     assert_pinned(&Features::PARTIAL_MAPPINGS, "01");
     assert_pinned(&Features::ADDRESS_UPDATES, "02");
-    assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::OURS }, "0a ac02 0f");
+    assert_pinned(&Features::DEVICE_REGIONS, "04");
+    assert_pinned(&Features::NIC_ATOMICS, "08");
+    assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::NIC_ATOMICS }, "0a ac02 08");
 }
 
 /// What is read from each hello and welcome when `tail` follows it.
@@ -368,65 +369,4 @@ fn the_first_release_reads_a_hello_and_skips_its_appendix() {
     let sent = control::encode(&(&hello, Appendix { timeout: TIMEOUT, features: Features::OURS }));
     let read: Hello = postcard::from_bytes(&sent).unwrap();
     assert_eq!(control::encode(&read), bytes(&hello_words(&hello)));
-}
-
-/// Feeds one end all that the other sends. It says `message` once it trusts the other.
-fn converse(
-    side: Side,
-    token: Option<&str>,
-    message: &[u8],
-    heard: &[u8],
-) -> (Vec<u8>, Vec<Event>) {
-    let nonce = if side == Side::Dialler { [0x11; 32] } else { [0x22; 32] };
-    let mut end = Handshake::new(side, token.map(str::to_owned), VERSIONS, nonce);
-    let mut events = Vec::new();
-    for &byte in heard {
-        let Ok(event) = end.feed(&[byte]) else { break };
-        if event == Some(Event::Trusted) {
-            end.send(message);
-        }
-        events.extend(event);
-    }
-    (end.output, events)
-}
-
-#[test]
-fn the_handshake_keeps_its_bytes_with_and_without_a_token() {
-    // A proof is HMAC-SHA256, keyed by the token, of the prover (0 dials, 1 listens), the
-    // dialler's opening and the listener's.
-    let with_token = [
-        "00dc73581e2a4d5ad017838a95d981c54d8e78d5802647c7e01cd817f9b4c386",
-        "02364636206f63a8208b137c92ab9a858eac3ae3400180a72724a5399b515483",
-    ];
-    let without = [
-        "a3efdf3ac1e477681089ccf4152eed49de6d0dcc98dfe63c3ae36dd33ef5d376",
-        "5dce41ff7b26198c0a4cdaee5191f2636888ed59b09a61aaa3b037242b9644b0",
-    ];
-    for (token, flags, [first_proof, second_proof]) in
-        [(Some("secret"), "01000000", with_token), (None, "00000000", without)]
-    {
-        let opening = format!("'FERRYWIR' 0100 0100 {flags}");
-        let dialler = bytes(&format!("{opening} 11*32 {first_proof} 05000000 'hello'"));
-        let listener = bytes(&format!("{opening} 22*32 01 {second_proof} 07000000 'welcome'"));
-        let events =
-            |heard: &[u8]| vec![Event::Opened, Event::Trusted, Event::Message(heard.into())];
-        assert_eq!(
-            converse(Side::Dialler, token, b"hello", &listener),
-            (dialler.clone(), events(b"welcome"))
-        );
-        assert_eq!(
-            converse(Side::Listener, token, b"welcome", &dialler),
-            (listener, events(b"hello"))
-        );
-    }
-}
-
-#[test]
-fn a_wrong_proof_gets_a_zero_and_no_proof_in_return() {
-    let opening = "'FERRYWIR' 0100 0100 01000000";
-    let dialler = bytes(&format!("{opening} 11*32 00*32"));
-    assert_eq!(
-        converse(Side::Listener, Some("secret"), b"welcome", &dialler),
-        (bytes(&format!("{opening} 22*32 00")), vec![Event::Opened])
-    );
 }

@@ -6,12 +6,13 @@ use ferrywire_sys::sync::lock;
 use ferrywire_transport::Link;
 
 use super::locked::Locked;
-use super::state::{Input, describe_rail};
+use super::state::Input;
 use crate::copier::Output;
 use crate::error::Error;
 use crate::rail::{Rail, Traffic};
 use crate::runtime::addresses::further_sockets;
 use crate::runtime::node::Queue;
+use crate::runtime::providers::describe_rail;
 use crate::session::{Linking, RailReport};
 use crate::wire::control::RailId;
 use crate::wire::frame::{Header, Kind};
@@ -106,7 +107,7 @@ impl Locked<'_> {
         self.rails.visit_all(|index, rail| {
             let Traffic { received, has_moved_bulk } = std::mem::take(&mut rail.traffic);
             let report = RailReport {
-                received,
+                received: received + rail.link.take_held_back(),
                 has_moved_bulk,
                 stream_end: rail.outbox.end(),
                 has_unsent: rail.outbox.bytes() > 0,

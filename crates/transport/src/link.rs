@@ -198,6 +198,11 @@ pub unsafe trait Link: Send {
         None
     }
 
+    /// Whether dropping it may take more than a moment. The engine then does that on another thread.
+    fn closes_slowly(&self) -> bool {
+        self.capabilities().rma
+    }
+
     /// Makes dropping the link discard what has not been delivered, so that it cannot arrive late.
     fn discard_on_drop(&mut self) {}
 

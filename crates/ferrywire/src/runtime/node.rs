@@ -40,14 +40,18 @@ pub(crate) enum Queue {
     Mappings,
     /// Making buffers on GPUs.
     GpuBuffers,
+    /// Registering regions on further ports.
+    Registering,
+    /// Dropping the links of the connection with this serial number.
+    Closing(u64),
 }
 
 impl pool::Key for Queue {
     fn width(self) -> usize {
         match self {
             Self::Survey => 1,
-            Self::Port(_) | Self::Mappings | Self::GpuBuffers => 2,
-            Self::FirstRail | Self::Names => 4,
+            Self::Port(_) | Self::Mappings | Self::GpuBuffers | Self::Closing(_) => 2,
+            Self::FirstRail | Self::Names | Self::Registering => 4,
         }
     }
 }

@@ -73,6 +73,7 @@ impl Session {
     pub fn begin_chunks(&mut self) {
         for rail in self.rails.iter_mut() {
             rail.is_congested = false;
+            rail.is_busy = false;
             rail.batch_room = 0;
         }
     }
@@ -98,6 +99,13 @@ impl Session {
     #[inline]
     pub fn handle_rail_congested(&mut self, index: RailIndex) {
         self.rails[index].is_congested = true;
+    }
+
+    /// The rail takes no chunk at all in this round.
+    #[inline]
+    pub fn handle_rail_busy(&mut self, index: RailIndex) {
+        self.handle_rail_congested(index);
+        self.rails[index].is_busy = true;
     }
 
     /// The chunk is on its rail. A post of no bytes is back-pressure.

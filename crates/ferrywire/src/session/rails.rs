@@ -110,6 +110,8 @@ pub struct RailState {
     pub is_full: bool,
     /// It takes no large chunk at the moment.
     pub is_congested: bool,
+    /// Another thread is using it, so it takes no chunk at the moment.
+    pub is_busy: bool,
     /// The bytes that the copier is gathering for it.
     pub gathering: u64,
     /// What this round may add to a batch that it has begun, whatever the window.
@@ -187,6 +189,7 @@ impl Rails {
             sent: 0,
             is_full: false,
             is_congested: false,
+            is_busy: false,
             gathering: 0,
             batch_room: 0,
             late_acks: 0,

@@ -311,6 +311,7 @@ fn has_room(rail: &RailState, window: u64, route: Route, is_small: bool) -> bool
     };
     // Large chunks wait outside the outbox, where a small one can still pass them.
     is_clear
+        && !rail.is_busy
         && (is_small || !rail.is_congested)
         && rail.backlog < window
         && rail.requests.len() + rail.posts.len() < MOST_CHUNKS_ON_A_RAIL

@@ -2,5 +2,6 @@
 
 /// Each header's path under the include folder, and its text.
 pub fn headers() -> Vec<(String, String)> {
-    vec![("rocshmem/layout.hpp".into(), include_str!("../include/rocshmem/layout.hpp").into())]
+    let headers = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+    headers.map(|(name, text): (&str, &str)| (name.into(), text.into())).into()
 }

@@ -74,6 +74,12 @@ impl Port {
         self.state == "ACTIVE"
     }
 
+    /// Asks the kernel again, which is far quicker than [`Self::reread`].
+    pub fn is_active_now(&self) -> bool {
+        sysfs::label(directory(&self.root, &self.device.name, self.number).join("state"))
+            == "ACTIVE"
+    }
+
     pub fn is_ethernet(&self) -> bool {
         self.link_layer == "Ethernet"
     }

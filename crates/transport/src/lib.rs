@@ -5,6 +5,7 @@
 //! once for all.
 
 mod blocks;
+mod coverage;
 pub mod libfabric;
 mod link;
 mod memory;

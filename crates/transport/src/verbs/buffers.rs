@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::device::Device;
+use super::library::is_rejection;
 use super::object::Owned;
 use super::{diagnosis, sys};
 use crate::{Error, Result};
@@ -24,13 +25,18 @@ impl Buffers {
         let library = &device.library;
         let start = pages.span().address;
         // SAFETY: the pages and the domain outlive the registration.
-        let registration = unsafe {
+        let register = |ordering| unsafe {
             let domain = device.domain.as_ptr();
-            let access = sys::ACCESS_LOCAL_WRITE;
+            let access = sys::ACCESS_LOCAL_WRITE | ordering;
             let made = (library.reg_mr_iova2)(domain, start.cast(), len, start as u64, access);
             Owned::new(made, library.dereg_mr)
-        }
-        .map_err(|cause| {
+        };
+        // Some ConnectX firmware takes only relaxed keys. A completion still follows its data.
+        let registration = register(0).or_else(|cause| match is_rejection(&cause) {
+            true => register(sys::ACCESS_RELAXED_ORDERING).or(Err(cause)),
+            false => Err(cause),
+        });
+        let registration = registration.map_err(|cause| {
             let doing = format!("registering message buffers with {}", device.name);
             diagnosis::locking(&doing, len as u64, cause)
         })?;

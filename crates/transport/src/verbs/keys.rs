@@ -1,5 +1,6 @@
 //! How a NIC addresses a region, and what a peer is told of that.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::queues::Target;
@@ -54,36 +55,64 @@ impl Locate for &Keys {
 }
 
 /// A peer's region, through one of its devices.
+///
+/// The first release reads no further than the list of regions, so each field that is skipped here
+/// follows that in a list of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct RemoteRegion {
     pub keys: Keys,
     /// The NIC may acknowledge a write before it is in memory, so a read has to follow.
     pub needs_flush: bool,
     /// Where that read goes, after a write of its own, if the region's GPU has a
-    /// [scratch byte](super::scratch). The first release reads no further than the list of
-    /// regions, so these follow it.
+    /// [scratch byte](super::scratch).
     #[serde(skip)]
     pub scratch: Option<Target>,
+    /// Whether it is known to be host memory, where a later message's completion is proof enough.
+    #[serde(skip)]
+    pub is_on_host: bool,
 }
+
+/// The shift of a device that does not have the region. Every release refuses such a key.
+const UNCOVERED: u8 = 64;
 
 impl RemoteRegion {
     /// Makes a [`crate::Registration::key`] of every device's part.
-    pub fn export(all: &[&Self]) -> Vec<u8> {
+    pub fn export<'a>(parts: impl Iterator<Item = Option<&'a Self>>) -> Vec<u8> {
+        let uncovered = Self {
+            keys: Keys { base: 0, shift: UNCOVERED, keys: Vec::new() },
+            needs_flush: false,
+            scratch: None,
+            is_on_host: false,
+        };
+        let all: Vec<_> = parts.map(|part| part.unwrap_or(&uncovered)).collect();
         let scratches: Vec<_> = all.iter().map(|region| region.scratch).collect();
-        postcard::to_stdvec(&(all, scratches)).expect("plain data always serialises")
+        let on_host: Vec<_> = all.iter().map(|region| region.is_on_host).collect();
+        postcard::to_stdvec(&(all, scratches, on_host)).expect("plain data always serialises")
     }
 
     /// Picks one device's part of such a key.
     pub fn import(key: &[u8], device: usize) -> Result<Self> {
-        let pick = |(all, rest): (Vec<Self>, &[u8])| {
-            let scratch = match rest {
-                [] => None,
-                _ => *postcard::from_bytes::<Vec<Option<Target>>>(rest).ok()?.get(device)?,
-            };
-            Some(Self { scratch, ..all.into_iter().nth(device)? })
+        let pick = |(all, mut rest): (Vec<Self>, &[u8])| {
+            let scratch = next_entry(&mut rest, device)?;
+            let is_on_host = next_entry(&mut rest, device)?;
+            Some(Self { scratch, is_on_host, ..all.into_iter().nth(device)? })
         };
-        (postcard::take_from_bytes(key).ok().and_then(pick))
-            .filter(|region| region.keys.shift < 64)
-            .ok_or_else(|| Error::failed("the peer sent a malformed RDMA key"))
+        match postcard::take_from_bytes(key).ok().and_then(pick) {
+            Some(region) if region.keys.shift < UNCOVERED => Ok(region),
+            Some(region) if region.keys.shift == UNCOVERED => {
+                Err(Error::failed("the peer has not registered the region with this link's NIC"))
+            }
+            _ => Err(Error::failed("the peer sent a malformed RDMA key")),
+        }
     }
+}
+
+/// A device's entry in a key's next list, or the default if the key ends. `None` if it is malformed.
+fn next_entry<T: DeserializeOwned + Default>(rest: &mut &[u8], device: usize) -> Option<T> {
+    if rest.is_empty() {
+        return Some(T::default());
+    }
+    let list: Vec<T>;
+    (list, *rest) = postcard::take_from_bytes(rest).ok()?;
+    list.into_iter().nth(device)
 }

@@ -146,3 +146,8 @@ pub(super) fn status(code: c_int) -> io::Result<()> {
 pub(super) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
+
+/// Whether a registration may have failed for one of its access flags.
+pub(super) fn is_rejection(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP))
+}

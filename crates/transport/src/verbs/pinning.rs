@@ -13,10 +13,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::data_direct::DataDirect;
 use super::device::Device;
 use super::keys::{Keys, RemoteRegion};
+use super::library::is_rejection;
 use super::object::Owned;
 use super::ports::Adapter;
 use super::{diagnosis, sys};
-use crate::{DeviceRoute, Error, Memory, Result};
+use crate::coverage::HUGE_PAGES;
+use crate::{DeviceMemory, DeviceRoute, Error, Memory, Result};
 
 /// A region on one device.
 pub(super) struct Pinned {
@@ -24,6 +26,21 @@ pub(super) struct Pinned {
     pub remote: RemoteRegion,
     _chunks: Vec<Owned<sys::Mr>>,
     _device: Arc<Device>,
+}
+
+impl Pinned {
+    /// Calls `pin` with each route that the GPU may use, until one succeeds.
+    pub fn by_route_of(
+        gpu: &dyn DeviceMemory,
+        pin: impl Fn(DeviceRoute<'_>) -> Result<Self>,
+    ) -> Result<Self> {
+        let mut pinned = None;
+        gpu.register(&mut |route| {
+            pinned = Some(pin(route)?);
+            Ok(())
+        })?;
+        Ok(pinned.expect("a route has succeeded"))
+    }
 }
 
 pub(super) struct Pinning<'a> {
@@ -52,19 +69,21 @@ impl<'a> Pinning<'a> {
             DeviceRoute::DmaBuf { offset, .. } => offset,
             DeviceRoute::PeerMemory => self.memory.address as u64,
         };
+        let page = rustix::param::page_size() as u64;
         // Starting at the page's first byte instead would open the bytes before the region.
-        if self.direct.is_some() && !first_byte.is_multiple_of(rustix::param::page_size() as u64) {
+        if self.direct.is_some() && !first_byte.is_multiple_of(page) {
             return Err(Error::failed("that path takes only memory that starts on a page"));
         }
-        let base = fresh_addresses(first_byte, len)?;
+        // A GPU's large pages line up with its addresses, not with the offsets of a dma-buf, which
+        // may start at any small page. The kernel needs only the offset's place within one of those.
+        let address = self.memory.address as u64;
+        let model = if address % page == first_byte % page { address } else { first_byte };
+        let base = fresh_addresses(model, len)?;
         let mut chunks = Vec::new();
         for offset in (0..len).step_by(1 << shift) {
             let chunk_len = (len - offset).min(1 << shift);
             let mut chunk = self.register(base, offset, chunk_len);
-            let rejected = |error: &io::Error| {
-                matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP))
-            };
-            if offset == 0 && self.relaxed && chunk.as_ref().is_err_and(rejected) {
+            if offset == 0 && self.relaxed && chunk.as_ref().is_err_and(is_rejection) {
                 self.relaxed = false;
                 chunk = self.register(base, offset, chunk_len);
             }
@@ -83,6 +102,7 @@ impl<'a> Pinning<'a> {
                 keys: keys(base, |chunk| chunk.rkey),
                 needs_flush,
                 scratch: None,
+                is_on_host: self.memory.device.is_none(),
             },
             _chunks: chunks,
             _device: self.adapter.device.clone(),
@@ -138,18 +158,20 @@ impl<'a> Pinning<'a> {
                 "{doing}: {cause}. The memory is not all mapped, or is a read-only mapping given \
                  as writable, or a writable shared mapping of a file, which Linux does not pin"
             ))
+        } else if matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOMEM)) {
+            Error::failed(format!("{}. {HUGE_PAGES}", diagnosis::locking(&doing, len, cause)))
         } else {
             diagnosis::locking(&doing, len, cause)
         }
     }
 }
 
-/// Takes `len` addresses that were never used, aligned as `first_byte` is, so that the driver can
-/// still map huge pages whole.
-fn fresh_addresses(first_byte: u64, len: u64) -> Result<u64> {
+/// Takes `len` addresses that were never used, aligned as `model` is, so that the driver can still
+/// map huge pages whole.
+fn fresh_addresses(model: u64, len: u64) -> Result<u64> {
     static NEXT: AtomicU64 = AtomicU64::new(1 << 32);
     let alignment = len.clamp(64 << 10, 1 << 30).next_power_of_two();
-    let base = |next: u64| next.next_multiple_of(alignment) + first_byte % alignment;
+    let base = |next: u64| next.next_multiple_of(alignment) + model % alignment;
     NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |next| {
         base(next).checked_add(len).filter(|&end| end < 1 << 63)
     })

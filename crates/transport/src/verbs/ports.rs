@@ -252,6 +252,10 @@ impl Ports {
         self.ports.iter().map(|&(adapter, _)| adapter)
     }
 
+    pub fn owner(&self, port: usize) -> Option<usize> {
+        Some(self.ports.get(port)?.0)
+    }
+
     pub fn has_active_port(&self, adapter: usize) -> bool {
         self.ports.iter().any(|(owner, known)| *owner == adapter && lock(known).port.is_active())
     }

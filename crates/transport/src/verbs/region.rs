@@ -1,6 +1,7 @@
 //! Regions: which path, ordering and rights each device registers one with.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use ferrywire_host::Location;
 
@@ -8,123 +9,160 @@ use super::keys::RemoteRegion;
 use super::pinning::{Pinned, Pinning};
 use super::ports::{Adapter, Ports};
 use super::queues::Target;
-use crate::{DeviceRoute, Memory, Registration, Result, Vendor};
+use crate::coverage::{Coverage, Reach};
+use crate::{DeviceMemory, DeviceRoute, Error, Memory, Registration, Result, Vendor};
 
 pub(super) struct Region {
     /// In the order of [`Ports::adapters`].
-    pub pinned: Vec<Pinned>,
-    /// Where the CPU finds it: `None` on a GPU.
-    pub host_address: Option<usize>,
-    distances: Vec<u8>,
-    atomic_ports: Vec<usize>,
+    coverage: Coverage<Pinned>,
+    /// The one adapter that serves atomics on it.
+    executor: Option<usize>,
+    memory: Memory,
+    place: Option<Location>,
+    ports: Arc<Ports>,
 }
 
 impl Region {
-    pub fn register(ports: &Ports, memory: &Memory) -> Result<Self> {
-        let place = ports.place_of(memory);
-        let distance = |adapter: usize| Some(ports.adapters[adapter].distance(place.as_ref()?));
-        let executor = (0..ports.adapters.len())
-            .filter(|&adapter| memory.nic_atomics && ports.adapters[adapter].device.has_atomics())
-            .min_by_key(|&adapter| (!ports.has_active_port(adapter), distance(adapter)));
-        let pinned = Plan { ports, memory, executor }.pin_everywhere(place.as_ref())?;
-        Ok(Self {
-            pinned,
-            host_address: memory.device.is_none().then_some(memory.address),
-            distances: ports.owners().filter_map(distance).map(|it| it as u8).collect(),
-            atomic_ports: (ports.owners().enumerate())
-                .filter_map(|(port, adapter)| (Some(adapter) == executor).then_some(port))
-                .collect(),
-        })
+    pub fn register(ports: &Arc<Ports>, memory: &Memory) -> Result<Self> {
+        let mut this = Self {
+            coverage: Coverage::new(ports.adapters.len()),
+            executor: None,
+            memory: memory.clone(),
+            place: ports.place_of(memory),
+            ports: ports.clone(),
+        };
+        let reach = |adapter| Reach {
+            distance: this.distance(adapter).unwrap_or(0),
+            is_up: ports.has_active_port(adapter),
+        };
+        let nics: Vec<_> = (0..ports.adapters.len()).map(reach).collect();
+        if memory.nic_atomics {
+            this.executor = this.appoint_executor(&nics)?;
+        }
+        this.coverage.fill(memory, &nics, |adapter| this.plan(adapter).pin())?;
+        Ok(this)
+    }
+
+    /// Registers with the best adapter that has atomics and takes the memory.
+    fn appoint_executor(&self, nics: &[Reach]) -> Result<Option<usize>> {
+        let has_atomics = |&adapter: &usize| self.ports.adapters[adapter].device.has_atomics();
+        let mut able: Vec<_> = (0..nics.len()).filter(has_atomics).collect();
+        able.sort_by_key(|&adapter| (!nics[adapter].is_up, nics[adapter].distance));
+        let mut first_failure = None;
+        for adapter in able {
+            let plan = Plan { atomics: true, ..self.plan(adapter) };
+            match self.coverage.extend(adapter, || plan.pin()) {
+                Ok(()) => return Ok(Some(adapter)),
+                Err(error) => first_failure = first_failure.or(Some(error)),
+            }
+        }
+        first_failure.map_or(Ok(None), Err)
+    }
+
+    #[inline]
+    pub fn on(&self, adapter: usize) -> Option<&Pinned> {
+        self.coverage.get(adapter)
+    }
+
+    /// Where the CPU finds it: `None` on a GPU.
+    #[inline]
+    pub fn host_address(&self) -> Option<usize> {
+        self.memory.device.is_none().then_some(self.memory.address)
+    }
+
+    fn distance(&self, adapter: usize) -> Option<u8> {
+        Some(self.ports.adapters[adapter].distance(self.place.as_ref()?) as u8)
+    }
+
+    fn plan(&self, adapter: usize) -> Plan<'_> {
+        Plan { region: self, adapter: &self.ports.adapters[adapter], atomics: false }
     }
 }
 
 impl Registration for Region {
     fn key(&self) -> Vec<u8> {
-        RemoteRegion::export(&self.pinned.iter().map(|pinned| &pinned.remote).collect::<Vec<_>>())
+        RemoteRegion::export(self.coverage.iter().map(|pinned| Some(&pinned?.remote)))
+    }
+
+    fn covers(&self, port: usize) -> bool {
+        self.ports.owner(port).is_some_and(|adapter| self.on(adapter).is_some())
+    }
+
+    fn extend(&self, port: usize) -> Result<()> {
+        let adapter = (self.ports.owner(port))
+            .ok_or_else(|| Error::failed(format!("there is no RDMA port {port}")))?;
+        self.coverage.extend(adapter, || self.plan(adapter).pin())
     }
 
     fn distances(&self) -> Vec<u8> {
-        self.distances.clone()
+        self.ports.owners().filter_map(|adapter| self.distance(adapter)).collect()
     }
 
     fn atomic_ports(&self) -> Vec<usize> {
-        self.atomic_ports.clone()
+        (self.ports.owners().enumerate())
+            .filter_map(|(port, adapter)| (Some(adapter) == self.executor).then_some(port))
+            .collect()
     }
 }
 
+/// A region's registration with one adapter, before it is made.
 struct Plan<'a> {
-    ports: &'a Ports,
-    memory: &'a Memory,
-    /// The one adapter that serves atomics on it.
-    executor: Option<usize>,
+    region: &'a Region,
+    adapter: &'a Adapter,
+    atomics: bool,
 }
 
 impl Plan<'_> {
-    fn pin_everywhere(&self, place: Option<&Location>) -> Result<Vec<Pinned>> {
-        let adapters = &self.ports.adapters;
-        let Some(gpu) = &self.memory.device else {
-            let pin = |index| self.pin(index, DeviceRoute::PeerMemory, None);
-            return (0..adapters.len()).map(pin).collect();
+    fn pin(&self) -> Result<Pinned> {
+        let Some(gpu) = self.region.memory.device.as_deref() else {
+            return self.finish(self.pinning(DeviceRoute::PeerMemory));
         };
-        let mut all: Vec<_> =
-            (0..adapters.len()).map(|index| self.pin_directly(index, place?)).collect();
-        let rest: Vec<_> = (0..all.len()).filter(|&index| all[index].is_none()).collect();
-        if let Some(&first) = rest.first() {
-            // One registration settles the GPU's route. Trying another after a partial success
-            // would leave AMD memory registered both ways, and it then receives nothing.
-            let byte = &Memory { len: self.memory.len.min(1), ..self.memory.clone() };
-            gpu.register(&mut |route| {
-                Pinning::plain(&adapters[first], byte, route).pin(None).map(drop)
-            })?;
-            // Found first, as finding one may register memory of the same GPU.
-            let scratches: Vec<_> = rest.iter().map(|&it| self.scratch(&adapters[it])).collect();
-            gpu.register(&mut |route| {
-                for (&index, &scratch) in rest.iter().zip(&scratches) {
-                    all[index] = Some(self.pin(index, route, scratch)?);
-                }
-                Ok(())
-            })?;
+        if let Some(pinned) = self.pin_directly(gpu) {
+            return Ok(pinned);
         }
-        Ok(all.into_iter().flatten().collect())
-    }
-
-    fn is_on_amd(&self) -> bool {
-        self.memory.device.as_ref().is_some_and(|gpu| gpu.vendor() == Vendor::Amd)
-    }
-
-    fn scratch(&self, adapter: &Adapter) -> Option<Target> {
-        let is_needed = self.is_on_amd() && !adapter.is_software();
-        adapter.scratches.on(self.memory.device.as_deref().filter(|_| is_needed)?, adapter)
-    }
-
-    fn pinning<'a>(&'a self, index: usize, route: DeviceRoute<'a>) -> Pinning<'a> {
-        let adapter = &self.ports.adapters[index];
-        Pinning {
-            relaxed: self.ports.options.relaxed_ordering && !adapter.is_software(),
-            atomics: self.executor == Some(index),
-            ..Pinning::plain(adapter, self.memory, route)
-        }
-    }
-
-    fn pin(&self, index: usize, route: DeviceRoute<'_>, scratch: Option<Target>) -> Result<Pinned> {
-        let mut pinning = self.pinning(index, route);
-        // Without a scratch byte, nothing could prove that relaxed writes have landed.
-        pinning.relaxed &= scratch.is_some() || !self.is_on_amd();
-        let mut pinned = pinning.pin(self.ports.options.max_registration)?;
+        let is_on_amd = gpu.vendor() == Vendor::Amd;
+        let scratch = if is_on_amd { self.prepare_amd(gpu)? } else { None };
+        let mut pinned = Pinned::by_route_of(gpu, |route| {
+            let mut pinning = self.pinning(route);
+            // Without a scratch byte, nothing could prove that relaxed writes have landed.
+            pinning.relaxed &= scratch.is_some() || !is_on_amd;
+            self.finish(pinning)
+        })?;
         pinned.remote.scratch = scratch;
         Ok(pinned)
     }
 
+    /// Settles the GPU's route, and finds its scratch byte if one is needed.
+    fn prepare_amd(&self, gpu: &dyn DeviceMemory) -> Result<Option<Target>> {
+        // One byte cannot succeed in part. Trying another route after a partial success would leave
+        // the memory registered both ways, and it then receives nothing.
+        let memory = &self.region.memory;
+        let byte = &Memory { len: memory.len.min(1), ..memory.clone() };
+        Pinned::by_route_of(gpu, |route| Pinning::plain(self.adapter, byte, route).pin(None))?;
+        let is_needed = !self.adapter.is_software();
+        Ok(is_needed.then(|| self.adapter.scratches.on(gpu, self.adapter)).flatten())
+    }
+
+    fn pinning<'a>(&'a self, route: DeviceRoute<'a>) -> Pinning<'a> {
+        Pinning {
+            relaxed: self.region.ports.options.relaxed_ordering && !self.adapter.is_software(),
+            atomics: self.atomics,
+            ..Pinning::plain(self.adapter, &self.region.memory, route)
+        }
+    }
+
+    fn finish(&self, pinning: Pinning<'_>) -> Result<Pinned> {
+        pinning.pin(self.region.ports.options.max_registration)
+    }
+
     /// `None` leaves the GPU to the NIC's usual path.
-    fn pin_directly(&self, index: usize, place: &Location) -> Option<Pinned> {
-        let adapter = &self.ports.adapters[index];
-        let (direct, gpu) = (adapter.direct_path_to(place)?, self.memory.device.as_ref()?);
+    fn pin_directly(&self, gpu: &dyn DeviceMemory) -> Option<Pinned> {
+        let direct = self.adapter.direct_path_to(self.region.place.as_ref()?)?;
         let pinned = gpu.pcie_dmabuf().and_then(|(file, offset)| {
             let route = DeviceRoute::DmaBuf { fd: file.as_fd(), offset };
-            Pinning { direct: Some(direct), ..self.pinning(index, route) }
-                .pin(self.ports.options.max_registration)
+            self.finish(Pinning { direct: Some(direct), ..self.pinning(route) })
         });
-        let (nic, gpu) = (&adapter.device.name, gpu.describe());
+        let (nic, gpu) = (&self.adapter.device.name, gpu.describe());
         let explain = |cause: &_| {
             tracing::info!("{nic} reaches a region of {gpu} without Data Direct: {cause}");
         };

@@ -45,10 +45,5 @@ fn register(beside: &dyn DeviceMemory, adapter: &Adapter) -> Result<Pinned> {
         segment: None,
         device: Some(gpu.clone()),
     };
-    let mut pinned = None;
-    gpu.register(&mut |route| {
-        pinned = Some(Pinning::plain(adapter, &memory, route).pin(None)?);
-        Ok(())
-    })?;
-    Ok(pinned.expect("a route has succeeded"))
+    Pinned::by_route_of(&*gpu, |route| Pinning::plain(adapter, &memory, route).pin(None))
 }

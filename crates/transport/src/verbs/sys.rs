@@ -78,6 +78,7 @@ constants! {
     WR_SEND: c_uint = 2;
     WR_RDMA_READ: c_uint = 4;
     WR_ATOMIC_FETCH_AND_ADD: c_uint = 6;
+    SEND_FENCE: c_uint = 1;
     SEND_SIGNALED: c_uint = 1 << 1;
     SEND_INLINE: c_uint = 1 << 3;
     WC_SUCCESS: c_uint = 0;

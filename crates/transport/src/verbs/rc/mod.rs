@@ -141,8 +141,8 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
             Local::Registered(registration) => {
                 let region =
                     (registration as &dyn Any).downcast_ref::<Region>().ok_or_else(foreign)?;
-                let pinned = region.pinned.get(self.local_device).ok_or_else(foreign)?;
-                Source::Registered { pinned, host_address: region.host_address }
+                let pinned = region.on(self.local_device).ok_or_else(uncovered)?;
+                Source::Registered { pinned, host_address: region.host_address() }
             }
         };
         // SAFETY: the caller's promise.
@@ -201,4 +201,8 @@ fn no_stream() -> Error {
 
 fn foreign() -> Error {
     Error::failed("a key or region of another transport was given to this link")
+}
+
+fn uncovered() -> Error {
+    Error::failed("the local region is not registered with this link's NIC")
 }

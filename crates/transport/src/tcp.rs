@@ -70,7 +70,7 @@ fn no_ports() -> Error {
 pub struct TcpLink {
     socket: Fd,
     ends: String,
-    window: u64,
+    is_local: bool,
     /// The list for one system call.
     spans: Vec<Span>,
 }
@@ -98,7 +98,7 @@ impl TcpLink {
         Ok(Self {
             socket,
             ends: format!("tcp {} to {}", name(local), name(remote)),
-            window: if is_local { LOCAL_WINDOW } else { WINDOW },
+            is_local,
             spans: Vec::new(),
         })
     }
@@ -182,13 +182,17 @@ unsafe impl Link for TcpLink {
             atomics: false,
             inline: 0,
             chunk: 1 << 20,
-            window: self.window,
+            window: if self.is_local { LOCAL_WINDOW } else { WINDOW },
             copy_below: 1024,
         }
     }
 
     fn describe(&self) -> String {
         self.ends.clone()
+    }
+
+    fn crosses_network(&self) -> bool {
+        !self.is_local
     }
 
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {

@@ -23,11 +23,17 @@ impl Features {
     pub const DEVICE_REGIONS: Self = Self(4);
     /// It is told which regions take their atomics from a NIC, and posts those to its own.
     pub const NIC_ATOMICS: Self = Self(8);
+    /// It makes the rails that the listener asks for: further flows, and pairs of ports.
+    pub const RAIL_REQUESTS: Self = Self(16);
+    /// It knows that a region's key may cover only some ports, and asks for a wider one.
+    pub const PARTIAL_KEYS: Self = Self(32);
     pub const OURS: Self = Self(
         Self::PARTIAL_MAPPINGS.0
             | Self::ADDRESS_UPDATES.0
             | Self::DEVICE_REGIONS.0
-            | Self::NIC_ATOMICS.0,
+            | Self::NIC_ATOMICS.0
+            | Self::RAIL_REQUESTS.0
+            | Self::PARTIAL_KEYS.0,
     );
 
     pub fn shared_with(self, other: Self) -> Self {

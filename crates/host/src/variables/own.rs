@@ -40,11 +40,11 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("traffic_class"),
         Variable::new("FERRYWIRE_PARTITION_KEY", Number(Own, 1, 0xffff), "The key itself, such as `0x8001`, not its index. The default is the port's first.")
             .feeds("partition_key"),
-        Variable::new("FERRYWIRE_ACK_TIMEOUT", Number(Own, 0, 31), "A queue pair waits 4.096 µs × 2^this for an acknowledgement. The default is 14.")
+        Variable::new("FERRYWIRE_ACK_TIMEOUT", Number(Own, 0, 31), "A queue pair waits 4.096 µs × 2^this for an acknowledgement. The default is 16.")
             .feeds("ack_timeout"),
         Variable::new("FERRYWIRE_RETRY_COUNT", Number(Own, 0, 7), "The default is 7.")
             .feeds("retry_count"),
-        Variable::new("FERRYWIRE_QUEUE_PAIRS", Number(Own, 1, 128), "For each pair of ports. The default is 2, or a bond's width up to 8.")
+        Variable::new("FERRYWIRE_QUEUE_PAIRS", Number(Own, 1, 128), "For each pair of ports. By default enough for small reads to fill the port: 6 at 400 Gb/s. Of three or more, the first is kept for messages.")
             .feeds("queue_pairs"),
         Variable::new("FERRYWIRE_QUEUE_DEPTH", Number(Own, 4, 1 << 20), "Send requests in a queue, within the device's limit. The default is 512.")
             .feeds("queue_depth"),

@@ -1,25 +1,23 @@
 //! One link, with the frames on their way into it and out of it.
 //!
-//! A rail moves bytes and decides nothing. It has a lock of its own, so the system calls that
-//! carry bulk run while the connection's session, and its other rails, are free.
+//! A rail moves bytes and decides nothing. It has a lock of its own, so the system calls and posts
+//! that carry bulk run while the connection's session, and its other rails, are free.
 
 mod intake;
 mod outbox;
+mod posts;
 mod spans;
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrywire_sys::sync::read;
-use ferrywire_transport::{
-    self as transport, Direction, Link, Local, Post, RemoteKey, Sleep, Slices,
-};
+use ferrywire_transport::{self as transport, Direction, Link, Sleep, Slices};
 pub(crate) use intake::{Landing, Origin};
+pub(crate) use posts::Source;
 
 use self::intake::Intake;
 use self::outbox::Outbox;
+use self::posts::Posts;
 use crate::limits::STAGED_BATCH;
 use crate::memory::RegionCore;
 use crate::wire::control::{Description, RailId};
@@ -52,16 +50,9 @@ pub(crate) struct Traffic {
     pub has_moved_bulk: bool,
 }
 
-/// The local side of a chunk.
-#[derive(Clone, Copy)]
-pub(crate) enum Source<'a> {
-    Region(&'a Arc<RegionCore>),
-    Bytes(&'a [u8]),
-}
-
 pub(crate) struct Rail {
-    /// Imported keys by region. Declared first, to be dropped before the link.
-    keys: BTreeMap<u64, RemoteKey>,
+    /// Declared first, so that its keys are dropped before the link.
+    pub posts: Posts,
     /// Declared before the buffers that it may still be using.
     pub link: Box<dyn Link>,
     pub id: RailId,
@@ -80,10 +71,14 @@ pub(crate) struct Rail {
     pub copying: u64,
     /// Chunks wait until the outbox holds fewer bytes than this. 0 if none do.
     pub awaited_below: usize,
+    /// Chunks wait until `posts` has room.
+    pub awaits_posts: bool,
     pub traffic: Traffic,
     has_stream: bool,
     is_socket: bool,
     copy_below: u64,
+    /// The count of bytes that the last read gave.
+    last_read: usize,
     prompt_streak: u8,
     /// The last turn took requests, and nothing has been submitted since.
     awaits_reply: bool,
@@ -93,7 +88,7 @@ impl Rail {
     pub fn new(id: RailId, link: Box<dyn Link>, is_socket: bool) -> Self {
         let can = link.capabilities();
         Self {
-            keys: BTreeMap::new(),
+            posts: Posts::default(),
             link,
             id,
             outbox: Outbox::default(),
@@ -105,10 +100,12 @@ impl Rail {
             is_suspended: false,
             copying: 0,
             awaited_below: 0,
+            awaits_posts: false,
             traffic: Traffic::default(),
             has_stream: can.stream,
             is_socket,
             copy_below: can.copy_below,
+            last_read: 0,
             prompt_streak: 0,
             awaits_reply: false,
         }
@@ -118,7 +115,7 @@ impl Rail {
     fn fail(&mut self, cause: transport::Error) {
         self.has_failed = true;
         self.has_hung_up = cause.kind() == transport::ErrorKind::HungUp;
-        self.failure.get_or_insert(cause);
+        self.failure.get_or_insert(self.posts.explain(cause));
     }
 
     /// Gives the weight of a frame that goes to the copier. The stream is read on, up to a limit,
@@ -130,10 +127,10 @@ impl Rail {
         weight
     }
 
-    /// Call when any copy of the connection has ended. True if the stream is read again.
+    /// Call when any copy of the connection has ended. False if the stream is read again.
     pub fn review_suspension(&mut self) -> bool {
-        let was_suspended = std::mem::replace(&mut self.is_suspended, self.copying >= MOST_COPYING);
-        was_suspended && !self.is_suspended
+        self.is_suspended = self.copying >= MOST_COPYING;
+        self.is_suspended
     }
 
     /// A link that has hung up may still hold what the peer sent before.
@@ -153,8 +150,14 @@ impl Rail {
     /// Lets the link do its own work, and counts the posts that have completed.
     #[inline]
     pub fn poll(&mut self, sweep: bool) {
-        self.completed += self.call(|rail| rail.link.poll()).unwrap_or(0);
+        let count = self.call(|rail| rail.link.poll()).unwrap_or(0);
+        if count > 0 {
+            let chunks = self.posts.completed(count);
+            self.completed += chunks;
+            self.traffic.has_moved_bulk |= chunks < count;
+        }
         if sweep {
+            self.posts.retry();
             self.call(|rail| rail.link.check());
         }
     }
@@ -167,11 +170,18 @@ impl Rail {
         }
         let count = self.call(|rail| rail.intake.fill(&mut *rail.link)).unwrap_or(0);
         self.traffic.received += count;
+        self.last_read = count;
         if count > 0 && self.intake.is_in_bulk() {
             self.traffic.has_moved_bulk = true;
             self.intake.place_read_ahead();
         }
         count
+    }
+
+    /// Whether the next read is likely to give more than a few small frames.
+    #[inline]
+    pub fn expects_bulk(&self) -> bool {
+        self.intake.is_in_bulk() || self.last_read > FEW_FRAMES
     }
 
     /// Whether the session has something to hear.
@@ -188,25 +198,53 @@ impl Rail {
     /// Gives the link all that it will take, and returns the count of bytes.
     #[inline]
     pub fn flush(&mut self) -> usize {
-        if self.outbox.bytes() == 0 {
-            return 0;
+        let posted = if self.posts.is_due() { self.flush_posts() } else { 0 };
+        if !self.has_frames_to_send() {
+            return posted;
         }
         let sent = self.call(|rail| rail.outbox.flush(&mut *rail.link)).unwrap_or(0);
         // A socket takes bytes whether or not they can be delivered.
         self.traffic.has_moved_bulk |= !self.is_socket && self.was_bulk(sent);
-        sent
+        posted + sent
+    }
+
+    fn flush_posts(&mut self) -> usize {
+        self.call(|rail| rail.posts.flush(&mut *rail.link)).unwrap_or(0) as usize
+    }
+
+    /// A frame may rely on following the writes that were cut before it.
+    #[inline]
+    fn has_frames_to_send(&self) -> bool {
+        self.outbox.bytes() > 0 && !(self.posts.is_waiting() && self.link.stream_follows_writes())
+    }
+
+    /// Whether a flush is likely to move more than a few small frames.
+    #[inline]
+    pub fn has_bulk_to_send(&self) -> bool {
+        self.outbox.bytes() > FEW_FRAMES || self.posts.is_due()
+    }
+
+    /// Whether the room that chunks were waiting for has come. It says so once.
+    #[inline]
+    pub fn has_made_room(&mut self) -> bool {
+        let has_room = self.outbox.bytes() < self.awaited_below
+            || (self.awaits_posts && self.posts.has_room());
+        if has_room {
+            (self.awaited_below, self.awaits_posts) = (0, false);
+        }
+        has_room
     }
 
     /// Whether a flush is so short that the session may stay locked for it.
     #[inline]
     pub fn is_quick_to_flush(&self) -> bool {
-        !self.is_socket && self.outbox.bytes() <= FEW_FRAMES
+        !self.is_socket && !self.has_bulk_to_send()
     }
 
     /// Whether its frames are so few that the call to send them would cost more than their bytes.
     #[inline]
     pub fn gains_by_waiting(&self) -> bool {
-        (1..WORTH_A_CALL).contains(&self.outbox.bytes())
+        (1..WORTH_A_CALL).contains(&self.outbox.bytes()) && !self.posts.is_waiting()
     }
 
     /// Whether it has nothing to send, to finish receiving or to report.
@@ -214,7 +252,9 @@ impl Rail {
     pub fn is_idle(&self) -> bool {
         self.outbox.bytes() == 0
             && !self.intake.is_in_bulk()
+            && !self.posts.is_waiting()
             && self.awaited_below == 0
+            && !self.awaits_posts
             && self.failure.is_none()
     }
 
@@ -293,7 +333,7 @@ impl Rail {
             self.outbox.push(Header::new(Kind::Ping), &[]);
             return true;
         }
-        self.call(|rail| rail.link.probe()).unwrap_or(false)
+        self.call(|rail| rail.posts.probe(&mut *rail.link)).unwrap_or(false)
     }
 
     /// Starts as many of `slices` natively as the link has room for.
@@ -305,34 +345,20 @@ impl Rail {
     pub unsafe fn post(
         &mut self,
         direction: Direction,
-        (source, provider): (Source<'_>, usize),
+        source: (Source<'_>, usize),
         remote: &Description,
         slices: &mut Slices<'_>,
     ) {
-        self.call(|Self { keys, link, .. }| {
-            let remote = key_of(remote, keys, &mut **link)?;
-            let registrations;
-            let local = match source {
-                Source::Bytes(bytes) => Local::Inline(bytes),
-                Source::Region(region) => {
-                    registrations = read(&region.registrations);
-                    let missing = || transport::Error::failed("the local region is not registered");
-                    let found = registrations.get(provider).and_then(Option::as_deref);
-                    Local::Registered(found.ok_or_else(missing)?)
-                }
-            };
+        self.call(|Self { posts, link, .. }| {
             // SAFETY: the caller's contract.
-            unsafe { link.post(Post { direction, local, remote }, slices) }
+            unsafe { posts.post_now(&mut **link, direction, source, remote, slices) }
         });
     }
 
     /// Starts an addition by the peer's NIC. False is back-pressure.
     pub fn fetch_add(&mut self, remote: &Description, offset: u64, value: u64) -> bool {
-        let posted = self.call(|Self { keys, link, .. }| {
-            let remote = key_of(remote, keys, &mut **link)?;
-            link.fetch_add(remote, offset, value)
-        });
-        posted.unwrap_or(false)
+        self.call(|rail| rail.posts.fetch_add(&mut *rail.link, (remote, offset), value))
+            .unwrap_or(false)
     }
 
     /// Queues a write or a read of some of `slices`, and gives the count of its pieces.
@@ -370,7 +396,7 @@ impl Rail {
     }
 
     pub fn forget_key(&mut self, region: u64) {
-        self.keys.remove(&region);
+        self.posts.forget_key(region);
     }
 
     /// Stops reading and writing a region. False if the link still holds some of it, which only
@@ -395,25 +421,14 @@ impl Rail {
             // Its descriptors would report the unread bytes at once.
             sleep.at_most(SUSPENDED_POLL);
         } else {
-            self.call(|rail| rail.link.prepare_sleep(rail.outbox.bytes() > 0, sleep));
+            self.call(|rail| rail.link.prepare_sleep(rail.has_frames_to_send(), sleep));
         }
-        if self.outbox.owes_acks() || self.has_news() {
+        if self.posts.is_waiting() && !self.posts.is_link_busy() {
+            // No completion will tell that the link has room again.
+            sleep.at_most(SUSPENDED_POLL);
+        }
+        if self.outbox.owes_acks() || self.has_news() || (self.posts.is_due() && !self.has_failed) {
             sleep.at_most(Duration::ZERO);
         }
     }
-}
-
-/// A region's key, which is imported on its first use.
-#[inline]
-fn key_of<'a>(
-    region: &Description,
-    keys: &'a mut BTreeMap<u64, RemoteKey>,
-    link: &mut dyn Link,
-) -> transport::Result<&'a RemoteKey> {
-    Ok(match keys.entry(region.id) {
-        Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(new) => {
-            new.insert(link.import_key(region.key.as_deref().unwrap_or_default())?)
-        }
-    })
 }

@@ -26,11 +26,12 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     region.gate().close();
     lock(&node.regions).remove(region);
 
-    let mut busy = node.peers().to_vec();
-    for peer in &busy {
+    let peers = node.peers();
+    for peer in peers.iter() {
         let unobserved = peer.with(|session| session.withdraw_region(region));
         warn_of_dropped("a region", unobserved.unwrap_or(0), peer);
     }
+    let mut busy = peers.to_vec();
     let may_use = |peer: &Arc<Connection>| peer.inspect(|session| session.nic_may_use(region.id));
     poll_until(if node.clock.is_real() { RELEASE_GRACE } else { Duration::ZERO }, || {
         busy.retain(may_use);
@@ -38,6 +39,12 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     });
     for peer in busy {
         peer.with(|session| session.take_region_back(region.id));
+    }
+    for peer in peers.iter() {
+        if !peer.has_dropped_its_links() {
+            run_simulated_tasks(node);
+            poll_until(Duration::MAX, || peer.has_dropped_its_links());
+        }
     }
     // Only this process's own threads pass this gate, each for one bounded copy.
     poll_until(Duration::MAX, || region.gate().is_empty());
@@ -60,10 +67,15 @@ pub(crate) fn close_peer(peer: &Arc<Connection>, waits: bool) -> Result<()> {
 /// The workers may have stopped, so the caller takes the copies' ends in itself.
 fn await_copies(peer: &Arc<Connection>) {
     poll_until(Duration::MAX, || {
-        while !peer.node.clock.is_real() && peer.node.copier.pool.run_one() {}
+        run_simulated_tasks(&peer.node);
         peer.turn(false);
         !peer.is_copying()
     });
+}
+
+/// A simulated engine has no thread that would.
+fn run_simulated_tasks(node: &Node) {
+    while !node.clock.is_real() && (node.copier.pool.run_one() || node.blocking.run_one()) {}
 }
 
 pub(crate) fn stop_workers(node: &Node) {

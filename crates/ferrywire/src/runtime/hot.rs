@@ -13,7 +13,7 @@ use super::wait::SPIN;
 /// The time between looks starts short, for a caller that waits once, and doubles.
 const FIRST_BACKOFF: Duration = Duration::from_micros(100);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(1);
-const SWEEP_EVERY: Duration = Duration::from_micros(500);
+pub const SWEEP_EVERY: Duration = Duration::from_micros(500);
 /// A connection with no work for this long goes cold, even if others keep the thread awake.
 const COOLING: Duration = Duration::from_micros(200);
 
@@ -103,7 +103,10 @@ impl Hot {
         } else if found.is_contended && has_spun {
             // The thread that holds the lock may be off its core.
             Need::Sleep(now + FIRST_BACKOFF)
-        } else if found.is_contended || (is_warm && self.connection.ended.get().is_none()) {
+        } else if found.is_contended
+            || (is_warm && self.connection.ended.get().is_none())
+            || (!has_spun && self.connection.is_spread())
+        {
             Need::Spin
         } else {
             Need::Nothing

@@ -13,6 +13,8 @@ use super::dial::Dial;
 pub(crate) enum Mail<C> {
     /// The worker is to poll this connection.
     Hot(Arc<C>),
+    /// The worker has been given some of this connection's rails.
+    Help(Arc<C>),
     Dial(Dial<C>),
     /// The host's ports and interfaces have been read for this handshake.
     Surveyed(u64),
@@ -24,7 +26,7 @@ pub(crate) struct Mailbox<C> {
     has_news: AtomicBool,
     is_sleeping: AtomicBool,
     is_stopping: AtomicBool,
-    /// How many hot connections the worker has, or is about to get.
+    /// How many connections the worker holds or helps with, or is about to.
     pub load: AtomicUsize,
     /// `None` while the worker has no thread.
     pub(super) event: RwLock<Option<Fd>>,

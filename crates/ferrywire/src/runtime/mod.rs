@@ -9,6 +9,7 @@ mod closing;
 mod connection;
 mod dial;
 mod events;
+mod helping;
 mod hot;
 mod inbox;
 mod introduction;

@@ -2,7 +2,8 @@
 //!
 //! The main worker also shakes hands, keeps time and watches the cold connections. A worker that
 //! several peers keep busy passes one to another worker, which starts if need be and hands the
-//! connection back when it cools. Each spins briefly after work, and then sleeps.
+//! connection back when it cools. One whose single peer is too much has others help with that peer's
+//! rails. Each spins briefly after work, and then sleeps.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -17,7 +18,8 @@ use ferrywire_sys::{Fd, block_signals};
 
 use super::acceptor::Acceptor;
 use super::closing::close_engine;
-use super::connection::{Connection, Cooling, Node};
+use super::connection::{Connection, Cooling, Helper, Node};
+use super::helping::Helping;
 use super::hot::{Hot, Need};
 use super::mailbox::{Mail, Mailbox};
 use super::node::engine_closed;
@@ -54,6 +56,7 @@ fn start(node: &Arc<Node>, number: usize, listeners: Option<Vec<Fd>>) -> io::Res
             poller,
             acceptor,
             hot: Vec::new(),
+            helping: Vec::new(),
             alarms: BinaryHeap::new(),
             next_tick: now,
             weighed_at: now,
@@ -66,6 +69,14 @@ fn start(node: &Arc<Node>, number: usize, listeners: Option<Vec<Fd>>) -> io::Res
     Ok(())
 }
 
+/// Starts the least loaded worker that neither holds a connection nor helps with it yet.
+fn recruit(node: &Arc<Node>, holder: usize, taken: &[Helper]) -> Option<Helper> {
+    let others = (0..node.mailboxes.len()).filter(|&number| number != holder);
+    let free = others.filter_map(Helper::new).filter(|helper| !taken.contains(helper));
+    let helper = free.min_by_key(|helper| node.mailboxes[helper.number()].load.load(Relaxed))?;
+    start(node, helper.number(), None).ok().map(|()| helper)
+}
+
 struct Worker {
     node: Arc<Node>,
     number: usize,
@@ -73,6 +84,7 @@ struct Worker {
     /// Only the main worker has one.
     acceptor: Option<Acceptor>,
     hot: Vec<Hot>,
+    helping: Vec<Helping>,
     /// When cold connections' links want a turn, by the connection's serial.
     alarms: BinaryHeap<Reverse<(Instant, u64)>>,
     next_tick: Instant,
@@ -152,11 +164,23 @@ impl Worker {
         for mail in mail {
             match (mail, &mut self.acceptor) {
                 (Mail::Hot(connection), _) => self.hot.push(Hot::new(connection, now)),
+                (Mail::Help(connection), _) => self.start_helping(connection, now),
                 (Mail::Dial(dial), Some(acceptor)) => acceptor.dial(dial, &self.poller),
                 (Mail::Surveyed(key), Some(acceptor)) => acceptor.advance(key, &self.poller),
                 (_, None) => {}
             }
         }
+    }
+
+    fn start_helping(&mut self, connection: Arc<Connection>, now: Instant) {
+        if !self.helping.iter().any(|known| Arc::ptr_eq(&known.connection, &connection)) {
+            let helper = Helper::new(self.number);
+            self.helping.extend(helper.map(|helper| Helping::new(connection, helper, now)));
+        }
+    }
+
+    fn load(&self) -> usize {
+        self.hot.len() + self.helping.len()
     }
 
     fn keep_time(&mut self, now: Instant) {
@@ -187,14 +211,21 @@ impl Worker {
     /// Gives each hot connection its due, and says what the most pressing one needs next.
     fn serve(&mut self, now: Instant, has_spun: bool) -> Need {
         let mut most = Need::Nothing;
-        let count = self.hot.len();
+        let load = self.load();
+        self.helping.retain_mut(|helping| {
+            let need = helping.serve(now, has_spun);
+            most = most.or(need);
+            need != Need::Nothing
+        });
         self.hot.retain_mut(|hot| {
+            hot.connection.review_spread(now, |taken| recruit(&self.node, self.number, taken));
             let need = hot.serve(now, has_spun);
             most = most.or(need);
             if need != Need::Nothing {
                 return true;
             }
             let connection = &hot.connection;
+            connection.recall_rails();
             if self.number != 0 {
                 connection.move_to(0);
                 return false;
@@ -213,8 +244,8 @@ impl Worker {
                 }
             }
         });
-        if self.hot.len() != count {
-            self.mailbox().load.store(self.hot.len(), Relaxed);
+        if self.load() != load {
+            self.mailbox().load.store(self.load(), Relaxed);
         }
         most
     }
@@ -233,14 +264,16 @@ impl Worker {
             .iter_mut()
             .filter_map(|hot| std::mem::take(&mut hot.has_worked).then_some(()))
             .count();
-        self.mailbox().load.store(self.hot.len(), Relaxed);
+        self.mailbox().load.store(self.load(), Relaxed);
         let loads = self.node.mailboxes.iter().map(|mailbox| mailbox.load.load(Relaxed)).zip(0..);
         let least = loads.min().filter(|&(load, _)| is_overloaded && load + 1 < busy);
         if let (Some((_, other)), Some(index)) = (least, last_busy)
             && start(&self.node, other, None).is_ok()
         {
             self.node.mailboxes[other].load.fetch_add(1, Relaxed);
-            self.hot.swap_remove(index).connection.move_to(other);
+            let connection = self.hot.swap_remove(index).connection;
+            connection.recall_rails();
+            connection.move_to(other);
         }
     }
 

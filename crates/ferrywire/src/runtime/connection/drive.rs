@@ -12,6 +12,7 @@ use ferrywire_sys::sync::lock;
 use ferrywire_transport::Sleep;
 
 use super::copies::contain;
+use super::duty::Helper;
 use super::handover::pending;
 use super::locked::{Found, Locked, RailAccess};
 use super::outbound::Occasion;
@@ -118,7 +119,8 @@ impl Connection {
             // After a panic, every operation ends with the last copy.
             let abandoned = core.abandoned.iter_mut().flatten().next();
             let is_running = abandoned.map(|(_, wakers)| wakers.push(waker.clone())).is_some()
-                || core.session.wake_at_end(id, waker);
+                || core.session.wake_at_end(id, waker)
+                || core.wake_after_drops(waker);
             locked.finish(Occasion::Other);
             is_running
         });
@@ -177,13 +179,46 @@ impl Connection {
         }
         let turn = Turn { sweep: flags & pending::SWEEP != 0, foreground };
         for index in self.slots.indices() {
-            if turn.sweep || self.slots.get(index).is_polled() {
-                // A second read follows at once when the first has only opened a frame.
-                for sweep in [turn.sweep, false] {
-                    if !self.poll_rail(index, Turn { sweep, ..turn }, insists, found) {
-                        break;
-                    }
+            let slot = self.slots.get(index);
+            if (turn.sweep || slot.is_polled()) && slot.duty.helper().is_none() {
+                self.serve_rail(index, turn, insists, found);
+            }
+        }
+    }
+
+    /// A helper's turn over its own rails. `None` if it has none left.
+    pub fn help(self: &Arc<Self>, helper: Helper, sweep: bool) -> Option<Found> {
+        let (has_rails, found) = self.enter(|found| {
+            found.helper = Some(helper);
+            let mut has_rails = false;
+            for index in self.slots.indices() {
+                let duty = &self.slots.get(index).duty;
+                if duty.helper() != Some(helper) {
+                    continue;
                 }
+                has_rails = true;
+                self.serve_rail(index, Turn { sweep, foreground: false }, false, found);
+                if duty.take_request(helper) {
+                    self.lock(found).finish(Occasion::Other);
+                }
+            }
+            has_rails
+        });
+        (has_rails != Some(false)).then_some(found)
+    }
+
+    #[inline(always)]
+    fn serve_rail(
+        self: &Arc<Self>,
+        index: RailIndex,
+        turn: Turn,
+        insists: bool,
+        found: &mut Found,
+    ) {
+        // A second read follows at once when the first has only opened a frame.
+        for sweep in [turn.sweep, false] {
+            if !self.poll_rail(index, Turn { sweep, ..turn }, insists, found) {
+                break;
             }
         }
     }
@@ -229,7 +264,9 @@ impl Connection {
         // Bulk lands as it is read, and a frame only once it is handled.
         let has_paused = was_in_bulk && self.is_tick_overdue();
         let is_holding = self.is_holding.load(Relaxed);
+        let started = self.start_timing(rail.expects_bulk());
         let count = if has_paused || is_holding { 0 } else { rail.read() };
+        self.end_timing(index, started, count);
         found.activity |= count > 0;
         found.work |= count > 0 && was_in_bulk;
         let has_news =

@@ -74,6 +74,8 @@ impl Locked<'_> {
             .clock
             .coarse_nanoseconds()
             .saturating_sub(connection.tick_due.load(Relaxed));
+        // Other threads read no rail from now on, though the tick no longer seems overdue.
+        connection.is_holding.store(true, Relaxed);
         connection.expect_tick();
         let standings = self.standings();
         self.core.session.set_time(connection.node.clock.now());
@@ -152,9 +154,14 @@ impl Locked<'_> {
     fn perform(&mut self, via: Via, header: Header, mut step: Step<'_>) -> Result<(), Violation> {
         loop {
             // A fence must hold before it is acknowledged.
+            let dropping = self.core.dropping.len();
             self.run_actions();
             let next = match step {
                 Step::Done => return Ok(()),
+                Step::Reply(verdict) if self.core.dropping.len() > dropping => {
+                    self.reply_after_drop(via, Resume::Decided(header, verdict));
+                    return Ok(());
+                }
                 Step::Reply(verdict) => {
                     self.reply_in_turn(via, header, verdict);
                     return Ok(());
@@ -164,6 +171,7 @@ impl Locked<'_> {
                         rail.intake.put_back(header);
                         rail.is_suspended = true;
                     });
+                    self.note_suspended(via);
                     return Ok(());
                 }
                 Step::Write { table, payload: None, .. } => self.expect_write(via, table),
@@ -203,6 +211,32 @@ impl Locked<'_> {
         }
         // SAFETY: it touches no memory.
         unsafe { self.hand_to_copier(via, None, Job::Nothing, Resume::Decided(header, verdict)) };
+    }
+
+    /// Holds an answer back until the link that has just left its rail has been dropped.
+    #[cold]
+    fn reply_after_drop(&mut self, via: Via, reply: Resume) {
+        let weight = self.pause_for(via, 0, true);
+        if let Some(link) = self.core.dropping.last_mut() {
+            link.answer = Some((via.id, weight, reply));
+        }
+    }
+
+    /// Another thread has a frame of this rail. Gives the weight for [`Self::resume`].
+    fn pause_for(&mut self, via: Via, bytes: u64, is_ordered: bool) -> u64 {
+        self.core.session.handle_copy_started(via.id);
+        let paused =
+            self.with_rail(via, |it| (it.copy_started(bytes, is_ordered), it.is_suspended));
+        let (weight, is_suspended) = paused.unwrap_or_default();
+        if is_suspended {
+            self.note_suspended(via);
+        }
+        weight
+    }
+
+    fn note_suspended(&mut self, via: Via) {
+        let suspended = &mut self.core.suspended;
+        suspended.extend(via.index.filter(|index| !suspended.contains(index)));
     }
 
     #[inline]
@@ -420,9 +454,8 @@ impl Locked<'_> {
     ) -> Next<'a> {
         let is_ordered = matches!(resume, Resume::Written(..) | Resume::Applied(_));
         let is_peers_write = !matches!(resume, Resume::Landed(_)) && job.writes();
-        let weight = self.with_rail(via, |rail| rail.copy_started(job.bytes(), is_ordered));
-        self.core.session.handle_copy_started(via.id);
-        let input = move |outcome| Input::Copied(via.id, weight.unwrap_or(0), resume, outcome);
+        let weight = self.pause_for(via, job.bytes(), is_ordered);
+        let input = move |outcome| Input::Copied(via.id, weight, resume, outcome);
         // SAFETY: the caller's contract.
         let order = unsafe { self.order(copier::Queue::Inbound, region, job, input) };
         let connection = self.connection.clone();
@@ -436,6 +469,12 @@ impl Locked<'_> {
 
     /// Goes on with a frame whose copy has ended.
     pub fn resume(&mut self, rail: RailId, weight: u64, resume: Resume, outcome: Outcome) {
+        if let Resume::Dropped = resume {
+            if let Some((via, weight, reply)) = self.link_dropped(rail) {
+                self.resume(via, weight, reply, outcome);
+            }
+            return self.read_on(rail);
+        }
         let via = Via { index: self.core.session.find_rail(rail), id: rail };
         self.with_rail(via, |rail| rail.copying = rail.copying.saturating_sub(weight));
         if let Resume::Landed(id) = resume {
@@ -454,7 +493,7 @@ impl Locked<'_> {
         };
         let session = &mut self.core.session;
         match resume {
-            Resume::Landed(_) => {}
+            Resume::Landed(_) | Resume::Dropped => {}
             _ if session.error().is_some() => {}
             Resume::Reply(header) => self.reply(via, header, verdict),
             Resume::Decided(header, verdict) => self.reply(via, header, verdict),
@@ -476,10 +515,9 @@ impl Locked<'_> {
     fn read_on(&mut self, rail: RailId) {
         let Self { core, rails, connection, .. } = self;
         core.session.handle_copy_ended(rail);
-        rails.visit_all(|index, rail| {
-            if rail.review_suspension() {
-                connection.slots.get(index).set_polled(true);
-            }
+        core.suspended.retain(|&index| {
+            connection.slots.get(index).set_polled(true);
+            rails.visit(index, |rail| rail.as_mut().is_some_and(|rail| rail.review_suspension()))
         });
     }
 }

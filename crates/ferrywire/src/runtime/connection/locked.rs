@@ -3,6 +3,7 @@
 use std::sync::{Arc, MutexGuard};
 use std::task::Waker;
 
+use super::duty::Helper;
 use super::slots::{RailGuard, Slots};
 use super::state::{Connection, Core, Input};
 use crate::copier::{self, Job, Order, Outcome};
@@ -23,6 +24,8 @@ pub struct Found {
     pub is_contended: bool,
     /// A frame has not left yet.
     pub has_unsent: bool,
+    /// The worker that took the turn, if it only helps with some rails.
+    pub helper: Option<Helper>,
 }
 
 pub struct Locked<'a> {

@@ -6,23 +6,29 @@
 //! a queue of inputs, so that they take neither.
 //!
 //! A quiet connection is *cold*: its descriptors are armed, and the main worker wakes for them. A
-//! busy one is *hot*: it is polled, by a waiting thread if there is one, else by a worker.
+//! busy one is *hot*: it is polled, by a waiting thread if there is one, else by a worker. If
+//! its bulk is too much for one thread, it is *spread*: further workers help, each with some rails.
 
 mod actions;
 mod buffers;
 mod copies;
 mod drive;
+mod dropping;
+mod duty;
 mod handover;
+mod helpers;
 mod inbound;
 mod inputs;
 mod locked;
 mod outbound;
 mod packing;
 mod slots;
+mod spread;
 mod state;
 
-/// The model of the hand-over replaces this.
+/// The models of the hand-over and of a rail's duty replace this.
 use std::sync::atomic;
 
 pub(crate) use drive::{DRIVEN, Effort};
+pub(crate) use duty::Helper;
 pub(crate) use state::{Connection, Cooling, Identity, Node};

@@ -143,16 +143,21 @@ impl Locked<'_> {
         let session = &mut self.core.session;
         let &Assignment { rail: index, route, is_small, at, budget, .. } = assignment;
         // Waiting for one busy rail would keep the others idle.
-        let waits = is_small || !session.needs_time();
+        let is_spread = self.connection.is_spread();
+        let waits = (is_small && !is_spread) || !session.may_stripe();
         let Some(rail) = (if waits { self.rails.hold(index) } else { self.rails.try_hold(index) })
         else {
-            self.connection.request(pending::SESSION);
-            return session.handle_rail_congested(index);
+            self.connection.ask_for_chunks(index);
+            return session.handle_rail_busy(index);
         };
         // The next batch is gathered while the last one is sent.
         let most_queued = if route == Route::Staged { STAGED_BATCH } else { SMALL } as usize;
         if !is_small && route != Route::Native && rail.outbox.bytes() >= most_queued {
             rail.awaited_below = most_queued;
+            return session.handle_rail_congested(index);
+        }
+        if !is_small && route == Route::Native && !rail.posts.has_room() {
+            rail.awaits_posts = true;
             return session.handle_rail_congested(index);
         }
         let Some((local, data)) = session.source(assignment) else { return };
@@ -168,9 +173,19 @@ impl Locked<'_> {
         let started = match (route, local) {
             (Route::Native, _) => {
                 let provider = session.selected_transport().map_or(0, |choice| choice.provider);
+                // An idle NIC starts at once, unless that would keep other threads waiting.
+                let can_wait = !is_small && (is_spread || rail.posts.is_link_busy());
                 // SAFETY: the blocks are in range, and a closing region waits for its posts or
                 // drops the rail.
-                unsafe { rail.post(data.direction, (source, provider), remote, &mut slices) };
+                unsafe {
+                    match local.filter(|_| can_wait) {
+                        Some(local) => {
+                            let local = (local, provider);
+                            rail.posts.push(data.direction, local, &data.remote, &mut slices)
+                        }
+                        None => rail.post(data.direction, (source, provider), remote, &mut slices),
+                    }
+                }
                 started(&slices, 0, 0)
             }
             (Route::Staged, Some(region)) => {
@@ -222,8 +237,8 @@ impl Locked<'_> {
     #[inline]
     fn publish(&mut self) {
         let Self { connection, core, deferred, found, .. } = self;
-        found.work |=
-            core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers }| {
+        found.work |= !core.withholds_outcomes()
+            && core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers }| {
                 let now = if is_timed { connection.node.clock.now() } else { Duration::ZERO };
                 completion
                     .end(outcome.map_err(|error| error.about(&connection.identity.address)), now);
@@ -242,9 +257,13 @@ impl Locked<'_> {
     /// A rail with bytes still to move is marked again when it is flushed.
     pub fn mark_polled(&mut self) {
         self.core.generation = self.core.session.rail_generation();
+        let mut polled = 0;
         for index in self.connection.slots.indices() {
-            self.connection.slots.get(index).set_polled(self.core.session.wants_polling(index));
+            let is_polled = self.core.session.wants_polling(index);
+            self.connection.slots.get(index).set_polled(is_polled);
+            polled += usize::from(is_polled);
         }
+        self.connection.note_polled_rails(polled);
     }
 
     /// Until its last copy has ended, closing the engine has to wait for it.
@@ -315,7 +334,16 @@ impl Connection {
     }
 
     fn flush_busy(self: &Arc<Self>, index: RailIndex, rail: &mut Rail, found: &mut Found) {
+        let (slot, is_bulk) = (self.slots.get(index), rail.has_bulk_to_send());
+        if is_bulk && slot.duty.helper() != found.helper {
+            // That is work for the thread that polls this rail.
+            slot.set_polled(true);
+            found.activity = true;
+            return found.has_unsent = true;
+        }
+        let started = self.start_timing(is_bulk);
         let sent = rail.flush();
+        self.end_timing(index, started, sent);
         self.note_sent(rail);
         let has_unsent = rail.outbox.bytes() > 0;
         found.activity |= sent > 0 || rail.failure.is_some();
@@ -323,11 +351,10 @@ impl Connection {
         found.has_unsent |= has_unsent;
         if has_unsent || rail.intake.is_in_bulk() || rail.failure.is_some() {
             found.is_mid_frame = true;
-            self.slots.get(index).set_polled(true);
+            slot.set_polled(true);
         }
-        if rail.outbox.bytes() < rail.awaited_below {
-            rail.awaited_below = 0;
-            self.request(pending::SESSION);
+        if rail.has_made_room() {
+            self.ask_for_chunks(index);
         }
     }
 }

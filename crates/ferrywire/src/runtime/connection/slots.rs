@@ -1,9 +1,10 @@
 //! A connection's rails, each behind its own lock. The table only grows, so it needs none.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
+use super::duty::Duty;
 use crate::rail::Rail;
 use crate::session::RailIndex;
 
@@ -19,6 +20,9 @@ pub struct Slot {
     /// Threads that wait for the lock. Pollers keep off it meanwhile.
     contenders: AtomicU32,
     is_polled: AtomicBool,
+    pub duty: Duty,
+    /// The nanoseconds that moving its bulk has taken, since they were last weighed.
+    pub busy: AtomicU64,
 }
 
 impl Slot {

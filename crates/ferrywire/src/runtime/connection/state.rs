@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use ferrywire_sys::copy::prefetch_for_write;
 use ferrywire_sys::sync::lock;
-use ferrywire_transport::{Direction, Link, Offer, Port, PortPair};
+use ferrywire_transport::{Direction, Link, Offer, Port};
 
 use super::buffers::Packing;
 use super::handover::{Handover, pending};
 use super::slots::Slots;
+use super::spread::Spread;
 use crate::completion::Completion;
 use crate::copier::{Copied, CopyQueue, Order, Outcome, SteppedCopy};
 use crate::error::{Error, Result};
@@ -24,10 +25,9 @@ use crate::runtime::dial::Attempt;
 use crate::runtime::inbox::Sender;
 use crate::runtime::mailbox::Mail;
 use crate::runtime::node::Shared;
+use crate::runtime::providers::describe_rail;
 use crate::runtime::wakers::WakerList;
-use crate::session::{
-    Choice, Chunk, Config, DialPlan, Linking, RailIndex, RailInfo, Session, Timing,
-};
+use crate::session::{Choice, Chunk, Config, DialPlan, Linking, RailIndex, Session, Timing};
 use crate::stats::Counters;
 use crate::wire::control::{Declined, OperationId, RailId};
 use crate::wire::frame::{Header, Verdict};
@@ -37,8 +37,6 @@ pub(crate) type Node = Shared<Connection>;
 
 /// A longer gap between ticks is a pause.
 pub const LONGEST_GAP: Duration = Duration::from_millis(250);
-/// What the handshake's socket is called, whether or not it may carry data.
-const SOCKETS: &str = "tcp";
 
 /// What never changes about a connection.
 pub(crate) struct Identity {
@@ -86,6 +84,17 @@ pub enum Resume {
     Written(Header, Vec<u8>),
     Applied(Header),
     Landed(OperationId),
+    /// It is no frame: the rail's link has been dropped.
+    Dropped,
+}
+
+/// A link that another thread is dropping.
+pub struct Dropping {
+    pub rail: RailId,
+    /// It was working on some of a region.
+    pub borrows: bool,
+    /// The acknowledgement of the peer's fence, with its rail and its weight there.
+    pub answer: Option<(RailId, u64, Resume)>,
 }
 
 type Made<T> = std::result::Result<T, Declined>;
@@ -111,8 +120,13 @@ pub enum Input {
 /// What the session's lock guards.
 pub struct Core {
     pub session: Session,
-    /// The copier's jobs and the mapped copies whose ends have yet to be taken in.
+    /// The copier's jobs, the mapped copies and the drops whose ends have yet to be taken in.
     pub copies: usize,
+    pub dropping: Vec<Dropping>,
+    /// Those who wait for an outcome that a drop holds back.
+    pub late_wakers: Vec<Waker>,
+    /// The rails that are not read until a copy has ended.
+    pub suspended: Vec<RailIndex>,
     pub mapped: HashMap<OperationId, Arc<SteppedCopy>>,
     /// Jobs that start when the lock is released.
     pub orders: Vec<Order>,
@@ -129,6 +143,15 @@ pub struct Core {
     pub addresses: (Vec<SocketAddr>, Duration),
     /// After a panic: the operations to fail once no copy runs.
     pub abandoned: Option<Vec<(Arc<Completion>, Vec<Waker>)>>,
+}
+
+impl Core {
+    /// Whether a link that is being dropped may still use the memory of an operation that has
+    /// ended. Its own chunks end only with its fence, unless the connection ends.
+    #[inline]
+    pub fn withholds_outcomes(&self) -> bool {
+        self.dropping.iter().any(|link| link.borrows || self.session.error().is_some())
+    }
 }
 
 pub(crate) enum Cooling {
@@ -150,6 +173,9 @@ pub(crate) struct Connection {
     pub(super) core: Mutex<Core>,
     pub(super) slots: Slots,
     pub(super) handover: Handover,
+    pub(super) spread: Spread,
+    /// The links that have left their rails, and still exist.
+    pub(super) undropped: AtomicUsize,
     pub(super) inputs: Mutex<Vec<Input>>,
     /// Mapped copies for workers and waiting threads, and those for the copier's threads.
     pub(super) cpu_copies: CopyQueue,
@@ -176,21 +202,6 @@ impl Sender for Connection {
     }
 }
 
-pub fn describe_rail(
-    id: RailId,
-    link: &dyn Link,
-    ports: Option<(&'static str, PortPair)>,
-) -> RailInfo {
-    let (transport, route) = ports.unzip();
-    RailInfo {
-        id,
-        name: link.describe(),
-        transport: transport.unwrap_or(SOCKETS),
-        route,
-        can: link.capabilities(),
-    }
-}
-
 impl Connection {
     /// Adds a connection to its engine. The dialling end has a plan, and someone to tell.
     pub fn start(
@@ -212,8 +223,12 @@ impl Connection {
             plan,
         };
         let core = Mutex::new(Core {
-            session: Session::new(config, describe_rail(0, &*socket, None), node.clock.now()),
+            session: Session::new(config, describe_rail(0, &*socket, None), node.clock.now())
+                .with_features(identity.features),
             copies: 0,
+            dropping: Vec::new(),
+            late_wakers: Vec::new(),
+            suspended: Vec::new(),
             mapped: HashMap::new(),
             orders: Vec::new(),
             offers: HashMap::new(),
@@ -239,6 +254,8 @@ impl Connection {
             core,
             slots,
             handover: Handover::cold(),
+            spread: Spread::default(),
+            undropped: AtomicUsize::new(0),
             inputs: Mutex::default(),
             cpu_copies: CopyQueue::default(),
             slow_copies: CopyQueue::default(),
@@ -334,13 +351,13 @@ impl Connection {
     pub(super) fn expect_tick(&self) {
         let timeout = self.node.config.timeout.min(self.identity.timeout.unwrap_or(Duration::MAX));
         let gap = timeout.clamp(LONGEST_GAP / 2, LONGEST_GAP).as_nanos() as u64;
-        self.tick_due.store(self.node.clock.coarse_nanoseconds() + gap, Relaxed);
+        self.tick_due.store(self.node.clock.coarse_nanoseconds() + gap, Release);
     }
 
     /// Whether this process seems to have been stopped.
     #[inline]
     pub(super) fn is_tick_overdue(&self) -> bool {
-        self.node.clock.coarse_nanoseconds() > self.tick_due.load(Relaxed)
+        self.node.clock.coarse_nanoseconds() > self.tick_due.load(Acquire)
     }
 
     /// Call about 100 ns before a frame is sent. Its cache line then comes from the peer's core

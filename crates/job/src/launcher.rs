@@ -3,7 +3,7 @@
 use ferrywire_host::variables::Environment;
 
 use super::store::{Alone, Pmi, Pmix, Server, Star, Store};
-use super::{Deadline, bad_variable};
+use super::{Deadline, UniqueId, bad_variable};
 use ferrywire::{Result, Settings};
 use ferrywire_host::text::join_address;
 
@@ -44,6 +44,7 @@ pub struct Stated {
 pub enum Root {
     ThisHost,
     At { host: String, port: u16 },
+    Invited(UniqueId),
     Unknown,
 }
 
@@ -117,6 +118,28 @@ impl Launcher {
             Self::Variables(stated) => Box::new(Star::meet(&stated, settings, deadline)?),
         })
     }
+}
+
+/// The store of a job that has a unique id instead of a launcher.
+pub fn open_invited(
+    id: UniqueId,
+    rank: usize,
+    size: usize,
+    settings: &Settings,
+    deadline: Deadline,
+) -> Result<Box<dyn Store>> {
+    const NAME: &str = "unique id";
+    if rank >= size || size > i32::MAX as usize {
+        // A front end's negative numbers are shown as it was given them.
+        let (rank, size) = (rank as isize, size as isize);
+        return Err(crate::invalid(format!("there is no rank {rank} in a job of {size}")));
+    }
+    if size == 1 {
+        return Ok(Box::new(Alone::new(NAME)));
+    }
+    let root = Root::Invited(id);
+    let job = Stated { launcher: NAME, rank, size, id: String::new(), root, spans_hosts: false };
+    Ok(Box::new(Star::meet(&job, settings, deadline)?))
 }
 
 fn pmi(env: &Environment) -> Result<Launcher> {

@@ -1,7 +1,8 @@
 //! A process's place in a launched job: its rank, and connections to the other ranks' engines.
 //!
 //! [`Job::join`] finds the other ranks under `ferrywire run`, `mpirun`, `srun` or `torchrun`, and
-//! gives each an [`Engine`] that the others can reach. Without a launcher the job has one rank.
+//! gives each an [`Engine`] that the others can reach. Without a launcher the ranks meet by a
+//! [`UniqueId`], or else the job has one rank.
 //!
 //! ```
 //! use ferrywire::Access;
@@ -35,6 +36,7 @@ pub mod pmi;
 mod secret_socket;
 mod store;
 mod tree;
+mod unique_id;
 mod watch;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,7 +48,9 @@ use ferrywire_sys::sync::lock;
 
 use ferrywire::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings};
 use launcher::Launcher;
+use store::Store;
 use tree::Tree;
+pub use unique_id::UniqueId;
 pub use watch::Loss;
 use watch::Watch;
 
@@ -68,6 +72,7 @@ const PEER_LABEL: &str = "rank";
 pub struct JobOptions {
     settings: Settings,
     join_timeout: Option<Duration>,
+    invitation: Option<(UniqueId, usize, usize)>,
 }
 
 impl JobOptions {
@@ -85,6 +90,24 @@ impl JobOptions {
     /// five minutes.
     pub fn join_timeout(self, limit: Duration) -> Self {
         Self { join_timeout: Some(limit), ..self }
+    }
+
+    /// Joins as `rank` of `size` ranks that all have `id`, whatever launcher there is. A process may
+    /// join any number of such jobs, and an id serves again once its job has left.
+    pub fn unique_id(self, id: UniqueId, rank: usize, size: usize) -> Self {
+        Self { invitation: Some((id, rank, size)), ..self }
+    }
+
+    fn open_store(&self, deadline: Deadline) -> Result<Box<dyn Store>> {
+        static JOINED: AtomicBool = AtomicBool::new(false);
+        if let Some((id, rank, size)) = self.invitation {
+            return launcher::open_invited(id, rank, size, &self.settings, deadline);
+        }
+        let launcher = Launcher::detect(&Environment::of_process())?;
+        if JOINED.swap(true, Ordering::Relaxed) {
+            return Err(invalid("a process joins its job only once"));
+        }
+        launcher.open(&self.settings, deadline)
     }
 
     fn deadline(&self) -> Result<Deadline> {
@@ -130,16 +153,11 @@ impl Job {
     ///
     /// # Errors
     /// [`Timeout`](ErrorKind::Timeout) if some do not arrive in time, and
-    /// [`Invalid`](ErrorKind::Invalid) if this process has called it before.
+    /// [`Invalid`](ErrorKind::Invalid) if this process has joined its launcher's job before.
     pub fn join(options: JobOptions) -> Result<Self> {
-        static JOINED: AtomicBool = AtomicBool::new(false);
         let deadline = options.deadline()?;
         options.settings.options()?;
-        let launcher = Launcher::detect(&Environment::of_process())?;
-        if JOINED.swap(true, Ordering::Relaxed) {
-            return Err(invalid("a process joins its job only once"));
-        }
-        let mut store = launcher.open(&options.settings, deadline)?;
+        let mut store = options.open_store(deadline)?;
         let (rank, size) = store.place();
         let host = host_identity();
         let (settings, token) = admission::agree(&mut *store, options.settings, &host, deadline)?;
@@ -259,6 +277,21 @@ impl Job {
     pub fn all_gather(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<Vec<Vec<u8>>> {
         self.check()?;
         self.tree.all_gather(bytes, Deadline::after(timeout)).map_err(|error| self.stopped(error))
+    }
+
+    /// Collective. An id by which the ranks can meet again once they have left, as a launcher
+    /// serves only once. `None` if rank 0 advertises an address that is not its host's.
+    pub fn next_id(&self) -> Result<Option<UniqueId>> {
+        let root = (self.rank == 0).then(|| unique_id::reserve_port_beside(self.engine.address()));
+        let offer = match root {
+            Some(Ok(root)) => format!("{root} {}", ferrywire::random_token()?),
+            _ => String::new(),
+        };
+        let offer =
+            String::from_utf8_lossy(&self.all_gather(offer.as_bytes(), None)?[0]).into_owned();
+        let Some(Ok(root)) = offer.split(' ').next().map(str::parse) else { return Ok(None) };
+        // The secret is derived, as a transport may carry the offer in clear.
+        UniqueId::of(root, &key::derive(&self.token, &offer)?).map(Some)
     }
 
     /// The first rank known to have died or aborted.

@@ -11,7 +11,7 @@ use super::{ARRIVALS, Channel, Store, unpublished};
 use crate::launcher::{Root, Stated, is_loopback};
 use crate::secret_socket::SecretSocket;
 use crate::tree::Tree;
-use crate::{Deadline, key, label};
+use crate::{Deadline, UniqueId, key, label};
 use ferrywire::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings, random_token};
 use ferrywire_host::text::join_address;
 
@@ -45,6 +45,14 @@ impl Star {
                 let route = RootPath::to(host, *port, job.spans_hosts).map_err(hint)?;
                 let (links, channel) = meeting.at(&route).map_err(hint)?;
                 (links, channel, route.interface)
+            }
+            Root::Invited(id) => {
+                let (links, interface) = meeting.by_id(id).map_err(|error| {
+                    let message =
+                        format!("meeting at {}, the unique id's address: {error}", id.root);
+                    Error::new(error.kind(), message)
+                })?;
+                (links, Channel::Proved(id.secret()), interface)
             }
             Root::Unknown => {
                 return Err(crate::invalid(
@@ -141,7 +149,19 @@ impl Meeting<'_> {
         Ok((links, Channel::Proved(secret)))
     }
 
-    /// With the user's own token, or with none.
+    /// Also gives this host's address on the way to rank 0.
+    fn by_id(mut self, id: &UniqueId) -> Result<(Tree, Option<IpAddr>)> {
+        let route = RootPath::to(&id.root.ip().to_string(), id.root.port(), false)?;
+        if self.job.rank == 0 && route.crosses_hosts {
+            return Err(crate::invalid("the id must be made on rank 0's host"));
+        }
+        self.settings = self.settings.token(&id.secret());
+        // Only that address is reserved, and a route to it may start from another.
+        let route = RootPath { listen: id.root, ..route };
+        Ok((self.as_configured(&route)?, route.interface))
+    }
+
+    /// With the token of the settings, or with none.
     fn as_configured(&self, route: &RootPath) -> Result<Tree> {
         if self.job.rank == 0 {
             let engine = Engine::new(self.settings.clone().listen(&route.listen.to_string()))?;

@@ -28,6 +28,7 @@ fn main() -> io::Result<()> {
         .arg(&out)
         .args(files.filter(|path| path.extension().is_some_and(|kind| kind == "c")))
         .arg(out.join("names.so"))
+        .arg("-ldl")
         .arg("-o")
         .arg(out.join("suite")))
 }

@@ -15,11 +15,11 @@ CASE(alltoall) {
     CHECK(source && dest);
     for (size_t len = 1; len > 0; len = next_length(len, parameter / ranks)) {
         for (int to = 0; to < ranks; to++) fill(source + to * len, len, seed(me, to, len));
-        dest[ranks * len] = GUARD;
+        SET(dest[ranks * len], GUARD);
         CHECK(shmem_alltoallmem(SHMEM_TEAM_WORLD, dest, source, len) == 0);
         for (int from = 0; from < ranks; from++)
             CHECK(is_filled(dest + from * len, len, seed(from, me, len)));
-        CHECK(dest[ranks * len] == GUARD);
+        CHECK(AT(dest[ranks * len]) == GUARD);
     }
     shmem_free(dest);
     shmem_free(source);
@@ -40,13 +40,14 @@ static void exchange(char *dest, char *source, size_t len, size_t round) {
         fill(source + sent_at[to], sent[to], seed(me, to, len + round));
         received_at[from] = in;
         in += received[from] = uneven(from, me, len, round);
-        dest[in++] = GUARD;
+        SET(dest[in], GUARD);
+        in++;
     }
     CHECK(shmemx_alltoallv(SHMEM_TEAM_WORLD, dest, received, received_at, source, sent, sent_at) == 0);
     for (int from = 0; from < ranks; from++) {
         char *share = dest + received_at[from];
         CHECK(is_filled(share, received[from], seed(from, me, len + round)));
-        CHECK(share[received[from]] == GUARD);
+        CHECK(AT(share[received[from]]) == GUARD);
     }
 }
 
@@ -68,7 +69,7 @@ CASE(alltoallv) {
     double *results = (double *)dest, values[ranks];
     for (int at = 0; at < ranks; at++) ones[at] = 1, places[at] = at, values[at] = me + at / 64.0;
     shmemx_double_alltoallv(SHMEM_TEAM_WORLD, results, ones, places, values, ones, places);
-    for (int from = 0; from < ranks; from++) CHECK(results[from] == from + me / 64.0);
+    for (int from = 0; from < ranks; from++) CHECK(AT(results[from]) == from + me / 64.0);
     shmem_free(dest);
     shmem_free(source);
 }

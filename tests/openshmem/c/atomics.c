@@ -71,8 +71,8 @@ static void draw_tickets(void *memory) {
     shmem_atomic_add(sum, mine, 0);
     shmem_atomic_add(extra, drawn, 0);
     shmem_barrier_all();
-    all += *extra;
-    CHECK(me != 0 || (*counter == all && *sum == all * (all - 1) / 2));
+    all += AT(*extra);
+    CHECK(me != 0 || (AT(*counter) == all && AT(*sum) == all * (all - 1) / 2));
 }
 
 CASE(counter) { on_each_kind_of_memory(draw_tickets); }
@@ -91,7 +91,7 @@ static void contend(void *memory) {
         shmem_clear_lock(lock);
     }
     shmem_barrier_all();
-    CHECK(shmem_g(guarded, ranks - 1) == 20 * ranks && *lock == 0);
+    CHECK(shmem_g(guarded, ranks - 1) == 20 * ranks && AT(*lock) == 0);
 }
 
 CASE(locks) { on_each_kind_of_memory(contend); }
@@ -113,7 +113,8 @@ CASE(locks) { on_each_kind_of_memory(contend); }
         shmem_wait_until(words + 1, SHMEM_CMP_LE, 5);                                   \
         CHECK(shmem_wait_until_some(words, 3, found, not_first, SHMEM_CMP_LT, 7) == 1); \
         CHECK(found[0] == 1 && !shmem_test_all(words, 3, NULL, SHMEM_CMP_NE, 0));       \
-        CHECK(shmem_test_all_vector(words, 3, NULL, SHMEM_CMP_EQ, wanted));             \
+        CHECK(shmem_test_all_vector(words, 3, NULL, SHMEM_CMP_EQ, (const T *)wanted));  \
+        CHECK(shmem_test_all(words, 3, none, SHMEM_CMP_EQ, 1));                         \
         CHECK(shmem_test(words, SHMEM_CMP_GT, (T)-1) == ((T)-1 < (T)1));                \
         CHECK(shmem_wait_until_any(words, 3, none, SHMEM_CMP_EQ, 1) == SIZE_MAX);       \
         CHECK(shmem_wait_until_some(words, 0, found, NULL, SHMEM_CMP_EQ, 1) == 0);      \

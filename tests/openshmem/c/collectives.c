@@ -26,11 +26,11 @@ static void moves(void *memory) {
     }
 
     int *strided = memory, parts[members * 2 * 3];
-    memset(strided, 0, sizeof parts);
+    copy_anywhere(strided, memset(parts, 0, sizeof parts), sizeof parts);
     for (int at = 0; at < members * 2; at++) parts[at * 3] = member * 1000 + at;
     CHECK(shmem_alltoalls(team, strided, parts, 2, 3, 2) == 0);
     for (int at = 0; at < members * 2; at++)
-        CHECK(strided[at * 2] == at / 2 * 1000 + member * 2 + at % 2 && strided[at * 2 + 1] == 0);
+        CHECK(AT(strided[at * 2]) == at / 2 * 1000 + member * 2 + at % 2 && !AT(strided[at * 2 + 1]));
 }
 
 /* Member m gives VALUE(m); the result must be what folding them in C gives. */
@@ -40,14 +40,23 @@ static void moves(void *memory) {
         T a = VALUE(0), b;                                             \
         for (int m = 1; m < members; m++) b = VALUE(m), a = (fold);    \
         CHECK(shmem_##op##_reduce(team, dest, source, 2) == 0);        \
-        CHECK(dest[0] == a);                                           \
+        CHECK(AT(dest[0]) == a);                                       \
+    }
+#define SCAN(T, VALUE)                                                 \
+    {                                                                  \
+        T *dest = memory, source[2] = {VALUE(member), 1}, before = 0;  \
+        for (int m = 0; m < member; m++) before += VALUE(m);           \
+        CHECK(shmem_sum_exscan(team, dest, source, 2) == 0);           \
+        CHECK(AT(dest[0]) == before && AT(dest[1]) == (T)member);      \
+        CHECK(shmem_sum_inscan(team, dest, source, 1) == 0);           \
+        CHECK(AT(dest[0]) == before + source[0] && AT(dest[1]) == (T)member); \
     }
 #define SMALL(m) ((m) < 3 ? (m) + 2 : 1)
 #define SIGNED(m) ((m) % 3 - 1)
 #define BITS(m) (0x41 | 2 << (m) % 5)
 #define TURNS(m) ((m) % 2 ? I : 1 + I)
 #define ORDERED(name, T)                                                   \
-    REDUCE(T, sum, SMALL, a + b) REDUCE(T, prod, SMALL, a * b)             \
+    REDUCE(T, sum, SMALL, a + b) REDUCE(T, prod, SMALL, a * b) SCAN(T, SMALL) \
     REDUCE(T, min, SIGNED, b < a ? b : a) REDUCE(T, max, SIGNED, b > a ? b : a)
 #define BITWISE(name, T) \
     REDUCE(T, and, BITS, a & b) REDUCE(T, or, BITS, a | b) REDUCE(T, xor, BITS, a ^ b)
@@ -56,15 +65,29 @@ static void typed_reductions(void *memory) {
     RMA_TYPES(ORDERED) BITWISE_WORDS(BITWISE) SMALL_BITWISE(BITWISE)
     REDUCE(float complex, sum, TURNS, a + b) REDUCE(float complex, prod, TURNS, a * b)
     REDUCE(double complex, sum, TURNS, a + b) REDUCE(double complex, prod, TURNS, a * b)
+    SCAN(float complex, TURNS) SCAN(double complex, TURNS)
+}
+
+/* In place. Member m gives m + 1 times each index, so a result is `weight` times the index. */
+static void long_sum(int (*sum)(shmem_team_t, long *, const long *, size_t), long weight, long *array,
+                     size_t count) {
+    size_t len = (count + 1) * sizeof *array;
+    long *values = malloc(len);
+    for (size_t at = 0; at <= count; at++) values[at] = at * (member + 1);
+    CHECK(sum(team, array, copy_anywhere(array, values, len), count) == 0);
+    copy_anywhere(values, array, len);
+    for (size_t at = 0; at < count; at++) CHECK(values[at] == (long)at * weight);
+    CHECK(values[count] == (long)count * (member + 1));
+    free(values);
 }
 
 static void long_reductions(long *array, size_t most) {
     for (size_t count = most; count > 0; count /= 7) {
-        for (size_t at = 0; at <= count; at++) array[at] = at * (member + 1);
-        CHECK(shmem_long_sum_reduce(team, array, array, count) == 0);
-        for (size_t at = 0; at < count; at++) CHECK(array[at] == (long)at * members * (members + 1) / 2);
-        CHECK(array[count] == (long)count * (member + 1));
+        long_sum(shmem_long_sum_reduce, members * (members + 1) / 2, array, count);
+        long_sum(shmem_long_sum_inscan, (member + 1) * (member + 2) / 2, array, count);
+        long_sum(shmem_long_sum_exscan, member * (member + 1) / 2, array, count);
     }
+    CHECK(shmem_long_sum_exscan(team, NULL, NULL, 0) == 0);
 }
 
 static void every_collective(void *memory) {
@@ -114,6 +137,22 @@ CASE(teams) {
     shmem_team_destroy(row);
     shmem_team_destroy(column);
 
+    CHECK(shmem_team_split_strided(world, ranks - 1, -1, ranks, NULL, 0, &team) == 0);
+    CHECK(shmem_team_my_pe(team) == ranks - 1 - me && shmem_team_get_config(team, 0, NULL) == 0);
+    on_each_kind_of_memory(every_collective);
+    char *block = shmem_malloc(2);
+    for (int rank = 0; rank < ranks; rank++)
+        CHECK(shmem_team_ptr(team, block + 1, ranks - 1 - rank) == shmem_ptr(block + 1, rank));
+    CHECK(shmem_team_ptr(world, block, me) == block && !shmem_team_ptr(SHMEM_TEAM_INVALID, block, 0));
+    CHECK(!shmem_team_ptr(team, block, ranks) && !shmem_team_ptr(team, block, -1));
+    shmem_free(block);
+    shmem_team_destroy(team);
+    CHECK(shmem_team_split_strided(world, ranks - 1, 0, 1, NULL, 0, &team) == 0);
+    CHECK(shmem_team_n_pes(team) == (me == ranks - 1 ? 1 : -1));
+    shmem_team_destroy(team);
+
+    CHECK(shmem_team_split_strided(world, 0, 0, 2, NULL, 0, &none) != 0 && !none);
+    CHECK(shmem_team_split_strided(world, 0, -1, 2, NULL, 0, &none) != 0 && !none);
     CHECK(shmem_team_split_strided(world, 0, 1, ranks + 1, NULL, 0, &none) != 0 && !none);
     CHECK(shmem_team_split_strided(SHMEM_TEAM_INVALID, 0, 1, 1, NULL, 0, &none) != 0 && !none);
     CHECK(shmem_team_split_2d(world, 0, NULL, 0, &row, NULL, 0, &column) != 0 && !row && !column);
@@ -130,6 +169,19 @@ CASE(teams_run_out_and_come_back) {
         CHECK(made == 254);
         while (made > 0) shmem_team_destroy(teams[--made]);
     }
+}
+
+/* A pSync array may be on the heap too. */
+CASE(active_set_on_the_heap) {
+    long *sync = shmem_calloc(SHMEM_SYNC_SIZE + 2, sizeof *sync), *total = sync + SHMEM_SYNC_SIZE, one = 1;
+    for (int round = 0; round < 3; round++) {
+        shmem_barrier(0, 0, ranks, sync);
+        shmem_long_sum_to_all(total, &one, 1, 0, 0, ranks, total + 1, sync);
+        CHECK(AT(*total) == ranks);
+    }
+    shmem_barrier_all();
+    for (int at = 0; at < SHMEM_SYNC_SIZE; at++) CHECK(AT(sync[at]) == SHMEM_SYNC_VALUE);
+    shmem_free(sync);
 }
 
 CASE(deprecated) {

@@ -61,6 +61,9 @@ CASE(misuse) {
         case 6: shmem_long_wait_until(heap, 99, 0); break;
         case 7: shmem_clear_lock(&never); break;
         case 8: counts[0] = 2; break;
+        case 9: shmem_pe_quiet(&ranks, 1); break;
+        case 10: shmem_long_ibput(heap, heap, 1, 1, SIZE_MAX / 4, 2, 0); break;
+        case 11: shmem_team_destroy(SHMEM_TEAM_WORLD); break;
         }
     }
     if (parameter == 8) shmemx_alltoallvmem(SHMEM_TEAM_WORLD, heap, expected, places, heap + 4, counts, places);

@@ -36,7 +36,7 @@ static uint64_t word_at(size_t position, uint64_t seed) {
     return word ^ word >> 32;
 }
 
-void fill(void *bytes, size_t len, uint64_t seed) {
+static void fill_on_host(void *bytes, size_t len, uint64_t seed) {
     size_t at = 0;
     for (; at + 8 <= len; at += 8) {
         uint64_t word = word_at(at, seed);
@@ -46,7 +46,7 @@ void fill(void *bytes, size_t len, uint64_t seed) {
     memcpy((char *)bytes + at, &rest, len - at);
 }
 
-int is_filled(const void *bytes, size_t len, uint64_t seed) {
+static int is_filled_on_host(const void *bytes, size_t len, uint64_t seed) {
     size_t at = 0;
     for (uint64_t word; at + 8 <= len; at += 8) {
         memcpy(&word, (const char *)bytes + at, 8);
@@ -56,8 +56,25 @@ int is_filled(const void *bytes, size_t len, uint64_t seed) {
     return memcmp((const char *)bytes + at, &rest, len - at) == 0;
 }
 
+void fill(void *bytes, size_t len, uint64_t seed) {
+    void *on_host = heap_is_on_gpu() ? malloc(len) : bytes;
+    fill_on_host(on_host, len, seed);
+    if (on_host == bytes) return;
+    copy_anywhere(bytes, on_host, len);
+    free(on_host);
+}
+
+int is_filled(const void *bytes, size_t len, uint64_t seed) {
+    if (!heap_is_on_gpu()) return is_filled_on_host(bytes, len, seed);
+    void *on_host = copy_anywhere(malloc(len), bytes, len);
+    int verdict = is_filled_on_host(on_host, len, seed);
+    free(on_host);
+    return verdict;
+}
+
 int main(int argc, char **argv) {
     if (argc > 1 && strcmp(argv[1], "before_init") == 0) shmem_barrier_all();
+    choose_gpu_before_init();
     shmem_init();
     me = shmem_my_pe();
     ranks = shmem_n_pes();

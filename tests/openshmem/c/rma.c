@@ -15,7 +15,7 @@ static shmem_ctx_t context;
         shmem_barrier_all();                                                  \
         T from = (T)previous;                                                 \
         T expected[] = {1, from + 2, 3, 1, from + 2, from + 7, 9, 1, 0, 0, 3, 0}; \
-        for (int at = 0; at < 12; at++) CHECK(array[at] == expected[at]);     \
+        for (int at = 0; at < 12; at++) CHECK(AT(array[at]) == expected[at]); \
         CHECK(shmem_g((const T *)array + 5, next) == (T)(me + 7));            \
         CHECK(shmem_g(context, array + 6, next) == 9);                        \
         shmem_get(back, array + 1, 1, next);                                  \
@@ -41,7 +41,7 @@ static void move_sizes(void *memory) {
         shmem_putmem(bytes + 1, on_stack, len, next);
         memset(on_stack, 0, len);
         shmem_barrier_all();
-        CHECK(is_filled(bytes + 1, len, previous + at) && !bytes[0] && !bytes[len + 1]);
+        CHECK(is_filled(bytes + 1, len, previous + at) && !AT(bytes[0]) && !AT(bytes[len + 1]));
         shmem_getmem(on_stack, bytes + 1, len, next);
         CHECK(is_filled(on_stack, len, me + at));
         shmem_barrier_all();
@@ -58,11 +58,88 @@ static void move_sizes(void *memory) {
     CHECK(down[0] == 3 && down[2] == 1 && strcmp(on_stack, "fifteen letters") == 0);
 }
 
+/* Three blocks of two elements: from every third element, to every fourth, and back to every second. */
+#define BLOCKS(name, T)                                                              \
+    {                                                                                \
+        T *array = (T *)(memory += 256), back[7] = {0};                              \
+        T mine[8] = {1, 2, 9, 3, 4, 9, 5, (T)(me + 6)};                              \
+        T expected[11] = {1, 2, 0, 0, 3, 4, 0, 0, 5, (T)(previous + 6), 0};          \
+        shmem_##name##_ibput(array, mine, 4, 3, 2, 3, next);                         \
+        shmem_ibput(context, array, mine, 4, 3, 0, 3, next);                         \
+        shmem_barrier_all();                                                         \
+        for (int at = 0; at < 11; at++) CHECK(AT(array[at]) == expected[at]);        \
+        shmem_ibget(context, back, array, 2, 4, 2, 3, next);                         \
+        for (int at = 0; at < 7; at++) CHECK(back[at] == (at == 6 ? 0 : mine[at + at / 2])); \
+    }
+
+static void move_blocks(void *arena) {
+    char *memory = arena;
+    RMA_TYPES(BLOCKS)
+
+    /* More blocks than one transfer takes, between two symmetric arrays. */
+    enum { COUNT = 20000 };
+    char *packed = (char *)arena + 8192, *spread = packed + 4 * COUNT, back[4 * COUNT];
+    for (int step = 0; step < 2; step++) {
+        int to = step ? next : me;
+        fill(packed, sizeof back, me + step);
+        shmem_ibput16(spread, packed, 3, 2, 2, COUNT, to);
+        shmem_quiet();
+        shmem_ctx_ibget8(context, back, spread, 4, 6, 4, COUNT, to);
+        CHECK(is_filled(back, sizeof back, me + step) && shmem_g(spread + 4, to) == 0);
+        shmem_barrier_all();
+    }
+}
+
 CASE(rma) {
     CHECK(shmem_ctx_create(0, &context) == 0);
     on_each_kind_of_memory(move_every_type);
     on_each_kind_of_memory(move_sizes);
+    on_each_kind_of_memory(move_blocks);
     shmem_ctx_destroy(context);
+}
+
+/* Gets show completion, as their bytes are in this rank's own memory. */
+CASE(quiet_of_some_ranks) {
+    enum { LEN = 1 << 20 };
+    char *source = shmem_malloc(LEN), *from_next = calloc(2, LEN), *from_previous = from_next + LEN;
+    fill(source, LEN, me);
+    shmem_barrier_all();
+    shmem_getmem_nbi(from_previous, source, LEN, previous);
+    shmem_getmem_nbi(from_next, source, LEN, next);
+    shmem_pe_quiet(NULL, 0);
+    shmem_pe_quiet(&next, 1);
+    CHECK(is_filled(from_next, LEN, next));
+    /* What was passed over is still the context's. */
+    shmem_quiet();
+    CHECK(is_filled(from_previous, LEN, previous));
+
+    /* A team's context numbers the ranks as the team does. */
+    shmem_team_t reversed;
+    CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, ranks - 1, -1, ranks, NULL, 0, &reversed) == 0);
+    CHECK(shmem_team_create_ctx(reversed, 0, &context) == 0);
+    int member = ranks - 1 - previous;
+    shmem_ctx_getmem_nbi(context, from_next, source, LEN, member);
+    shmem_ctx_pe_quiet(context, &member, 1);
+    CHECK(is_filled(from_next, LEN, previous));
+    shmem_ctx_pe_quiet(SHMEM_CTX_INVALID, &member, 1);
+    shmem_team_destroy(reversed);
+    shmem_free(source);
+    free(from_next);
+}
+
+/* Sessions nest and end as the specification allows, and change no result. */
+CASE(sessions) {
+    long *counter = shmem_calloc(1, sizeof *counter);
+    const shmem_ctx_session_config_t config = {.total_ops = 10};
+    shmem_ctx_session_start(SHMEM_CTX_INVALID, 0, NULL, 0);
+    shmem_ctx_session_start(SHMEM_CTX_DEFAULT, SHMEM_CTX_SESSION_BATCH, NULL, 0);
+    shmem_ctx_session_start(SHMEM_CTX_DEFAULT, 0, &config, SHMEM_CTX_SESSION_TOTAL_OPS);
+    for (int call = 0; call < 20; call++) shmem_atomic_inc(counter, next);
+    shmem_quiet();
+    CHECK(shmem_atomic_fetch(counter, next) == 20);
+    shmem_ctx_session_stop(SHMEM_CTX_DEFAULT);
+    shmem_ctx_session_stop(SHMEM_CTX_DEFAULT);
+    shmem_free(counter);
 }
 
 static uint64_t *signal_word;
@@ -83,6 +160,18 @@ static void signal_data(void *memory) {
         CHECK(is_filled(memory, len, previous + round));
         shmem_quiet();
     }
+
+    shmem_barrier_all();
+    shmem_signal_set(signal_word, 1000, next);
+    shmem_fence();
+    shmem_signal_add(SHMEM_CTX_DEFAULT, signal_word, 1 + me, next);
+    CHECK(shmem_signal_wait_until(signal_word, SHMEM_CMP_GT, 1000) == 1001u + previous);
+    shmem_barrier_all();
+    shmem_signal_set(SHMEM_CTX_DEFAULT, signal_word, 2, next);
+    shmem_fence();
+    shmem_signal_add(signal_word, 3, next);
+    shmem_barrier_all();
+    CHECK(shmem_signal_fetch(signal_word) == 5);
 }
 
 CASE(signals) {

@@ -45,20 +45,49 @@ CASE(memory) {
     CHECK(moved != block && is_filled(theirs, 100, next));
     CHECK(shmem_realloc(moved, 50) == moved && !shmem_realloc(moved, 0));
     char *zeroed = shmem_calloc(10, 10);
-    CHECK(zeroed == block && zeroed[0] == 0 && memcmp(zeroed, zeroed + 1, 99) == 0);
+    CHECK(zeroed == block && memcmp(copy_anywhere(theirs, zeroed, 100), (char[100]){0}, 100) == 0);
 
     /* The shared team is exactly the ranks that shmem_ptr reaches. */
-    *wall = (char)me;
+    SET(*wall, me);
     shmem_barrier_all();
     for (int rank = 0; rank < ranks; rank++) {
         char *there = shmem_ptr(wall, rank);
         int shared = shmem_team_translate_pe(SHMEM_TEAM_WORLD, rank, SHMEM_TEAM_SHARED) >= 0;
-        CHECK(shared ? there && *there == rank : !there);
+        CHECK(shared ? there && AT(*there) == rank : !there);
     }
     CHECK(shmem_ptr(&initialised, me) == &initialised && !shmem_ptr(theirs, me));
     shmem_free(zeroed);
     shmem_free(aligned);
     shmem_free(wall);
+}
+
+static int is_initialized(void) {
+    int answer = -1;
+    shmem_query_initialized(&answer);
+    return answer;
+}
+
+/* Only the last finalize of a series ends the library, which can then start afresh. */
+CASE(restarts) {
+    static int inbox;
+    for (int round = 1; round <= 2; round++) {
+        int level, *block = shmem_malloc(sizeof *block);
+        shmem_team_t team;
+        shmem_ctx_t context;
+        CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, ranks, NULL, 0, &team) == 0);
+        CHECK(shmem_team_create_ctx(team, 0, &context) == 0);
+        shmem_init();
+        CHECK(shmem_init_thread(SHMEM_THREAD_SINGLE, &level) == 0);
+        shmem_p(block, me, next);
+        shmem_finalize();
+        CHECK(is_initialized() && AT(*block) == previous);
+        shmem_finalize();
+        shmem_p(context, &inbox, round, next);
+        shmem_finalize();
+        CHECK(!is_initialized() && inbox == round);
+        shmem_init();
+        CHECK(is_initialized() && shmem_my_pe() == me && shmem_n_pes() == ranks);
+    }
 }
 
 CASE(heap_holds) {
@@ -129,7 +158,7 @@ CASE(alignments) {
         CHECK(block && (uintptr_t)block % alignment == 0);
         shmem_p(block, me, next);
         shmem_barrier_all();
-        CHECK(*block == previous);
+        CHECK(AT(*block) == previous);
         shmem_free(block);
         shmem_free(before);
     }

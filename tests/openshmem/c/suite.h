@@ -24,6 +24,13 @@ void failed(const char *file, int line, const char *condition);
 #define ARENA_BYTES (1 << 18)
 void on_each_kind_of_memory(void (*body)(void *));
 
+/* The CPU cannot touch a heap on a GPU, so the cases reach symmetric memory through these. */
+int heap_is_on_gpu(void);
+void choose_gpu_before_init(void);
+void *copy_anywhere(void *to, const void *from, size_t len);
+#define AT(place) (*(__typeof__(&(place)))copy_anywhere(&(__typeof__(place)){0}, &(place), sizeof(place)))
+#define SET(place, value) copy_anywhere(&(place), &(__typeof__(place)){value}, sizeof(place))
+
 /* Bytes that differ with the seed and the position. */
 void fill(void *bytes, size_t len, uint64_t seed);
 int is_filled(const void *bytes, size_t len, uint64_t seed);

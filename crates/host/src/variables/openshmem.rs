@@ -25,6 +25,11 @@ pub static OPENSHMEM: Ecosystem = Ecosystem {
             Choice(&["auto", "get", "put", "copy"]),
             "The algorithm. `copy` is rocSHMEM's name for `put`.",
         ),
+        Variable::new(
+            "FERRYWIRE_SHMEM_HEAP",
+            Choice(&["host", "gpu"]),
+            "The memory of the C library's heap: `host` by default.",
+        ),
         Variable::new("FERRYWIRE_CC", Text, "The compiler that `oshcc` runs: `cc` by default."),
         Variable::new("FERRYWIRE_CXX", Text, "The compiler that `oshc++` runs: `c++` by default."),
     ],

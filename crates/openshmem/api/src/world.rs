@@ -16,7 +16,7 @@ pub struct World {
 
 impl World {
     /// Collective. Meets the other ranks, with a heap of `SHMEM_SYMMETRIC_SIZE` bytes (256 MiB if
-    /// unset). A process joins once.
+    /// unset). A process may join again once it has left.
     pub fn join() -> Result<Self> {
         let pe = Pe::join(Config::from_environment()?)?;
         Ok(Self { pe, context: Context::new(), in_use: InUse::default() })

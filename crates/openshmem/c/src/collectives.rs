@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use ferrywire::Result;
 use ferrywire_shmem::Reduction;
-use ferrywire_shmem::raw::{Group, Members, Pe, Share, Strides, invalid};
+use ferrywire_shmem::raw::{Combine, Group, Members, Pe, Scan, Share, Strides, invalid};
 
 use crate::ending::OrEnd;
 use crate::numbers::Operand;
@@ -138,7 +138,7 @@ pub unsafe fn alltoalls(
     [dest_stride, source_stride]: [isize; 2],
     count: usize,
 ) -> i32 {
-    let strides = Strides { dest: dest_stride, source: source_stride, count, size };
+    let strides = Strides { dest: dest_stride, source: source_stride, count, block: 1, size };
     // SAFETY: as the caller vouches.
     unsafe { ranks.run(call, |pe, group| pe.alltoall_strided(group, dest, source, strides)) }
 }
@@ -181,10 +181,29 @@ pub unsafe fn reduce<T: Operand>(
     count: usize,
     reduction: Reduction,
 ) -> i32 {
-    let combine = T::combiner(reduction).ok_or_else(|| invalid("no such reduction")).or_end(call);
+    let combine = combiner::<T>(call, reduction);
     let dest = dest.cast();
     let source = source.cast();
     let size = size_of::<T>();
     // SAFETY: as the caller vouches.
     unsafe { ranks.run(call, |pe, group| pe.reduce(group, dest, source, count, size, combine)) }
+}
+
+#[inline(never)]
+pub unsafe fn scan<T: Operand>(
+    call: Call,
+    team: TeamHandle,
+    dest: *mut T,
+    source: *const T,
+    count: usize,
+    is_inclusive: bool,
+) -> i32 {
+    let add = combiner::<T>(call, Reduction::Sum);
+    let scan = Scan { count, size: size_of::<T>(), add, is_inclusive };
+    // SAFETY: as the caller vouches.
+    unsafe { team.run(call, |pe, team| pe.scan(team, dest.cast(), source.cast(), scan)) }
+}
+
+fn combiner<T: Operand>(call: Call, reduction: Reduction) -> Combine {
+    T::combiner(reduction).ok_or_else(|| invalid("no such reduction")).or_end(call)
 }

@@ -26,6 +26,9 @@ struct Created {
     members: Members,
 }
 
+/// A session's configuration. Like its options it is a hint, and is never read.
+pub struct SessionConfig;
+
 /// One of the constants of `shmem.h`, or the address of a [`Created`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
@@ -102,6 +105,12 @@ pub fn destroy_those_of(call: Call, team: TeamHandle) {
     destroy_where(call, |created| created.team == team);
 }
 
+/// At finalizing. Only a failed job has operations left.
+pub fn discard_all() {
+    lock(&CREATED).clear();
+    DEFAULT.cancel();
+}
+
 fn destroy_where(call: Call, chosen: impl Fn(&Created) -> bool) -> bool {
     let doomed: Vec<_> = lock(&CREATED).extract_if(.., |created| chosen(created)).collect();
     doomed.iter().for_each(|created| created.context.quiet(life::pe(call)).or_end(call));
@@ -129,6 +138,15 @@ pub unsafe fn quiet(call: Call, handle: ContextHandle) {
     // SAFETY: as the caller vouches.
     if let Some(context) = unsafe { handle.context() } {
         context.quiet(life::pe(call)).or_end(call);
+    }
+}
+
+pub unsafe fn quiet_members(call: Call, handle: ContextHandle, members: *const i32, count: usize) {
+    // SAFETY: as the caller vouches; the array has `count` entries.
+    unsafe {
+        let Some(context) = handle.context().filter(|_| count > 0) else { return };
+        let ranks: Vec<_> = (0..count).map(|at| handle.aim(call, *members.add(at)).2).collect();
+        context.quiet_ranks(life::pe(call), &ranks).or_end(call);
     }
 }
 

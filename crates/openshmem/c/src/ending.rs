@@ -6,12 +6,13 @@ use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::io::Write;
 use std::ptr::null_mut;
-use std::sync::{OnceLock, mpsc};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Once, OnceLock, mpsc};
 use std::time::Duration;
 
 use ferrywire::{Error, Result};
 use ferrywire_host::variables::Environment;
-use ferrywire_job::{DEFAULT_EXIT_TIMEOUT, Job, Loss};
+use ferrywire_job::{DEFAULT_EXIT_TIMEOUT, Loss};
 
 use crate::{Call, life};
 
@@ -67,14 +68,17 @@ pub fn global_exit(status: i32) -> ! {
     unsafe { libc::exit(status) }
 }
 
-/// Ends this rank when another is lost, and the job when this one exits without finalizing.
-pub fn watch(job: &Job) {
+/// Finalizes, or ends the job, when this rank exits without having finalized.
+pub fn watch_exit() {
+    static REGISTERED: Once = Once::new();
+    static OWNER: AtomicU32 = AtomicU32::new(0);
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
-    extern "C" fn exiting(status: c_int, owner: *mut c_void) {
+    extern "C" fn exiting(status: c_int, _: *mut c_void) {
         // A forked child is no rank.
-        if owner as u32 != std::process::id() || has_begun() || life::running().is_none() {
+        let is_child = OWNER.load(Ordering::Relaxed) != std::process::id();
+        if is_child || has_begun() || life::running().is_none() {
             return;
         }
         if status == 0 {
@@ -85,9 +89,9 @@ pub fn watch(job: &Job) {
         begin(status);
         abort_job(status, "it exited without shmem_finalize");
     }
+    OWNER.store(std::process::id(), Ordering::Relaxed);
     // SAFETY: the handler lives in a library that is never unloaded.
-    unsafe { on_exit(exiting, std::process::id() as usize as *mut c_void) };
-    job.on_loss(|loss| follow(loss));
+    REGISTERED.call_once(|| _ = unsafe { on_exit(exiting, null_mut()) });
 }
 
 /// The hook is this library's own: a Rust program that loads it keeps its hook.
@@ -101,8 +105,9 @@ pub fn has_begun() -> bool {
     STATUS.get().is_some()
 }
 
-/// The program's threads are running, so its exit handlers are not.
-fn follow(loss: &Loss) -> ! {
+/// Ends this rank because another is lost. The program's threads are running, so its exit handlers
+/// are not.
+pub fn follow(loss: &Loss) -> ! {
     let status = loss.status.unwrap_or(1);
     begin(status);
     // A rank that aborts has said why.

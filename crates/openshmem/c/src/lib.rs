@@ -1,4 +1,4 @@
-//! The OpenSHMEM 1.5 C library. Internal to ferrywire: its interface is `shmem.h`.
+//! The OpenSHMEM 1.6 C library. Internal to ferrywire: its interface is `shmem.h`.
 //!
 //! The exported functions are generated from the table in `ferrywire-shmem-table`, and each makes
 //! one call into these modules. Their pointers are valid as the specification requires of a
@@ -27,7 +27,7 @@ mod exports {
     use ferrywire_shmem::Reduction;
 
     use crate::collectives::ActiveSet;
-    use crate::contexts::ContextHandle;
+    use crate::contexts::{ContextHandle, SessionConfig};
     use crate::numbers::{Complex, LongDouble, Word};
     use crate::teams::{TeamConfig, TeamHandle};
     use crate::*;

@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
 use ferrywire::Result;
 use ferrywire_host::variables::Environment;
-use ferrywire_shmem::raw::{Config, Pe, invalid, lock};
+use ferrywire_job::Loss;
+use ferrywire_shmem::raw::{Config, HeapMemory, Pe, invalid, lock};
 use tracing::level_filters::LevelFilter;
 
 use crate::ending::{self, OrEnd, say};
-use crate::{Call, contexts};
+use crate::{Call, contexts, teams};
 
 const THREAD_MULTIPLE: i32 = 3;
 const NAME: &str = concat!("ferrywire ", env!("CARGO_PKG_VERSION"), "\0");
@@ -19,8 +20,8 @@ static PE: AtomicPtr<Pe> = AtomicPtr::new(null_mut());
 // These two outlast `shmem_finalize`.
 static RANK: AtomicI32 = AtomicI32::new(-1);
 static SIZE: AtomicI32 = AtomicI32::new(-1);
-/// Held while starting or finalizing.
-static CHANGING: Mutex<()> = Mutex::new(());
+/// The starts that no `shmem_finalize` has matched yet. Locked while starting or finalizing.
+static STARTS: Mutex<usize> = Mutex::new(0);
 
 #[inline(always)]
 pub fn running() -> Option<&'static Pe> {
@@ -47,6 +48,13 @@ pub fn init(call: Call) {
     start().or_end(call);
 }
 
+/// The deprecated start, which needs no `shmem_finalize` and so is not counted twice.
+pub fn start_pes(call: Call) {
+    if running().is_none() {
+        init(call);
+    }
+}
+
 /// Every level is served by the highest.
 pub unsafe fn init_thread(call: Call, _requested: i32, provided: *mut i32) -> i32 {
     if let Err(error) = start() {
@@ -59,37 +67,50 @@ pub unsafe fn init_thread(call: Call, _requested: i32, provided: *mut i32) -> i3
 }
 
 fn start() -> Result<()> {
-    let _alone = lock(&CHANGING);
+    let mut starts = lock(&STARTS);
+    if running().is_none() {
+        let memory = HeapMemory::from_environment()?;
+        let config = Config { statics: true, memory, ..Config::from_environment()? };
+        let heap_bytes = config.heap_bytes;
+        if join(config, |loss| ending::follow(loss))?.rank() == 0 {
+            introduce(heap_bytes);
+        }
+    }
+    *starts += 1;
+    Ok(())
+}
+
+/// The start of another front end, which decides what a lost rank does to this one.
+#[allow(dead_code)]
+pub fn start_with(config: Config, on_loss: fn(&Loss)) -> Result<&'static Pe> {
+    let mut starts = lock(&STARTS);
     if running().is_some() {
-        return Ok(());
+        return Err(invalid("the library has been started already"));
     }
-    if has_finalized() {
-        return Err(invalid("the library cannot start again after shmem_finalize"));
-    }
+    join(config, on_loss).inspect(|_| *starts = 1)
+}
+
+fn join(config: Config, on_loss: fn(&Loss)) -> Result<&'static Pe> {
     ending::catch_panics();
     let usual = if is_on("SHMEM_DEBUG") { LevelFilter::DEBUG } else { LevelFilter::WARN };
     let log = tracing_subscriber::fmt()
         .with_ansi(false)
         .with_max_level(ferrywire::log_level()?.unwrap_or(usual));
-    // It is there already after an earlier, failed start.
+    // It is there already after an earlier start.
     let _ = log.with_writer(std::io::stderr).log_internal_errors(false).without_time().try_init();
 
-    let config = Config { statics: true, ..Config::from_environment()? };
-    let heap_bytes = config.heap_bytes;
     let pe = Box::into_raw(Box::new(Pe::join(config)?));
     PE.store(pe, Ordering::Release);
     // SAFETY: it was made just now.
     let pe = unsafe { &*pe };
     RANK.store(pe.rank() as i32, Ordering::Relaxed);
     SIZE.store(pe.size() as i32, Ordering::Relaxed);
-    ending::watch(pe.job());
+    ending::watch_exit();
+    pe.job().on_loss(on_loss);
     if pe.job().launcher() == "ferrywire run" {
         flush_each_line();
     }
-    if pe.rank() == 0 {
-        introduce(heap_bytes);
-    }
-    Ok(())
+    Ok(pe)
 }
 
 /// Standard output is a pipe to the launcher, in which a rank that crashes would lose whole
@@ -109,7 +130,7 @@ fn is_on(switch: &str) -> bool {
 fn introduce(heap_bytes: usize) {
     let info = is_on("SHMEM_INFO");
     if info || is_on("SHMEM_VERSION") {
-        say(format_args!("OpenSHMEM 1.5, {}", NAME.trim_end_matches('\0')));
+        say(format_args!("OpenSHMEM 1.6, {}", NAME.trim_end_matches('\0')));
     }
     if info {
         say(format_args!(
@@ -118,28 +139,58 @@ fn introduce(heap_bytes: usize) {
   SHMEM_VERSION         print the version at start-up
   SHMEM_INFO            print this text at start-up
   SHMEM_DEBUG           log the start-up and each connection
+  FERRYWIRE_SHMEM_HEAP  host or gpu
   FERRYWIRE_ALLTOALLV   auto, get or put
   FERRYWIRE_TRANSPORTS  the transports to try, in order"
         ));
     }
 }
 
+/// Only the call that matches the first start finalizes. The others are barriers.
 pub fn finalize(call: Call) {
-    if let Some(pe) = leave(call) {
+    if ending::has_begun() {
+        return;
+    }
+    let mut starts = lock(&STARTS);
+    let Some(pe) = running() else { return };
+    *starts -= 1;
+    let meet = || if *starts == 0 { pe.leave() } else { pe.sync(pe.world()) };
+    contexts::complete_all(pe).and_then(|()| meet()).or_end(call);
+    if *starts == 0 {
+        release();
+    }
+}
+
+/// Finalizes without the other ranks, after a failure that the program handles.
+#[allow(dead_code)]
+pub fn abandon() {
+    let mut starts = lock(&STARTS);
+    *starts = 0;
+    release();
+}
+
+fn release() {
+    contexts::discard_all();
+    teams::discard_all();
+    let pe = PE.swap(null_mut(), Ordering::AcqRel);
+    if !pe.is_null() {
         // SAFETY: it came from a box, and nothing is using it any more.
         drop(unsafe { Box::from_raw(pe) });
     }
 }
 
-/// Finalizes but frees nothing, so the heap stays mapped.
-pub fn leave(call: Call) -> Option<*mut Pe> {
-    if ending::has_begun() {
-        return None;
-    }
-    let _alone = lock(&CHANGING);
-    let pe = running()?;
+/// Finalizes however many starts there were, but frees nothing, so the heap stays mapped.
+pub fn leave(call: Call) {
+    let mut starts = lock(&STARTS);
+    let Some(pe) = running() else { return };
     contexts::complete_all(pe).and_then(|()| pe.leave()).or_end(call);
-    Some(PE.swap(null_mut(), Ordering::AcqRel))
+    PE.store(null_mut(), Ordering::Release);
+    *starts = 0;
+}
+
+pub unsafe fn query_initialized(initialized: *mut i32) {
+    // SAFETY: as the caller vouches.
+    unsafe { store(initialized, running().is_some().into()) };
 }
 
 pub unsafe fn query_thread(provided: *mut i32) {
@@ -163,7 +214,7 @@ pub unsafe fn version(major: *mut i32, minor: *mut i32) {
     // SAFETY: as the caller vouches.
     unsafe {
         store(major, 1);
-        store(minor, 5);
+        store(minor, 6);
     }
 }
 

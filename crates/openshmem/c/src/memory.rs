@@ -10,7 +10,7 @@ use crate::teams::TeamHandle;
 use crate::{Call, life};
 
 pub fn allocate(call: Call, align: usize, len: usize) -> *mut u8 {
-    allocate_then(call, align, len, |_| ())
+    allocate_then(call, align, len, |_| Ok(()))
 }
 
 pub fn allocate_zeroed(call: Call, count: usize, size: usize) -> *mut u8 {
@@ -19,14 +19,20 @@ pub fn allocate_zeroed(call: Call, count: usize, size: usize) -> *mut u8 {
         Err(error) => return finish(call, Err(error)),
     };
     // SAFETY: the block has just been allocated with this length.
-    allocate_then(call, 1, len, |block| unsafe { block.write_bytes(0, len) })
+    allocate_then(call, 1, len, |block| unsafe { life::pe(call).zero(block, len) })
 }
 
-fn allocate_then(call: Call, align: usize, len: usize, prepare: impl FnOnce(*mut u8)) -> *mut u8 {
+fn allocate_then(
+    call: Call,
+    align: usize,
+    len: usize,
+    prepare: impl FnOnce(*mut u8) -> Result<()>,
+) -> *mut u8 {
     if len == 0 {
         return null_mut();
     }
-    let block = life::pe(call).heap().allocate(len, align).inspect(|&block| prepare(block));
+    let block =
+        life::pe(call).heap().allocate(len, align).inspect(|&block| prepare(block).or_end(call));
     finish(call, block)
 }
 
@@ -39,9 +45,15 @@ pub fn resize(call: Call, block: *mut u8, len: usize) -> *mut u8 {
         return null_mut();
     }
     barrier_all(call);
-    match life::pe(call).heap().resize(block, len) {
+    let pe = life::pe(call);
+    match pe.heap().resize(block, len) {
+        Ok((moved, kept)) => {
+            // SAFETY: both are ranges of the heap, and the new block is the longer.
+            unsafe { pe.copy(block, moved, kept) }.or_end(call);
+            finish(call, Ok(moved))
+        }
         Err(error) if error.kind() == ErrorKind::Invalid => fail(call, error),
-        outcome => finish(call, outcome),
+        Err(error) => finish(call, Err(error)),
     }
 }
 
@@ -72,4 +84,15 @@ pub fn is_accessible(call: Call, address: *const u8, rank: i32) -> i32 {
 
 pub fn pointer(call: Call, address: *const u8, rank: i32) -> *mut u8 {
     life::pe(call).pointer(address, rank as usize).or_end(call).unwrap_or(null_mut())
+}
+
+pub unsafe fn team_pointer(
+    call: Call,
+    team: TeamHandle,
+    address: *const u8,
+    member: i32,
+) -> *mut u8 {
+    // SAFETY: as the caller vouches.
+    let rank = unsafe { team.group(call) }.and_then(|team| team.members().rank_of(member as usize));
+    rank.map_or(null_mut(), |rank| pointer(call, address, rank as i32))
 }

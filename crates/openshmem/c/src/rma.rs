@@ -115,10 +115,10 @@ macro_rules! strided {
             to: *mut T,
             from: *const T,
             [dest, source]: [isize; 2],
-            count: usize,
+            [block, count]: [usize; 2],
             member: i32,
         ) {
-            let strides = Strides { dest, source, count, size: size_of::<T>() };
+            let strides = Strides { dest, source, count, block, size: size_of::<T>() };
             // SAFETY: as the caller vouches.
             unsafe {
                 let (pe, _, rank) = context.aim(call, member);

@@ -1,13 +1,18 @@
 //! Team handles.
 
+use std::sync::Mutex;
+
 use ferrywire::{ErrorKind, Result};
-use ferrywire_shmem::raw::{Group, invalid};
+use ferrywire_shmem::raw::{Group, invalid, lock};
 
 use crate::ending::{OrEnd, fail};
 use crate::life::{self, store};
 use crate::{Call, contexts};
 
 const NUM_CONTEXTS: i64 = 1;
+
+#[allow(clippy::vec_box, reason = "handles point into the boxes")]
+static MADE: Mutex<Vec<Box<Team>>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -136,22 +141,23 @@ unsafe fn split(
         other => other,
     };
     let team = group.or_end(call).map(|group| Team { group, config: config.unwrap_or_default() });
-    Some(
-        team.map_or(TeamHandle::INVALID, |team| TeamHandle(Box::into_raw(Box::new(team)) as usize)),
-    )
+    let keep = |team| TeamHandle(&raw const **lock(&MADE).push_mut(Box::new(team)) as usize);
+    Some(team.map_or(TeamHandle::INVALID, keep))
 }
 
-pub unsafe fn destroy(call: Call, handle: TeamHandle) {
+pub fn destroy(call: Call, handle: TeamHandle) {
     if handle == TeamHandle::INVALID {
         return;
     }
-    // SAFETY: as the caller vouches; the handle is not used again.
-    unsafe {
-        let Some(team) = handle.made() else {
-            fail(call, invalid("a predefined team cannot be destroyed"))
-        };
-        contexts::destroy_those_of(call, handle);
-        life::pe(call).disband(&team.group);
-        drop(Box::from_raw(handle.0 as *mut Team));
-    }
+    let team = lock(&MADE).extract_if(.., |team| &raw const **team as usize == handle.0).next();
+    let Some(team) = team else {
+        fail(call, invalid("the team is a predefined one, or is destroyed already"))
+    };
+    contexts::destroy_those_of(call, handle);
+    life::pe(call).disband(&team.group);
+}
+
+/// At finalizing.
+pub fn discard_all() {
+    lock(&MADE).clear();
 }

@@ -28,12 +28,31 @@ fn holds<T: Word>(call: Call, value: T, comparison: i32, operand: T) -> bool {
     }
 }
 
-/// One look, or as many as it takes. A program that tests is likely to be in a loop of its own.
-fn look<T>(call: Call, blocks: bool, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+/// One look at `count` words, or as many as it takes. `look` gets their address in host memory:
+/// words on a GPU are copied out for each look, all at once.
+#[inline]
+unsafe fn look<W, T>(
+    call: Call,
+    blocks: bool,
+    (words, count): (*const W, usize),
+    mut look: impl FnMut(*const W) -> Option<T>,
+) -> Option<T> {
     let pe = life::pe(call);
+    let len = count.saturating_mul(size_of::<W>());
+    let is_on_gpu = pe.is_on_gpu(words.cast(), len).or_end(call);
+    let mut copy = Vec::<W>::with_capacity(if is_on_gpu { count } else { 0 });
+    let mut look = || {
+        if !is_on_gpu {
+            return look(words);
+        }
+        // SAFETY: the caller vouches for the words, and the copy has room for them.
+        unsafe { pe.copy(words.cast(), copy.as_mut_ptr().cast(), len) }.or_end(call);
+        look(copy.as_ptr())
+    };
     if blocks {
         return Some(pe.wait_for(look).or_end(call));
     }
+    // A program that tests is likely to be in a loop of its own.
     let found = look();
     if found.is_none() {
         pe.idle();
@@ -43,10 +62,11 @@ fn look<T>(call: Call, blocks: bool, mut look: impl FnMut() -> Option<T>) -> Opt
 
 #[inline(never)]
 pub unsafe fn wait_until<T: Word>(call: Call, word: *const T, comparison: i32, operand: T) -> T {
-    // SAFETY: as the caller vouches.
-    let look =
-        || Some(unsafe { T::load(word) }).filter(|&now| holds(call, now, comparison, operand));
-    life::pe(call).wait_for(look).or_end(call)
+    // SAFETY: as the caller vouches. A look that blocks always finds something.
+    unsafe {
+        let value = |word| Some(T::load(word)).filter(|&now| holds(call, now, comparison, operand));
+        look(call, true, (word, 1), value).unwrap_or(operand)
+    }
 }
 
 #[inline(never)]
@@ -58,7 +78,7 @@ pub unsafe fn test<T: Word>(call: Call, word: *const T, comparison: i32, operand
 pub unsafe fn fetch_signal(call: Call, word: *const u64) -> u64 {
     life::pe(call).idle();
     // SAFETY: as the caller vouches.
-    unsafe { u64::load(word) }
+    unsafe { look(call, false, (word, 1), |word| Some(u64::load(word))) }.unwrap_or_default()
 }
 
 /// Words, less those that a mask excludes, each with a condition.
@@ -89,8 +109,8 @@ impl<T: Word> Set<T> {
     pub fn all(self, blocks: bool) -> i32 {
         // A word that has held once is not looked at again.
         let mut waiting = self.members(0).peekable();
-        let done = look(self.call, blocks, || {
-            while waiting.next_if(|&index| self.holds(index)).is_some() {}
+        let done = self.look(blocks, |words| {
+            while waiting.next_if(|&index| self.holds(words, index)).is_some() {}
             waiting.peek().is_none().then_some(())
         });
         done.is_some().into()
@@ -99,17 +119,17 @@ impl<T: Word> Set<T> {
     #[inline(never)]
     pub fn any(self, blocks: bool) -> usize {
         let first = scattered() % self.count.max(1);
-        let found = look(self.call, blocks && !self.is_empty(), || {
-            self.members(first).find(|&index| self.holds(index))
+        let found = self.look(blocks && !self.is_empty(), |words| {
+            self.members(first).find(|&index| self.holds(words, index))
         });
         found.unwrap_or(usize::MAX)
     }
 
     #[inline(never)]
     pub unsafe fn some(self, blocks: bool, indices: *mut usize) -> usize {
-        let found = look(self.call, blocks && !self.is_empty(), || {
+        let found = self.look(blocks && !self.is_empty(), |words| {
             let mut found = 0;
-            for index in self.members(0).filter(|&index| self.holds(index)) {
+            for index in self.members(0).filter(|&index| self.holds(words, index)) {
                 // SAFETY: the program's array has room for every index.
                 unsafe { indices.add(found).write(index) };
                 found += 1;
@@ -117,6 +137,11 @@ impl<T: Word> Set<T> {
             (found > 0).then_some(found)
         });
         found.unwrap_or(0)
+    }
+
+    fn look<R>(&self, blocks: bool, find: impl FnMut(*const T) -> Option<R>) -> Option<R> {
+        // SAFETY: the words outlive the set.
+        unsafe { look(self.call, blocks, (self.words, self.count), find) }
     }
 
     fn is_empty(&self) -> bool {
@@ -130,11 +155,10 @@ impl<T: Word> Set<T> {
         (first..self.count).chain(0..first).filter(included)
     }
 
-    fn holds(&self, index: usize) -> bool {
+    fn holds(&self, words: *const T, index: usize) -> bool {
         let (operands, step) = self.operands;
         // SAFETY: the index is below `count`.
-        let (value, operand) =
-            unsafe { (T::load(self.words.add(index)), *operands.add(index * step)) };
+        let (value, operand) = unsafe { (T::load(words.add(index)), *operands.add(index * step)) };
         holds(self.call, value, self.comparison, operand)
     }
 }

@@ -48,6 +48,7 @@ fn rust_type(c: &str, element: &str) -> String {
         "size_t" => "usize",
         "ptrdiff_t" => "isize",
         "shmem_ctx_t" => "ContextHandle",
+        "shmem_ctx_session_config_t" => "SessionConfig",
         "shmem_team_t" => "TeamHandle",
         "shmem_team_config_t" => "TeamConfig",
         other => panic!("the table uses {other}, which has no Rust type"),

@@ -58,6 +58,7 @@ const UNTYPED: &[(&str, &str)] = &[
     ("void shmem_init(void)", "life::init(CALL)"),
     ("int shmem_init_thread(int requested, int *provided)", "life::init_thread(CALL, requested, provided)"),
     ("void shmem_query_thread(int *provided)", "life::query_thread(provided)"),
+    ("void shmem_query_initialized(int *initialized)", "life::query_initialized(initialized)"),
     ("void shmem_finalize(void)", "life::finalize(CALL)"),
     ("void shmem_global_exit(int status)", "ending::global_exit(status)"),
     ("int shmem_my_pe(void)", "life::my_pe()"),
@@ -69,6 +70,7 @@ const UNTYPED: &[(&str, &str)] = &[
 
     ("int shmem_addr_accessible(const void *addr, int pe)", "memory::is_accessible(CALL, addr, pe)"),
     ("void *shmem_ptr(const void *dest, int pe)", "memory::pointer(CALL, dest, pe)"),
+    ("void *shmem_team_ptr(shmem_team_t team, const void *dest, int pe)", "memory::team_pointer(CALL, team, dest, pe)"),
     ("void *shmem_malloc(size_t size)", "memory::allocate(CALL, 1, size)"),
     ("void *shmem_malloc_with_hints(size_t size, long hints)", "_ = hints; memory::allocate(CALL, 1, size)"),
     ("void *shmem_align(size_t alignment, size_t size)", "memory::allocate(CALL, alignment, size)"),
@@ -100,10 +102,23 @@ const UNTYPED: &[(&str, &str)] = &[
     ("void shmem_ctx_fence(shmem_ctx_t ctx)", "contexts::fence(CALL, ctx)"),
     ("void shmem_quiet(void)", "contexts::quiet(CALL, CTX)"),
     ("void shmem_ctx_quiet(shmem_ctx_t ctx)", "contexts::quiet(CALL, ctx)"),
+    ("void shmem_pe_quiet(const int *target_pes, size_t npes)", "contexts::quiet_members(CALL, CTX, target_pes, npes)"),
+    ("void shmem_ctx_pe_quiet(shmem_ctx_t ctx, const int *target_pes, size_t npes)",
+        "contexts::quiet_members(CALL, ctx, target_pes, npes)"),
+    // A session only gives hints, and changes neither completion nor order.
+    ("void shmem_ctx_session_start(shmem_ctx_t ctx, long options, const shmem_ctx_session_config_t *config, long config_mask)",
+        "_ = (ctx, options, config, config_mask)"),
+    ("void shmem_ctx_session_stop(shmem_ctx_t ctx)", "_ = ctx"),
 
     ("void shmem_barrier_all(void)", "collectives::barrier(CALL, TeamHandle::WORLD);"),
     ("void shmem_sync_all(void)", "collectives::sync(CALL, TeamHandle::WORLD);"),
     ("int shmem_team_sync(shmem_team_t team)", "collectives::sync(CALL, team)"),
+    ("void shmem_signal_add(uint64_t *sig_addr, uint64_t signal, int pe)", "atomics::apply(CALL, CTX, sig_addr, Add(signal), pe)"),
+    ("void shmem_ctx_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe)",
+        "atomics::apply(CALL, ctx, sig_addr, Add(signal), pe)"),
+    ("void shmem_signal_set(uint64_t *sig_addr, uint64_t signal, int pe)", "atomics::apply(CALL, CTX, sig_addr, Swap(signal), pe)"),
+    ("void shmem_ctx_signal_set(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe)",
+        "atomics::apply(CALL, ctx, sig_addr, Swap(signal), pe)"),
     ("uint64_t shmem_signal_fetch(const uint64_t *sig_addr)", "waits::fetch_signal(CALL, sig_addr)"),
     ("uint64_t shmem_signal_wait_until(uint64_t *sig_addr, int cmp, uint64_t cmp_value)",
         "waits::wait_until(CALL, sig_addr, cmp, cmp_value)"),
@@ -114,7 +129,7 @@ const UNTYPED: &[(&str, &str)] = &[
 
 #[rustfmt::skip]
 const DEPRECATED: &[(&str, &str)] = &[
-    ("void start_pes(int npes)", "_ = npes; life::init(CALL)"),
+    ("void start_pes(int npes)", "_ = npes; life::start_pes(CALL)"),
     ("int _my_pe(void)", "life::my_pe()"),
     ("int _num_pes(void)", "life::n_pes()"),
     ("void *shmalloc(size_t size)", "memory::allocate(CALL, 1, size)"),
@@ -147,7 +162,17 @@ fn rma() -> Vec<Row> {
         rows.push(row(
             &[RMA, SIZES],
             &format!("void i{way}#({data}, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe)"),
-            &format!("rma::{way}_strided(CALL, CTX, dest, source, [dst, sst], nelems, pe)"),
+            &format!("rma::{way}_strided(CALL, CTX, dest, source, [dst, sst], [1, nelems], pe)"),
+        ));
+        rows.push(row(
+            &[RMA, SIZES],
+            &format!(
+                "void ib{way}#({data}, ptrdiff_t dst, ptrdiff_t sst, size_t bsize, size_t nblocks, \
+                 int pe)"
+            ),
+            &format!(
+                "rma::{way}_strided(CALL, CTX, dest, source, [dst, sst], [bsize, nblocks], pe)"
+            ),
         ));
     }
     for (suffix, blocks) in [("", true), ("_nbi", false)] {
@@ -225,7 +250,7 @@ fn waits() -> Vec<Row> {
     for (verb, blocks, all_returns) in [("wait_until", true, "void"), ("test", false, "int")] {
         for (suffix, operand, operands) in [
             ("", "T cmp_value", "(&raw const cmp_value, 0)"),
-            ("_vector", "T *cmp_values", "(cmp_values, 1)"),
+            ("_vector", "const T *cmp_values", "(cmp_values, 1)"),
         ] {
             for (which, returns) in [("all", all_returns), ("any", "size_t"), ("some", "size_t")] {
                 let (parameter, indices) =
@@ -279,7 +304,11 @@ fn collectives() -> Vec<Row> {
             format!("collectives::reduce(CALL, team, dest, source, nreduce, Reduction::{op})");
         row(&[types], &format!("int {name}_reduce({data}, size_t nreduce)"), &body)
     });
-    moves.into_iter().chain(reductions).map(|row| row.generic(1)).collect()
+    let scans = [("inscan", true), ("exscan", false)].map(|(name, is_inclusive)| {
+        let body = format!("collectives::scan(CALL, team, dest, source, nelems, {is_inclusive})");
+        row(&[ARITHMETIC], &format!("int sum_{name}({data}, size_t nelems)"), &body)
+    });
+    moves.into_iter().chain(reductions).chain(scans).map(|row| row.generic(1)).collect()
 }
 
 fn deprecated() -> Vec<Row> {

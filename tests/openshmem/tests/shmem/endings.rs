@@ -13,6 +13,12 @@ fn a_killed_rank_is_named_and_fails_the_others_barriers() {
 }
 
 #[test]
+fn a_job_that_has_started_again_still_ends_as_one() {
+    suite(3, "restarts raises=9").run().ended(137).left_nothing_of(3).said("rank 2 was lost");
+    suite(3, "restarts global_exit=7").run().ended(7).left_nothing_of(3);
+}
+
+#[test]
 fn a_frozen_rank_is_named_after_the_timeout() {
     let job = suite(2, "raises=19").env("FERRYWIRE_TIMEOUT", "3");
     job.run().ended(1).left_nothing_of(2).said("rank 1 stopped answering");
@@ -90,6 +96,9 @@ fn other_misuse_ends_the_job_with_its_cause() {
         ("misuse=6", "99 is not one of the SHMEM_CMP_"),
         ("misuse=7", "does not hold the lock"),
         ("misuse=8", "sends 2 bytes to rank 0, which expects 1"),
+        ("misuse=9", "shmem_pe_quiet: there is no rank 2 in a job of 2"),
+        ("misuse=10", "elements at a stride of 1 overflow"),
+        ("misuse=11", "the team is a predefined one"),
         ("before_init", "shmem_barrier_all: called before shmem_init"),
     ] {
         suite(2, case).run().ended(1).said(words);
@@ -101,6 +110,7 @@ fn a_bad_setting_stops_the_start_and_is_named() {
     for (name, value) in [
         ("SHMEM_SYMMETRIC_SIZE", "lots"),
         ("SHMEM_SYMMETRIC_SIZE", "900t"),
+        ("FERRYWIRE_SHMEM_HEAP", "disk"),
         ("FERRYWIRE_ALLTOALLV", "both"),
         ("FERRYWIRE_JOIN_TIMEOUT", "-1"),
     ] {

@@ -20,6 +20,13 @@ fn a_program_without_a_launcher_is_one_rank() {
 }
 
 #[test]
+fn the_library_counts_its_starts_and_starts_again_after_the_last_finalize() {
+    for (ranks, transport) in [(1, "shm"), (3, "shm"), (3, "tcp")] {
+        suite(ranks, "restarts memory locks").over(transport).run().passed(ranks);
+    }
+}
+
+#[test]
 fn collectives_work_on_more_ranks_than_cores() {
     suite(13, "collectives deprecated locks").run().passed(13);
 }
@@ -73,7 +80,7 @@ fn one_counter_is_atomic_across_shared_memory_and_tcp() {
 #[test]
 fn the_heap_has_the_size_asked_for() {
     let job = suite(2, "heap_holds=3250586").env("SHMEM_SYMMETRIC_SIZE", "3.1m");
-    job.env("SHMEM_INFO", "").run().passed(2).said("OpenSHMEM 1.5").said("now 3250586 bytes");
+    job.env("SHMEM_INFO", "").run().passed(2).said("OpenSHMEM 1.6").said("now 3250586 bytes");
 }
 
 #[test]

@@ -9,7 +9,8 @@ pub use ferrywire_shmem_tests::SUITE;
 use ferrywire_test_support::{has_programs, skip};
 
 pub const FAMILIES: &str = "setup memory profiling threads rma signals atomics counter=200 locks \
-                            waits collectives teams deprecated";
+                            waits collectives teams deprecated quiet_of_some_ranks sessions \
+                            active_set_on_the_heap";
 
 pub fn built(name: &str) -> PathBuf {
     let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);

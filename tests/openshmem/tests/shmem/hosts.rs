@@ -2,7 +2,7 @@
 
 use crate::harness::isolated;
 
-const CASES: &str = "setup rma collectives";
+const CASES: &str = "setup rma restarts collectives";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 
 /// Starts `ranks` copies of `command` with `$n` as the rank, and fails if any does.
@@ -89,7 +89,7 @@ const TORCH: &str = "RANK=$n WORLD_SIZE=3 MASTER_ADDR=192.0.2.1 MASTER_PORT=2950
 fn variables_alone_across_hosts_need_only_a_shared_home() {
     let slurm = "SLURM_PROCID=$n SLURM_NTASKS=3 SLURM_STEP_NODELIST=192.0.2.[1-3] SLURM_JOB_ID=5 SLURM_STEP_ID=0";
     for variables in [TORCH, slurm] {
-        let Some(job) = isolated(&[], &across_hosts(variables, "setup")) else { return };
+        let Some(job) = isolated(&[], &across_hosts(variables, "setup restarts")) else { return };
         assert_eq!(job.run().passed(3).err, "");
     }
 }

@@ -2,6 +2,7 @@
 
 mod endings;
 mod families;
+mod gpu;
 mod harness;
 mod hosts;
 mod in_vm;
@@ -11,3 +12,4 @@ mod rust_api;
 mod slurm;
 mod strangers;
 mod toolchain;
+mod unique_id;

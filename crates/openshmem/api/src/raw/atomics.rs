@@ -15,14 +15,12 @@ pub(super) struct Fetched {
 }
 
 impl Fetched {
-    pub fn store(self, value: u64) {
+    pub fn store(self, pe: &Pe, value: u64) -> Result<()> {
+        let narrow = value as u32;
+        let from =
+            if self.width == 4 { (&raw const narrow).cast() } else { (&raw const value).cast() };
         // SAFETY: whoever made this vouched for the address until the context's next `quiet`.
-        unsafe {
-            match self.width {
-                4 => (self.address as *mut u32).write_unaligned(value as u32),
-                _ => (self.address as *mut u64).write_unaligned(value),
-            }
-        }
+        unsafe { pe.copy(from, self.address as *mut u8, self.width) }
     }
 }
 
@@ -42,7 +40,7 @@ impl Pe {
             Target::Remote(at) => self.finish(rank, at.peer.atomic(at.region, at.offset, op)),
             Target::Mapped(word) => {
                 // SAFETY: the word is mapped and aligned.
-                let old = unsafe { op.apply(word) };
+                let old = unsafe { self.apply(word, op)? };
                 self.yield_if_polling(word, old);
                 Ok(old)
             }
@@ -79,9 +77,8 @@ impl Pe {
             }
             Target::Mapped(word) => {
                 // SAFETY: the word is mapped and aligned.
-                let old = unsafe { op.apply(word) };
-                fetched.into_iter().for_each(|fetched| fetched.store(old));
-                Ok(())
+                let old = unsafe { self.apply(word, op)? };
+                fetched.map_or(Ok(()), |fetched| fetched.store(self, old))
             }
         }
     }

@@ -43,7 +43,25 @@ impl Context {
     #[inline]
     pub fn fence(&self, pe: &Pe) -> Result<()> {
         fence(Ordering::Release);
-        if self.busy.load(Ordering::Acquire) { self.drain(pe) } else { Ok(()) }
+        if self.busy.load(Ordering::Acquire) { self.drain(pe, |_| true) } else { Ok(()) }
+    }
+
+    /// Completes the operations so far on some ranks, and waits for no other.
+    pub fn quiet_ranks(&self, pe: &Pe, ranks: &[usize]) -> Result<()> {
+        ranks.iter().try_for_each(|&rank| pe.check_rank(rank))?;
+        if self.busy.load(Ordering::Acquire) {
+            self.drain(pe, |rank| ranks.contains(&rank))?;
+        }
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Ends the operations so far, whether or not they have happened.
+    pub fn cancel(&self) {
+        let mut pending = lock(&self.pending);
+        pending.iter().for_each(|operation| operation.transfer.cancel());
+        pending.drain(..).for_each(|operation| drop(operation.transfer.wait()));
+        self.busy.store(false, Ordering::Release);
     }
 
     /// Drops the context but not its operations, which must not be using the caller's memory.
@@ -52,14 +70,17 @@ impl Context {
     }
 
     /// The lock is held throughout, so that another thread's `quiet` waits too.
-    fn drain(&self, pe: &Pe) -> Result<()> {
+    fn drain(&self, pe: &Pe, chosen: impl Fn(usize) -> bool) -> Result<()> {
         let mut pending = lock(&self.pending);
         // Each is waited for even after a failure: only an ended transfer has let go of its memory.
         let mut outcome = Ok(());
-        for oldest in pending.drain(..) {
-            outcome = outcome.and(oldest.finish());
+        for _ in 0..pending.len() {
+            match pending.pop_front() {
+                Some(oldest) if chosen(oldest.rank) => outcome = outcome.and(oldest.finish(pe)),
+                other => pending.extend(other),
+            }
         }
-        self.busy.store(false, Ordering::Release);
+        self.busy.store(!pending.is_empty(), Ordering::Release);
         outcome.map_err(|(rank, error)| pe.failed(rank, error))
     }
 
@@ -77,7 +98,9 @@ impl Context {
         loop {
             let full = pending.len() > MAX_PENDING;
             match pending.pop_front_if(|oldest| full || oldest.transfer.outcome().is_some()) {
-                Some(oldest) => oldest.finish().map_err(|(rank, error)| pe.failed(rank, error))?,
+                Some(oldest) => {
+                    oldest.finish(pe).map_err(|(rank, error)| pe.failed(rank, error))?
+                }
                 None => return Ok(()),
             }
         }
@@ -88,19 +111,14 @@ impl Drop for Context {
     /// Only a failed collective, or a world that never left, has anything here.
     fn drop(&mut self) {
         if *self.busy.get_mut() {
-            let pending = lock(&self.pending);
-            pending.iter().for_each(|operation| operation.transfer.cancel());
-            pending.iter().for_each(|operation| drop(operation.transfer.wait()));
+            self.cancel();
         }
     }
 }
 
 impl Pending {
-    fn finish(self) -> std::result::Result<(), (usize, ferrywire::Error)> {
-        let value = self.transfer.wait().map_err(|error| (self.rank, error))?;
-        if let Some(fetched) = self.fetched {
-            fetched.store(value);
-        }
-        Ok(())
+    fn finish(self, pe: &Pe) -> std::result::Result<(), (usize, ferrywire::Error)> {
+        let store = |value| self.fetched.map_or(Ok(()), |fetched| fetched.store(pe, value));
+        self.transfer.wait().and_then(store).map_err(|error| (self.rank, error))
     }
 }

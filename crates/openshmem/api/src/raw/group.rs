@@ -121,6 +121,11 @@ impl Group {
         self.members.size()
     }
 
+    /// Below [`TEAM_SLOTS`](super::TEAM_SLOTS), and the same on every member. The world's is 0.
+    pub fn slot(&self) -> Option<usize> {
+        self.slot
+    }
+
     /// The member `distance` (at most the size) places on, wrapping around.
     #[inline]
     pub(super) fn ahead(&self, distance: usize) -> usize {

@@ -12,12 +12,22 @@ pub struct Heap {
     len: usize,
     /// What `base` is aligned to on every rank.
     alignment: usize,
+    /// The variable that sets `len`.
+    variable: &'static str,
     allocator: Mutex<Allocator>,
 }
 
 impl Heap {
-    pub(super) fn new(base: usize, len: usize, alignment: usize) -> Self {
-        Self { base, len, alignment, allocator: Mutex::new(Allocator::new(len)) }
+    pub(super) fn new(base: usize, len: usize, alignment: usize, variable: &'static str) -> Self {
+        Self { base, len, alignment, variable, allocator: Mutex::new(Allocator::new(len)) }
+    }
+
+    pub fn base(&self) -> *mut u8 {
+        self.base as *mut u8
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
     }
 
     /// `len` is above 0.
@@ -41,21 +51,19 @@ impl Heap {
         }
     }
 
-    /// The block's new address, with its contents. A [`System`](ErrorKind::System) error says that
-    /// there is no room, and leaves the block as it was.
-    pub fn resize(&self, block: *mut u8, len: usize) -> Result<*mut u8> {
+    /// The block's new address, and how many bytes the caller must copy there from the old one
+    /// before it allocates again. A [`System`](ErrorKind::System) error says that there is no room,
+    /// and leaves the block as it was.
+    pub fn resize(&self, block: *mut u8, len: usize) -> Result<(*mut u8, usize)> {
         let start = (block as usize).wrapping_sub(self.base);
         let mut allocator = lock(&self.allocator);
         let old_len = allocator.len_of(start).ok_or_else(|| not_a_block(block))?;
         if allocator.resize(start, len) {
-            return Ok(block);
+            return Ok((block, 0));
         }
         let offset = allocator.allocate(len, 1).ok_or_else(|| self.shortage(&allocator, len, 1))?;
-        let [from, to] = [start, offset].map(|offset| (self.base + offset) as *mut u8);
-        // SAFETY: both are blocks of the heap, and the new one is the longer.
-        unsafe { std::ptr::copy(from, to, old_len) };
         allocator.free(start);
-        Ok(to)
+        Ok(((self.base + offset) as *mut u8, old_len))
     }
 
     pub fn free(&self, block: *mut u8) -> Result<()> {
@@ -88,8 +96,8 @@ impl Heap {
 
     fn no_room(&self, len: usize, cause: &str) -> Error {
         let message = format!(
-            "no room for {len} bytes: the heap has {} bytes (SHMEM_SYMMETRIC_SIZE), and {cause}",
-            self.len
+            "no room for {len} bytes: the heap has {} bytes ({}), and {cause}",
+            self.len, self.variable
         );
         Error::new(ErrorKind::System, message)
     }
@@ -105,7 +113,7 @@ mod tests {
 
     #[test]
     fn a_refusal_names_its_own_cause_and_the_heap_s_size() {
-        let heap = Heap::new(4096, 4096, 4096);
+        let heap = Heap::new(4096, 4096, 4096, "SIZE");
         let blocks = [(); 4].map(|()| heap.allocate(1024, 1).unwrap());
         heap.free(blocks[1]).unwrap();
         heap.free(blocks[3]).unwrap();
@@ -115,7 +123,7 @@ mod tests {
             (heap.allocate(3000, 1), "2048 of them are free"),
             (heap.allocate(2000, 1), "in pieces of at most 1024"),
             (heap.allocate(8, 2048), "not enough at an alignment of 2048"),
-            (heap.resize(blocks[0], 4096), "2048 of them are free"),
+            (heap.resize(blocks[0], 4096).map(|moved| moved.0), "2048 of them are free"),
         ] {
             let message = refused.unwrap_err().to_string();
             assert!(message.contains(cause) && message.contains("has 4096 bytes"), "{message}");

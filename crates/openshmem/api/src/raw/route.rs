@@ -3,9 +3,9 @@
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
-use ferrywire::{Error, Peer, RemoteRegion, Result, Transfer};
+use ferrywire::{Error, Peer, Region, RemoteRegion, Result, Transfer};
 
-use super::segments::{self, HEAP, SymmetricOffset};
+use super::segments::{GPU_HEAP, HEAP, SymmetricOffset};
 use super::{Pe, invalid};
 
 /// The connection to one rank and its regions, made on first use.
@@ -19,11 +19,12 @@ impl RankLink {
 }
 
 pub(super) enum Target<'a> {
+    /// In this address space. It may be this rank's own heap on a GPU.
     Mapped(*mut u8),
     Remote(Remote<'a>),
 }
 
-pub(super) struct Remote<'a> {
+pub struct Remote<'a> {
     pub peer: &'a Peer,
     pub region: &'a RemoteRegion,
     pub offset: u64,
@@ -64,9 +65,9 @@ impl Pe {
                 self.segments.0.iter().map(|_| OnceLock::new()).collect(),
             ))
         })?;
-        let name = || segments::name(location.segment);
+        let name = self.segments.0[location.segment].region.name();
         let region = get_or_try_init(&regions[location.segment], || {
-            peer.region(&name()).map_err(|error| self.failed(rank, error))
+            peer.region(name).map_err(|error| self.failed(rank, error))
         })?;
         if location.segment == HEAP
             && let Some(window) = region.window().filter(|w| w.len() >= self.heap_len as u64)
@@ -78,16 +79,45 @@ impl Pe {
         Ok(Remote { peer, region, offset: location.offset as u64 })
     }
 
-    /// `rank`'s copy of a symmetric object, if loads and stores reach it.
+    /// `rank`'s copy of a symmetric object, if loads and stores reach it: the CPU's or, for an
+    /// object on a GPU, those of this rank's GPU.
     pub fn pointer(&self, address: *const u8, rank: usize) -> Result<Option<*mut u8>> {
         let near = rank == self.rank() || self.job().shares_host(rank);
-        if !near || !self.is_symmetric(address, 1) {
+        let Some(location) = self.segments.locate(address, 1).filter(|_| near) else {
             return Ok(None);
-        }
-        Ok(match self.target(address, 1, rank)? {
-            Target::Mapped(memory) => Some(memory),
-            Target::Remote(_) => None,
+        };
+        Ok(match (self.target(address, 1, rank)?, &self.gpu) {
+            (Target::Mapped(memory), _) => Some(memory),
+            (Target::Remote(remote), Some(gpu)) if location.segment == GPU_HEAP => {
+                gpu.map(rank, remote.region).map(|base| base.wrapping_add(location.offset))
+            }
+            _ => None,
         })
+    }
+
+    /// The [`pointer`](Self::pointer) to the base of `rank`'s heap.
+    pub fn mapped_heap(&self, rank: usize) -> Result<Option<*mut u8>> {
+        self.pointer(self.heap().base(), rank)
+    }
+
+    /// The base of another rank's heap, for the engine's transfers.
+    pub fn remote_heap(&self, rank: usize) -> Result<Remote<'_>> {
+        self.check_rank(rank)?;
+        self.remote(self.heap_location(), rank)
+    }
+
+    /// The region that holds this rank's heap, and the offset of its base there.
+    pub fn heap_region(&self) -> (&Region, u64) {
+        let SymmetricOffset { segment, offset } = self.heap_location();
+        (&self.segments.0[segment].region, offset as u64)
+    }
+
+    fn heap_location(&self) -> SymmetricOffset {
+        let segment = if self.gpu.is_some() { GPU_HEAP } else { HEAP };
+        SymmetricOffset {
+            segment,
+            offset: self.heap().base().addr() - self.segments.0[segment].base,
+        }
     }
 
     pub fn is_symmetric(&self, address: *const u8, len: usize) -> bool {
@@ -122,7 +152,7 @@ impl Pe {
     }
 
     #[cold]
-    pub(super) fn failed(&self, rank: usize, error: Error) -> Error {
+    pub fn failed(&self, rank: usize, error: Error) -> Error {
         self.job().explain(Error::new(error.kind(), format!("rank {rank}: {error}")))
     }
 }

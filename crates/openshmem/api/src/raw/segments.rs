@@ -1,4 +1,5 @@
-//! The symmetric memory: the heap, then the executable's writable segments.
+//! The symmetric memory: the heap in host memory, any heap on a GPU, then the executable's writable
+//! segments.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -7,7 +8,10 @@ use ferrywire::{Access, Engine, RawMemory, Region, Result};
 
 use super::alias::Alias;
 
+/// The teams' words, and then the program's blocks unless those are on a GPU.
 pub const HEAP: usize = 0;
+pub const GPU_HEAP: usize = 1;
+pub const GPU_HEAP_NAME: &str = "shmem gpu heap";
 
 pub struct Segment {
     pub base: usize,
@@ -40,15 +44,21 @@ impl SymmetricOffset {
 pub struct Segments(pub Vec<Segment>);
 
 impl Segments {
-    pub fn register(engine: &Engine, heap_len: usize, statics: bool) -> Result<Self> {
-        let heap = engine.allocate(&name(HEAP), heap_len as u64, Access::ReadWrite)?;
-        let mut regions = vec![heap];
+    pub fn register(
+        engine: &Engine,
+        heap_len: usize,
+        gpu_heap: Option<Region>,
+        statics: bool,
+    ) -> Result<Self> {
+        let mut regions =
+            vec![engine.allocate("shmem heap", heap_len as u64, Access::ReadWrite)?];
+        regions.extend(gpu_heap);
         for range in if statics { writable_segments() } else { Vec::new() } {
             let memory = RawMemory::new(range.start as *mut u8, range.len() as u64);
+            let name = format!("shmem data {}", regions.len());
             // SAFETY: the executable's segments stay mapped for the life of the process, and an
             // OpenSHMEM program expects other ranks to write them.
-            let region =
-                unsafe { engine.register_raw(&name(regions.len()), memory, Access::ReadWrite) };
+            let region = unsafe { engine.register_raw(&name, memory, Access::ReadWrite) };
             regions.push(region?);
         }
         let segment = |region: Region| Segment {
@@ -85,10 +95,6 @@ impl Segments {
     pub fn address(&self, location: SymmetricOffset) -> *mut u8 {
         self.0.get(location.segment).map_or(0, |segment| segment.base + location.offset) as *mut u8
     }
-}
-
-pub fn name(segment: usize) -> String {
-    if segment == HEAP { "shmem heap".into() } else { format!("shmem data {segment}") }
 }
 
 /// Without the part that the loader makes read-only after relocation.

@@ -7,12 +7,13 @@ use ferrywire::{Error, ErrorKind, Result};
 use super::collectives::NOTE_STRIDE;
 use super::{Group, Members, Pe, SYNC_WORDS, lock};
 
-const SLOTS: usize = 256;
+/// A rank is in no more teams than this, the predefined ones included.
+pub const TEAM_SLOTS: usize = 256;
 const PREDEFINED: usize = 2;
 
 // A slot holds the signalling words, then these, then a note from each member.
 const VOTES: usize = SYNC_WORDS * 8;
-pub(super) const ARRIVALS: usize = VOTES + SLOTS;
+pub(super) const ARRIVALS: usize = VOTES + TEAM_SLOTS;
 /// In the world's slot: this rank's packed `Presence`.
 pub(super) const PRESENCE: usize = ARRIVALS + 8;
 pub(super) const NOTES: usize = ARRIVALS + 64;
@@ -20,17 +21,17 @@ pub(super) const NOTES: usize = ARRIVALS + 64;
 pub(super) struct Slots {
     base: usize,
     stride: usize,
-    free: Mutex<[bool; SLOTS]>,
+    free: Mutex<[bool; TEAM_SLOTS]>,
 }
 
 impl Slots {
     pub fn bytes(ranks: usize) -> usize {
-        SLOTS * (NOTES + ranks * NOTE_STRIDE).next_multiple_of(64)
+        TEAM_SLOTS * (NOTES + ranks * NOTE_STRIDE).next_multiple_of(64)
     }
 
     pub fn new(base: usize, ranks: usize) -> Self {
         let free = Mutex::new(std::array::from_fn(|slot| slot >= PREDEFINED));
-        Self { base, stride: Self::bytes(ranks) / SLOTS, free }
+        Self { base, stride: Self::bytes(ranks) / TEAM_SLOTS, free }
     }
 
     pub fn group(&self, slot: usize, members: Members, rank: usize) -> Result<Group> {
@@ -45,9 +46,9 @@ impl Pe {
         let joins = members.member_of(self.rank()).is_some();
         // Another thread, splitting another team, may take the chosen slot first on some rank.
         for attempt in 0.. {
-            let free = if joins { *lock(&self.slots.free) } else { [true; SLOTS] };
+            let free = if joins { *lock(&self.slots.free) } else { [true; TEAM_SLOTS] };
             let agreed = self.unanimous(parent, free)?;
-            let candidates: Vec<_> = (0..SLOTS).filter(|&slot| agreed[slot]).collect();
+            let candidates: Vec<_> = (0..TEAM_SLOTS).filter(|&slot| agreed[slot]).collect();
             if candidates.is_empty() {
                 break;
             }
@@ -59,7 +60,7 @@ impl Pe {
             }
             lock(&self.slots.free)[slot] |= taken;
         }
-        let most = SLOTS - PREDEFINED;
+        let most = TEAM_SLOTS - PREDEFINED;
         Err(Error::new(ErrorKind::System, format!("a rank can be in at most {most} teams at once")))
     }
 

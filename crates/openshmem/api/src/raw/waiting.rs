@@ -50,6 +50,20 @@ impl Pe {
         }
     }
 
+    /// Waits until some of the `mask` bits of this rank's word are set, and returns those.
+    #[inline]
+    pub(super) fn await_bits(
+        &self,
+        needed: Option<usize>,
+        word: *mut u8,
+        load: Atomic,
+        mask: u64,
+    ) -> Result<u64> {
+        // SAFETY: callers name an aligned, symmetric word.
+        let look = || unsafe { self.apply(word, load) }.map(|bits| bits & mask);
+        self.wait_on(needed, || Some(look()).filter(|bits| !matches!(bits, Ok(0))))?
+    }
+
     fn wait_long(&self, needed: Option<usize>, ready: &mut dyn FnMut() -> bool) -> Result<()> {
         let (mut standstill, mut stall) = (None, None);
         for slice in 1_u64.. {
@@ -137,14 +151,12 @@ impl Pe {
         }
     }
 
-    /// Collective. Every context must be quiet.
-    pub fn leave(&self) -> Result<()> {
+    pub(super) fn announce_leaving(&self) -> Result<()> {
         self.flush_routes()?;
         let mut waiters = lock(&self.waiters);
         waiters.has_left = true;
         self.show(Presence::Left { cause: self.missed.get().copied().unwrap_or(self.rank()) });
-        drop(waiters);
-        self.job().leave(None)
+        Ok(())
     }
 
     /// Whoever sees this rank as stalled or gone must have had all its signals.
@@ -179,9 +191,10 @@ impl Stall<'_> {
         let pe = self.0;
         let mut waiters = lock(&pe.waiters);
         let me = threads::current();
-        let sleepers = threads::sleepers(|&id| {
-            id != me && !waiters.contains(id) && !pe.library_threads.contains(&id)
-        });
+        let counts =
+            |&id: &i32| id != me && !waiters.contains(id) && !pe.library_threads.contains(&id);
+        // A running kernel may yet write a word of a GPU's heap.
+        let sleepers = pe.gpu.is_none().then(|| threads::sleepers(counts)).flatten();
         if sleepers.is_some() {
             pe.flush_routes()?;
         }

@@ -2,7 +2,6 @@
 
 use ferrywire::Result;
 
-use super::super::rma::copy_bytes;
 use super::super::{Context, Group, Pe, Return, invalid};
 use super::{Word, product};
 
@@ -20,7 +19,7 @@ impl Pe {
         self.check_symmetric(dest, product(size, len)?)?;
         let part = |member: usize| dest.wrapping_add(member * len);
         // SAFETY: `dest` holds every part, and the caller vouches for `source`.
-        unsafe { copy_bytes(source, part(me), len) };
+        unsafe { self.copy(source, part(me), len)? };
         group.distances().try_for_each(|distance| self.ask_for_data(group, distance))?;
         for distance in group.distances() {
             let count = distance.min(size - distance);

@@ -7,17 +7,21 @@
 mod alltoall;
 mod gather;
 mod reduce;
+mod scan;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
 pub(super) use alltoall::NOTE_STRIDE;
 pub use alltoall::Share;
 use ferrywire::{Atomic, AtomicOp, Result};
 pub use reduce::Combine;
+pub use scan::Scan;
 
-use super::rma::copy_bytes;
 use super::route::Target;
 use super::{Context, Group, Pe, Return, SYNC_WORDS, Signal, invalid};
+
+/// For a word to which only one signal can be on its way.
+const TAKE_ALL: AtomicOp = AtomicOp::Swap(0);
 
 #[derive(Clone, Copy)]
 enum Word {
@@ -42,9 +46,7 @@ impl Pe {
         for distance in group.distances() {
             let word = Word::Sync.of(group, distance);
             self.signal(group, group.ahead(distance), word, 1)?;
-            let word = self.own(word);
-            self.await_signal(group, group.behind(distance), word)?;
-            word.fetch_sub(1, Ordering::Relaxed);
+            self.take(group, group.behind(distance), word, AtomicOp::Add(1_u64.wrapping_neg()))?;
         }
         Ok(())
     }
@@ -88,11 +90,8 @@ impl Pe {
         // SAFETY: `dest` is checked by the first call, and the caller vouches for `source`.
         unsafe {
             self.broadcast_to_others(group, dest, source, len, root)?;
-            if group.me() == root && source != dest {
-                copy_bytes(source, dest, len);
-            }
+            if group.me() == root { self.copy(source, dest, len) } else { Ok(()) }
         }
-        Ok(())
     }
 
     fn ask_for_data(&self, group: &Group, distance: usize) -> Result<()> {
@@ -100,11 +99,11 @@ impl Pe {
     }
 
     fn await_ready(&self, group: &Group, distance: usize) -> Result<()> {
-        self.take(group, group.ahead(distance), Word::Ready.of(group, distance)).map(drop)
+        self.take(group, group.ahead(distance), Word::Ready.of(group, distance), TAKE_ALL).map(drop)
     }
 
     fn await_data(&self, group: &Group, distance: usize) -> Result<u64> {
-        self.take(group, group.behind(distance), Word::Data.of(group, distance))
+        self.take(group, group.behind(distance), Word::Data.of(group, distance), TAKE_ALL)
     }
 
     /// Returns once `from` may change.
@@ -146,7 +145,7 @@ impl Pe {
         let op = Atomic::u64(AtomicOp::Add(amount));
         match self.target(word, 8, rank)? {
             // SAFETY: the word is mapped, and a group's words are aligned.
-            Target::Mapped(word) => _ = unsafe { op.apply(word) },
+            Target::Mapped(word) => _ = unsafe { self.apply(word, op)? },
             Target::Remote(at) => {
                 at.peer.atomic(at.region, at.offset, op).map_err(|e| self.failed(rank, e))?;
             }
@@ -154,22 +153,19 @@ impl Pe {
         Ok(())
     }
 
-    /// Waits for the one signal that can be on its way to `word`, and returns its amount.
-    fn take(&self, group: &Group, sender: usize, word: *mut u8) -> Result<u64> {
-        let word = self.own(word);
-        self.await_signal(group, sender, word)?;
-        Ok(word.swap(0, Ordering::AcqRel))
-    }
-
+    /// Waits for a signal, takes it away with `removal`, and returns what the word held.
     #[inline]
-    fn await_signal(&self, group: &Group, sender: usize, word: &AtomicU64) -> Result<()> {
+    fn take(&self, group: &Group, sender: usize, word: *mut u8, removal: AtomicOp) -> Result<u64> {
         let sender = group.members().rank(sender);
-        self.wait_on(Some(sender), || (word.load(Ordering::Acquire) != 0).then_some(()))
+        self.await_bits(Some(sender), word, Atomic::u64(AtomicOp::Load), u64::MAX)?;
+        // SAFETY: a group's words are aligned and symmetric.
+        unsafe { self.apply(word, Atomic::u64(removal)) }
     }
 
+    /// A word of a team's slot. Unlike a `pSync` array, that is always in host memory.
     #[inline]
     pub(super) fn own(&self, word: *mut u8) -> &AtomicU64 {
-        // SAFETY: a group's words are aligned and symmetric, so they live as long as `self`.
+        // SAFETY: a slot's words are aligned and symmetric, so they live as long as `self`.
         unsafe { AtomicU64::from_ptr(word.cast()) }
     }
 }

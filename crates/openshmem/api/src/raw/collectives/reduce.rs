@@ -2,7 +2,7 @@
 
 use ferrywire::Result;
 
-use super::super::rma::copy_bytes;
+use super::super::local::Scratch;
 use super::super::{Context, Group, Pe, Return};
 use super::{binomial_tree, product};
 
@@ -12,7 +12,7 @@ pub type Combine = unsafe extern "C" fn(total: *mut u8, part: *const u8, count: 
 /// From this many bytes for each member, bandwidth matters more than the number of messages.
 const SCATTER_FROM: usize = 4 << 10;
 /// The private buffer of a large reduction, which should stay in the cache.
-const WORKSPACE: usize = 512 << 10;
+pub(super) const WORKSPACE: usize = 512 << 10;
 
 #[derive(Clone, Copy)]
 struct Operands {
@@ -38,9 +38,7 @@ impl Pe {
         let operands = Operands { dest, count, size, combine };
         // SAFETY: `dest` is checked, and the caller vouches for `source`.
         unsafe {
-            if source != dest {
-                copy_bytes(source, dest, len);
-            }
+            self.copy(source, dest, len)?;
             if len / group.size() < SCATTER_FROM {
                 self.reduce_by_tree(group, operands)
             } else {
@@ -54,15 +52,14 @@ impl Pe {
         let Operands { dest, count, size, combine } = operands;
         let len = count * size;
         let (parent, children) = binomial_tree(group, group.me());
-        let mut buffer = Vec::new();
+        let mut buffer = Scratch::default();
         for distance in children {
             self.await_ready(group, distance)?;
             let rank = group.members().rank(group.ahead(distance));
             let part = match self.mapped(dest, len, rank) {
                 Some(part) => part,
                 None => {
-                    buffer.resize(len.div_ceil(16), 0_u128);
-                    let part = buffer.as_mut_ptr().cast();
+                    let part = buffer.room(len);
                     // SAFETY: the buffer holds `len` bytes.
                     unsafe {
                         self.get(&Context::new(), part, dest, len, rank, Return::WhenReusable)?
@@ -71,7 +68,7 @@ impl Pe {
                 }
             };
             // SAFETY: both hold `count` elements, and the child leaves its own alone for now.
-            unsafe { combine(dest, part, count) };
+            unsafe { self.edit(dest, len, |total| combine(total, part, count))? };
         }
         if let Some(distance) = parent {
             self.ask_for_data(group, distance)?;
@@ -94,7 +91,7 @@ impl Pe {
         let end = edge(group.me() + 1);
         let step = ((WORKSPACE / members).max(SCATTER_FROM) / size).min(end - first).max(1);
         let others = || (1..members).map(|distance| group.members().rank(group.ahead(distance)));
-        let mut buffer: Vec<u128> = Vec::new();
+        let mut buffer = Scratch::default();
         let mut parts = Vec::with_capacity(members);
         // Declared after the buffer, so that a failure ends the gets before it is freed.
         let (gets, puts) = (Context::new(), Context::new());
@@ -104,14 +101,13 @@ impl Pe {
             let piece = dest.wrapping_add(start * size);
             let count = step.min(end - start);
             let len = count * size;
-            let room = (step * size).div_ceil(16);
+            let room = (step * size).next_multiple_of(16);
             for (index, rank) in others().enumerate() {
                 if let Some(part) = self.mapped(piece, len, rank) {
                     parts.push(part);
                     continue;
                 }
-                buffer.resize(room * (members - 1), 0);
-                let part = buffer.as_mut_ptr().wrapping_add(index * room).cast();
+                let part = buffer.room(room * (members - 1)).wrapping_add(index * room);
                 // SAFETY: this member's room in the buffer holds `len` bytes.
                 unsafe { self.get(&gets, part, piece, len, rank, Return::AtOnce)? };
                 parts.push(part);
@@ -119,7 +115,8 @@ impl Pe {
             gets.quiet(self)?;
             // SAFETY: the piece and every part hold `count` elements.
             unsafe {
-                parts.drain(..).for_each(|part| combine(piece, part, count));
+                let fold = |total| parts.drain(..).for_each(|part| combine(total, part, count));
+                self.edit(piece, len, fold)?;
                 others().try_for_each(|rank| {
                     self.put(&puts, piece, piece, len, rank, Return::AtOnce)
                 })?;

@@ -1,19 +1,15 @@
 //! The completion queue: a ring of entries whose owner bit flips with each lap.
 
 use crate::barrier;
+use crate::format::{
+    BYTE_COUNT_AT, ENTRY_COUNT_MASK, INDEX_AT, NEVER_WRITTEN, OPCODE_AT, RECEIVE_FAILED, RECEIVED,
+    SEND_FAILED, SENT, SYNDROME_AT, VENDOR_SYNDROME_AT,
+};
 
-/// Offsets in the last 64 bytes of an entry.
-const BYTE_COUNT_AT: usize = 44;
-const VENDOR_SYNDROME_AT: usize = 54;
-const SYNDROME_AT: usize = 55;
-const INDEX_AT: usize = 60;
-const OPCODE_AT: usize = 63;
 /// Beside the opcode: a short message is in the entry's last, or first, 64 bytes.
 const CARRIES_32: u8 = 0x4;
 const CARRIES_64: u8 = 0x8;
-const NEVER_WRITTEN: u8 = 15;
 const ARM_DOORBELL_AT: usize = 0x20;
-const COUNT_MASK: u32 = 0xff_ffff;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CompletionLayout {
@@ -63,6 +59,7 @@ pub struct CompletionRing {
 impl CompletionRing {
     /// # Safety
     /// The layout is that of an unused queue, which outlives the result and has no other user.
+    /// Or it has another, and this one only calls [`Self::catch_up`] and [`Self::pop`].
     pub unsafe fn new(layout: CompletionLayout) -> Self {
         Self { layout, consumed: 0, events: 0 }
     }
@@ -88,15 +85,29 @@ impl CompletionRing {
             (index, len, *fields.add(SYNDROME_AT), *fields.add(VENDOR_SYNDROME_AT))
         };
         let outcome = match last >> 4 {
-            0 => Outcome::Sent,
-            2 if last & CARRIES_32 != 0 => Outcome::Received { len, carried: Some(fields) },
-            2 => Outcome::Received { len, carried: (last & CARRIES_64 != 0).then_some(start) },
-            opcode @ (13 | 14) => {
-                Outcome::Failed { is_send: opcode == 13, syndrome, vendor_syndrome }
+            SENT => Outcome::Sent,
+            RECEIVED if last & CARRIES_32 != 0 => Outcome::Received { len, carried: Some(fields) },
+            RECEIVED => {
+                Outcome::Received { len, carried: (last & CARRIES_64 != 0).then_some(start) }
+            }
+            opcode @ (SEND_FAILED | RECEIVE_FAILED) => {
+                Outcome::Failed { is_send: opcode == SEND_FAILED, syndrome, vendor_syndrome }
             }
             opcode => Outcome::Unexpected(opcode),
         };
         Some(Entry { index, outcome })
+    }
+
+    /// For a queue that someone else consumes: passes over the entries that they have released,
+    /// which the NIC may have written again.
+    pub fn catch_up(&mut self) {
+        // SAFETY: the contract of `new`.
+        let released = u32::from_be(unsafe { self.layout.doorbell_record.read_volatile() });
+        let ahead = released.wrapping_sub(self.consumed) & ENTRY_COUNT_MASK;
+        // Having popped more than they have released looks like being nearly a whole count behind.
+        if ahead <= ENTRY_COUNT_MASK - self.layout.entries {
+            self.consumed = self.consumed.wrapping_add(ahead);
+        }
     }
 
     /// Gives the entries that have been popped back to the NIC.
@@ -104,13 +115,15 @@ impl CompletionRing {
     pub fn release(&mut self) {
         barrier::from_device();
         // SAFETY: the contract of `new`.
-        unsafe { self.layout.doorbell_record.write_volatile((self.consumed & COUNT_MASK).to_be()) };
+        unsafe {
+            self.layout.doorbell_record.write_volatile((self.consumed & ENTRY_COUNT_MASK).to_be())
+        };
     }
 
     /// Asks for one event as soon as there is an entry that has not been popped.
     pub fn arm(&mut self) {
         let CompletionLayout { number, doorbell_record, doorbell_page, .. } = self.layout;
-        let request = (self.events & 3) << 28 | self.consumed & COUNT_MASK;
+        let request = (self.events & 3) << 28 | self.consumed & ENTRY_COUNT_MASK;
         // SAFETY: the contract of `new`. The doorbell takes its 8 bytes in one store.
         unsafe {
             doorbell_record.add(1).write_volatile(request.to_be());

@@ -1,18 +1,18 @@
 //! The queues of a ConnectX NIC, written and read directly. Internal to ferrywire: no stable API.
 //!
-//! It uses neither `std` nor an allocator, so that a GPU kernel can share it. Every field that the
-//! NIC sees is big-endian.
+//! It uses neither `std` nor an allocator. Every field that the NIC sees is big-endian.
 
 #![no_std]
 
 mod barrier;
 mod completion;
+pub mod format;
 mod receive;
 mod send;
 
 pub use completion::{CompletionLayout, CompletionRing, Entry, Outcome};
 pub use receive::{ReceiveLayout, ReceiveRing};
-pub use send::{Opcode, SendLayout, SendRing};
+pub use send::{Masked, Opcode, SendLayout, SendRing};
 
 /// Registered local memory. It is never empty: the NIC reads a length of 0 as 2 GiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

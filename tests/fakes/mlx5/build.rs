@@ -16,8 +16,17 @@ fn main() {
     let mut compiler = cc::Build::new().get_compiler().to_command();
     compiler.args(["-shared", "-D_GNU_SOURCE", "-Wall", "-Wno-unused-parameter", "-Wl,-Bsymbolic"]);
     compiler.args(
-        ["verbs.c", "queues.c", "wire.c", "bus.c", "gpu.c", "reference.c"]
-            .map(|file| Path::new("nic").join(file)),
+        [
+            "verbs.c",
+            "domains.c",
+            "queues.c",
+            "wire.c",
+            "atomics.c",
+            "bus.c",
+            "gpu.c",
+            "reference.c",
+        ]
+        .map(|file| Path::new("nic").join(file)),
     );
     let built = compiler
         .args(["-pthread", "-ldl", "-o"])

@@ -8,6 +8,7 @@ mod buffers;
 mod data_direct;
 mod device;
 mod diagnosis;
+mod doorbell;
 mod driver;
 mod endpoint;
 mod fork;

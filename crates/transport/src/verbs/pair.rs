@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::device::{Device, never_block};
+use super::doorbell::OwnDoorbell;
 use super::library::status;
 use super::object::Owned;
 use super::queues::SEGMENTS;
@@ -28,10 +29,21 @@ pub enum Service {
     Unreliable,
 }
 
+/// Who writes a queue pair's requests and rings its doorbell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Poster {
+    Driver,
+    /// This process, past the driver, whose lock on shared doorbells it cannot take.
+    Cpu,
+    /// As for the CPU, and nothing sleeps on its completions.
+    Gpu,
+}
+
 /// What a queue pair is asked to hold, before the device's limits.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub service: Service,
+    pub poster: Poster,
     pub depth: u32,
     pub receives: u32,
     /// The most inline bytes worth asking for.
@@ -41,7 +53,8 @@ pub(super) struct Shape {
 pub struct QueuePair {
     qp: Owned<sys::Qp>,
     cq: Owned<sys::Cq>,
-    channel: Owned<sys::CompChannel>,
+    channel: Option<Owned<sys::CompChannel>>,
+    doorbell: Option<OwnDoorbell>,
     /// Written by whichever thread reads the device's events.
     last_event: Arc<AtomicU32>,
     capacity: sys::QpCap,
@@ -59,27 +72,23 @@ impl QueuePair {
             let bytes = u64::from(completions * bytes_each);
             diagnosis::locking(&format!("making a {what} on {name}"), bytes, cause)
         };
-        // SAFETY: the device outlives the channel.
-        let channel = unsafe {
-            Owned::new(
-                (library.create_comp_channel)(device.context()),
-                library.destroy_comp_channel,
-            )
-        }
-        .and_then(|channel| never_block(channel.fields().fd).map(|()| channel))
-        .map_err(|cause| Error::os(&format!("making a completion channel on {name}"), cause))?;
+        let channel = (shape.poster != Poster::Gpu).then(|| open_channel(device)).transpose()?;
         // Spreads the links' interrupts.
-        let vector = channel.fields().fd % device.context_fields().num_comp_vectors.max(1);
+        let vectors = device.context_fields().num_comp_vectors.max(1);
+        let vector = channel.as_ref().map_or(0, |channel| channel.fields().fd % vectors);
         // SAFETY: the device and the channel outlive the queue.
         let cq = unsafe {
             let context = device.context();
             let size = completions as c_int;
-            let made =
-                (library.create_cq)(context, size, ptr::null_mut(), channel.as_ptr(), vector);
+            let channel = channel.as_ref().map_or(ptr::null_mut(), Owned::as_ptr);
+            let made = (library.create_cq)(context, size, ptr::null_mut(), channel, vector);
             Owned::new(made, library.destroy_cq)
         }
         .map_err(|cause| failed("completion queue", 64, cause))?;
 
+        let doorbell =
+            (shape.poster != Poster::Driver).then(|| OwnDoorbell::take(device)).flatten();
+        let domain = doorbell.as_ref().map_or(device.domain.as_ptr(), OwnDoorbell::domain);
         let last_event = Arc::new(AtomicU32::new(0));
         let mut qp = Err(io::ErrorKind::InvalidInput.into());
         for inline in INLINE_SIZES.into_iter().filter(|&size| size <= shape.inline) {
@@ -97,7 +106,7 @@ impl QueuePair {
             };
             // SAFETY: the domain, the queue and `last_event` outlive the queue pair.
             qp = unsafe {
-                let made = (library.create_qp)(device.domain.as_ptr(), &mut attributes);
+                let made = (library.create_qp)(domain, &mut attributes);
                 Owned::new(made, library.destroy_qp)
             };
             if qp.is_ok() {
@@ -115,7 +124,7 @@ impl QueuePair {
         })?;
         let service = shape.service;
         let device = device.clone();
-        Ok(Self { qp, cq, channel, last_event, capacity, service, device })
+        Ok(Self { qp, cq, channel, doorbell, last_event, capacity, service, device })
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -144,7 +153,16 @@ impl QueuePair {
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
-        self.channel.fields().fd
+        self.channel().fields().fd
+    }
+
+    fn channel(&self) -> &Owned<sys::CompChannel> {
+        self.channel.as_ref().expect("only links sleep, and a CPU posts theirs")
+    }
+
+    /// Whether no other queue pair rings its doorbell.
+    pub(super) fn owns_doorbell(&self) -> bool {
+        self.doorbell.is_some()
     }
 
     /// Why the NIC stopped this queue pair, if it has said.
@@ -158,7 +176,7 @@ impl QueuePair {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel lives, and does not block.
         match status(unsafe {
-            (library.get_cq_event)(self.channel.as_ptr(), &mut cq, &mut context)
+            (library.get_cq_event)(self.channel().as_ptr(), &mut cq, &mut context)
         }) {
             Ok(()) => {
                 // SAFETY: the event named this queue.
@@ -223,6 +241,16 @@ impl QueuePair {
         // SAFETY: the queue pair lives, and `attributes` has the header's layout.
         status(unsafe { (self.device.library.modify_qp)(self.qp(), &mut attributes, mask) })
     }
+}
+
+fn open_channel(device: &Device) -> Result<Owned<sys::CompChannel>> {
+    let (library, name) = (&device.library, &device.name);
+    // SAFETY: the queue pair that holds the channel holds the device too.
+    unsafe {
+        Owned::new((library.create_comp_channel)(device.context()), library.destroy_comp_channel)
+    }
+    .and_then(|channel| never_block(channel.fields().fd).map(|()| channel))
+    .map_err(|cause| Error::os(&format!("making a completion channel on {name}"), cause))
 }
 
 /// Cuts a shape down to the device's limits.

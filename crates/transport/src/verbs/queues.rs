@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::pair::QueuePair;
+use super::pair::{Poster, QueuePair};
 use super::sys::{self, Sge};
 use crate::Result;
 
@@ -51,6 +51,8 @@ pub enum Completion {
 /// The caller numbers requests consecutively from 1, and keeps within [`QueuePair::capacity`],
 /// [`CHAIN`] and [`SEGMENTS`]. The queue pair outlives this, and nothing else uses its queues.
 pub trait Queues: Send + Sized + 'static {
+    const POSTER: Poster = Poster::Driver;
+
     /// # Safety
     /// `pair` is new, and is dropped after the result.
     unsafe fn attach(pair: &QueuePair) -> Result<Self>;

@@ -17,10 +17,19 @@ struct posted {
 /* Oldest first. */
 static struct posted *writes;
 
-static char *place(struct region *region, uint64_t address) { return (char *)region->verbs.addr + (address - region->iova); }
+char *place(struct region *region, uint64_t address) { return (char *)region->verbs.addr + (address - region->iova); }
 
 static bool share_a_path(struct region *one, struct region *other) {
     return one->path == other->path && nic_of(one->verbs.context) == nic_of(other->verbs.context);
+}
+
+/* A word is stored once and whole. memcpy may store it twice, and so undo a waiter's reset. */
+static void land(char *to, const void *bytes, size_t len) {
+    uint64_t word = 0;
+    if ((len != 4 && len != 8) || (uintptr_t)to % len) return (void)memcpy(to, bytes, len);
+    memcpy(&word, bytes, len);
+    if (len == 4) __atomic_store_n((uint32_t *)to, word, __ATOMIC_RELEASE);
+    else __atomic_store_n((uint64_t *)to, word, __ATOMIC_RELEASE);
 }
 
 static void drop(struct posted **link) {
@@ -35,14 +44,14 @@ void load(struct region *region, uint64_t address, void *bytes, size_t len) {
             link = &(*link)->next;
             continue;
         }
-        memcpy((*link)->to, (*link)->bytes, (*link)->len);
+        land((*link)->to, (*link)->bytes, (*link)->len);
         drop(link);
     }
     memcpy(bytes, place(region, address), len);
 }
 
 void store(struct region *region, uint64_t address, const void *bytes, size_t len) {
-    if (region->path == TO_HOST) return (void)memcpy(place(region, address), bytes, len);
+    if (region->path == TO_HOST) return land(place(region, address), bytes, len);
     bool is_relaxed = region->access & IBV_ACCESS_RELAXED_ORDERING;
     struct posted **link = &writes;
     for (; *link; link = &(*link)->next)
@@ -52,14 +61,12 @@ void store(struct region *region, uint64_t address, const void *bytes, size_t le
     memcpy(write->bytes, bytes, len);
 }
 
-/* A read and then a write: atomic against this NIC's other atomics, and against nothing else. */
-uint64_t fetch_and_add(struct region *region, uint64_t address, uint64_t addend) {
-    uint64_t old;
-    load(region, address, &old, sizeof old);
+uint64_t load_latest(struct region *region, uint64_t address, size_t width) {
+    uint64_t word = 0;
+    load(region, address, &word, width);
     for (struct posted *write = writes; write; write = write->next)
-        if (write->to == place(region, address) && write->len == sizeof old) memcpy(&old, write->bytes, sizeof old);
-    store(region, address, &(uint64_t){old + addend}, sizeof old);
-    return old;
+        if (write->to == place(region, address) && write->len == width) memcpy(&word, write->bytes, width);
+    return word;
 }
 
 void forget_writes(struct region *region) {

@@ -3,6 +3,22 @@
 
 #include <sys/eventfd.h>
 
+bool is_paused;
+static bool wants_fences;
+static int whole_requests;
+
+/* For tests: stops the NIC from starting requests, or lets it go on. Once it has been used, an
+ * atomic that is rung in behind an incomplete read must have a fence, as it could pass the read. */
+void test_nic_pause(bool pause) {
+    pthread_mutex_lock(&lock);
+    is_paused = pause;
+    wants_fences = true;
+    pthread_mutex_unlock(&lock);
+}
+
+/* For tests: how many times more than 8 bytes have been seen in a doorbell. */
+int test_nic_count_whole_requests(void) { return __atomic_load_n(&whole_requests, __ATOMIC_RELAXED); }
+
 static uint64_t take_doorbell(uint64_t *doorbell) {
     return __atomic_load_n(doorbell, __ATOMIC_RELAXED) ? __atomic_exchange_n(doorbell, 0, __ATOMIC_ACQUIRE) : 0;
 }
@@ -18,12 +34,18 @@ static void raise_event(struct completions *queue) {
 
 void watch_doorbells(struct pair *pair) {
     for (int half = 0; half < 2; half++) {
-        uint64_t rung = take_doorbell(&pair->doorbell[half * DOORBELL_HALF / 8]);
+        uint64_t *doorbell = &pair->doorbell[half * DOORBELL_HALF / 8], rung = take_doorbell(doorbell);
+        /* A request's second word has its flags, so it is not zero if a completion is wanted. */
+        if (take_doorbell(doorbell + 1)) {
+            REQUIRE(pair->thread, "a whole request was written to a shared doorbell");
+            __atomic_fetch_add(&whole_requests, 1, __ATOMIC_RELAXED);
+        }
         if (!rung) continue;
         struct mlx5_wqe_ctrl_seg control;
         memcpy(&control, &rung, sizeof rung);
         REQUIRE(be32toh(control.qpn_ds) >> 8 == pair->verbs.qp_num, "a doorbell names another queue pair");
         pair->rung = read_record(&pair->record[MLX5_SND_DBR]);
+        SANITIZE(acquire, &pair->record[MLX5_SND_DBR]);
         uint16_t named = be32toh(control.opmod_idx_opcode) >> 8;
         REQUIRE((int16_t)(pair->rung - named) > 0, "a doorbell rang before its record was written");
         REQUIRE((uint16_t)(pair->rung - pair->consumed) <= pair->memory.sq.wqe_cnt, "the send queue overflowed");
@@ -53,6 +75,7 @@ static void write_entry(struct ibv_cq *verbs, struct mlx5_cqe64 entry, uint8_t o
         memcpy(len <= 32 ? (char *)place : start, message, len);
         last |= len <= 32 ? MLX5_INLINE_SCATTER_32 : MLX5_INLINE_SCATTER_64;
     }
+    SANITIZE(release, &place->wqe_counter);
     __atomic_store_n(&place->op_own, last, __ATOMIC_RELEASE);
     queue->written++;
     raise_event(queue);
@@ -77,11 +100,12 @@ bool fetch_request(struct pair *pair) {
     for (size_t copied = 0; copied < len; copied += MLX5_SEND_WQE_BB, pair->consumed++) {
         REQUIRE(pair->consumed != pair->rung, "a request runs past the doorbell record");
         size_t block = pair->consumed % pair->memory.sq.wqe_cnt;
+        SANITIZE(read_range, (char *)pair->memory.sq.buf + block * MLX5_SEND_WQE_BB, MLX5_SEND_WQE_BB);
         memcpy(bytes + copied, (char *)pair->memory.sq.buf + block * MLX5_SEND_WQE_BB, MLX5_SEND_WQE_BB);
         len = (be32toh(control->qpn_ds) & 0x3f) * 16;
     }
     REQUIRE(be32toh(control->qpn_ds) >> 8 == pair->verbs.qp_num, "a request names another queue pair");
-    REQUIRE(be32toh(control->opmod_idx_opcode) >> 8 == request->index, "a request has the wrong index");
+    REQUIRE((uint16_t)(be32toh(control->opmod_idx_opcode) >> 8) == request->index, "a request has the wrong index");
     request->opcode = be32toh(control->opmod_idx_opcode) & 0xff;
     request->wants_completion = control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE;
     request->len = request->done = request->segments = 0;
@@ -93,10 +117,11 @@ bool fetch_request(struct pair *pair) {
         request->key = be32toh(remote->rkey);
         at += sizeof *remote;
     }
-    if (request->opcode == MLX5_OPCODE_ATOMIC_FA) {
-        request->addend = be64toh(((struct mlx5_wqe_atomic_seg *)at)->swap_add);
-        at += sizeof(struct mlx5_wqe_atomic_seg);
-    }
+    uint8_t modifier = be32toh(control->opmod_idx_opcode) >> 24;
+    if (is_atomic(request->opcode)) at += parse_atomic(request->opcode, modifier, at, &request->atomic);
+    else REQUIRE(modifier == 0, "a request has a modifier");
+    if ((int16_t)(pair->behind_read - request->index) <= 0) pair->behind_read = request->index;
+    else REQUIRE(!wants_fences || !is_atomic(request->opcode) || control->fm_ce_se & MLX5_WQE_CTRL_FENCE, "an atomic may pass a read");
     uint32_t count = at < bytes + len ? be32toh(((struct mlx5_wqe_inl_data_seg *)at)->byte_count) : 0;
     if (count & MLX5_INLINE_SEG) {
         request->segments = -1;
@@ -113,7 +138,7 @@ bool fetch_request(struct pair *pair) {
         REQUIRE(segment.byte_count, "an empty segment, which means 2 GiB");
         request->len += be32toh(segment.byte_count);
     }
-    REQUIRE(request->opcode != MLX5_OPCODE_ATOMIC_FA || (request->segments == 1 && request->len == 8), "an atomic's result is not one word");
+    REQUIRE(!is_atomic(request->opcode) || (request->segments == 1 && request->len == request->atomic.width), "an atomic's result is not one word");
     return pair->has_request = true;
 }
 
@@ -123,6 +148,7 @@ void complete_request(struct pair *pair, uint8_t syndrome) {
         write_error(pair, MLX5_CQE_REQ_ERR, pair->request.index, syndrome);
     else if (pair->request.wants_completion)
         write_entry(pair->verbs.send_cq, entry, MLX5_CQE_REQ, NULL, 0);
+    if (pair->request.opcode == MLX5_OPCODE_RDMA_READ) pair->behind_read = pair->rung;
     pair->has_request = pair->awaits_answer = false;
 }
 

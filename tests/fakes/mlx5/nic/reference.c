@@ -7,6 +7,7 @@ struct reference {
     const struct ibv_sge *list;
     const uint8_t *bytes;
     uint64_t addend;
+    bool is_fenced;
 };
 
 /* Writes a request that asks for a completion, and returns how many of its bytes count. */
@@ -28,7 +29,8 @@ size_t reference_request(const struct reference *wanted, uint8_t *out) {
         ((struct mlx5_wqe_inl_data_seg *)at)->byte_count = htobe32(wanted->inline_len | MLX5_INLINE_SEG);
         at = mempcpy(at + sizeof(struct mlx5_wqe_inl_data_seg), wanted->bytes, wanted->inline_len);
     }
-    mlx5dv_set_ctrl_seg((void *)out, wanted->index, opcode, 0, wanted->queue_pair, MLX5_WQE_CTRL_CQ_UPDATE, (at - out + 15) / 16, 0, 0);
+    uint8_t flags = MLX5_WQE_CTRL_CQ_UPDATE | (wanted->is_fenced ? MLX5_WQE_CTRL_FENCE : 0);
+    mlx5dv_set_ctrl_seg((void *)out, wanted->index, opcode, 0, wanted->queue_pair, flags, (at - out + 15) / 16, 0, 0);
     return at - out;
 }
 

@@ -32,6 +32,12 @@ static uint32_t power_of_two(uint32_t least) {
 
 static void *zeroed(size_t len) { return memset(aligned_alloc(64, (len + 63) / 64 * 64), 0, len); }
 
+/* Rings and doorbells have whole pages, as in libmlx5. */
+static void *zeroed_pages(size_t len) {
+    size_t page = getpagesize();
+    return memset(aligned_alloc(page, (len + page - 1) / page * page), 0, len);
+}
+
 bool is_switched_on(const char *variable, bool usually) {
     const char *value = getenv(variable);
     return value ? strcmp(value, "0") != 0 : usually;
@@ -54,7 +60,11 @@ struct ibv_device **ibv_get_device_list(int *count) {
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
-    struct ibv_context *context = zeroed(sizeof *context);
+    struct verbs_context *extended = zeroed(sizeof *extended);
+    struct ibv_context *context = &extended->context;
+    extended->sz = sizeof *extended;
+    offer_domains(extended);
+    context->abi_compat = __VERBS_ABI_IS_EXTENDED;
     context->device = device;
     context->cmd_fd = eventfd(0, EFD_CLOEXEC);
     context->async_fd = eventfd(0, EFD_CLOEXEC);
@@ -66,7 +76,7 @@ int ibv_close_device(struct ibv_context *context) {
     stop_nic();
     close(context->cmd_fd);
     close(context->async_fd);
-    free(context);
+    free(verbs_get_ctx(context));
     return 0;
 }
 
@@ -101,17 +111,6 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 
     return 0;
 }
 
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
-    struct ibv_pd *domain = zeroed(sizeof *domain);
-    domain->context = context;
-    return domain;
-}
-
-int ibv_dealloc_pd(struct ibv_pd *domain) {
-    free(domain);
-    return 0;
-}
-
 struct ibv_mr *add_region(struct ibv_pd *domain, void *address, size_t len, uint64_t iova, unsigned access, enum path path, bool is_on_amd) {
     static uint32_t last_key = 0x1000;
     REQUIRE(has_atomics() || !(access & IBV_ACCESS_REMOTE_ATOMIC), "a region asks for atomics, which this NIC lacks");
@@ -139,6 +138,13 @@ int ibv_dereg_mr(struct ibv_mr *region) {
     release_lock();
     free(region);
     return 0;
+}
+
+/* For tests: peers lose their rights to all that is registered now. */
+void test_nic_revoke(void) {
+    take_lock();
+    for (struct region *region = regions; region; region = region->next) region->access &= IBV_ACCESS_LOCAL_WRITE;
+    release_lock();
 }
 
 struct region *find_region(struct ibv_pd *domain, uint32_t key, uint64_t address, uint64_t len, unsigned access) {
@@ -178,13 +184,14 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **queue, vo
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int least, void *user, struct ibv_comp_channel *channel, int vector) {
     struct completions *queue = zeroed(sizeof *queue);
     uint32_t count = power_of_two(least + 1), size = context->device == &devices[0] ? 64 : 128;
-    char *ring = zeroed((size_t)count * size);
+    char *ring = zeroed_pages((size_t)count * size);
     for (uint32_t index = 1; index <= count; index++)
         ((struct mlx5_cqe64 *)(ring + index * size) - 1)->op_own = MLX5_CQE_INVALID << 4;
     queue->verbs = (struct ibv_cq){.context = context, .channel = channel, .cqe = count - 1};
     queue->memory = (struct mlx5dv_cq){
-        .buf = ring, .dbrec = queue->record, .cqe_cnt = count, .cqe_size = size, .cq_uar = queue->page, .cqn = channel->fd};
-    return ((struct channel *)channel)->queue = &queue->verbs;
+        .buf = ring, .dbrec = queue->record, .cqe_cnt = count, .cqe_size = size, .cq_uar = queue->page, .cqn = channel ? channel->fd : 0};
+    if (channel) ((struct channel *)channel)->queue = &queue->verbs;
+    return &queue->verbs;
 }
 
 int ibv_destroy_cq(struct ibv_cq *queue) {
@@ -195,6 +202,12 @@ int ibv_destroy_cq(struct ibv_cq *queue) {
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted) {
     struct pair *pair = zeroed(sizeof *pair);
+    pair->doorbell = zeroed_pages(2 * DOORBELL_HALF);
+    pair->thread = ((struct domain *)domain)->thread;
+    if (pair->thread) {
+        REQUIRE(!pair->thread->has_pair, "two queue pairs have one thread domain");
+        pair->thread->has_pair = true;
+    }
     struct ibv_qp_cap capacity = pair->capacity = wanted->cap;
     size_t inline_len = sizeof(struct mlx5_wqe_inl_data_seg) + capacity.max_inline_data;
     size_t list_len = capacity.max_send_sge * sizeof(struct mlx5_wqe_data_seg);
@@ -202,11 +215,11 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
     uint32_t blocks = power_of_two(capacity.max_send_wr * ((longest + MLX5_SEND_WQE_BB - 1) / MLX5_SEND_WQE_BB));
     uint32_t slots = power_of_two(capacity.max_recv_wr), stride = domain->context->device == &devices[0] ? 16 : 32;
     pair->verbs = (struct ibv_qp){
-        .context = domain->context, .qp_context = wanted->qp_context, .pd = domain,
+        .context = domain->context, .qp_context = wanted->qp_context, .pd = ((struct domain *)domain)->protection,
         .send_cq = wanted->send_cq, .recv_cq = wanted->recv_cq, .qp_type = wanted->qp_type};
     pair->memory = (struct mlx5dv_qp){
         .dbrec = pair->record,
-        .sq = {zeroed((size_t)blocks * MLX5_SEND_WQE_BB), blocks, MLX5_SEND_WQE_BB},
+        .sq = {zeroed_pages((size_t)blocks * MLX5_SEND_WQE_BB), blocks, MLX5_SEND_WQE_BB},
         .rq = {zeroed((size_t)slots * stride), slots, stride},
         .bf = {pair->doorbell, DOORBELL_HALF}};
     take_lock();
@@ -233,6 +246,8 @@ int ibv_destroy_qp(struct ibv_qp *verbs) {
     *link = pair->next;
     close(pair->socket);
     release_lock();
+    if (pair->thread) pair->thread->has_pair = false;
+    free(pair->doorbell);
     free(pair->memory.sq.buf);
     free(pair->memory.rq.buf);
     free(pair);

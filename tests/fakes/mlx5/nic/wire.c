@@ -15,7 +15,8 @@
 struct packet {
     uint8_t opcode, syndrome;
     uint32_t from, key, len;
-    uint64_t address, addend;
+    uint64_t address;
+    struct atomic atomic;
     uint8_t payload[PACKET];
 };
 
@@ -64,6 +65,7 @@ static bool copy_local(struct pair *pair, bool is_incoming) {
         uint64_t address = be64toh(segment->addr) + skip;
         struct region *region = find_region(pair->verbs.pd, be32toh(segment->lkey), address, len, access);
         if (!region) return false;
+        is_incoming ? SANITIZE(write_range, place(region, address), len) : SANITIZE(read_range, place(region, address), len);
         is_incoming ? store(region, address, packet.payload + moved, len) : load(region, address, packet.payload + moved, len);
         moved += len;
         skip = 0;
@@ -72,14 +74,14 @@ static bool copy_local(struct pair *pair, bool is_incoming) {
 }
 
 static bool send_request(struct pair *pair) {
-    if (pair->awaits_answer || !fetch_request(pair)) return false;
+    if (is_paused || pair->awaits_answer || !fetch_request(pair)) return false;
     struct request *request = &pair->request;
     bool is_read = fetches(request->opcode);
     REQUIRE(pair->verbs.state == IBV_QPS_RTS, "a request came before the queue pair was ready");
     REQUIRE(request->opcode != MLX5_OPCODE_SEND || request->len <= PACKET, "this model takes short messages only");
     packet.opcode = request->opcode;
     packet.key = request->key;
-    packet.addend = request->addend;
+    packet.atomic = request->atomic;
     packet.address = request->address + request->done;
     packet.len = request->len - request->done < PACKET ? request->len - request->done : PACKET;
     pair->awaits_answer = true;
@@ -108,16 +110,16 @@ static uint8_t serve(struct pair *pair) {
         return complete_receive(pair, packet.payload, packet.len);
     }
     if (packet.len == 0) return 0;
-    bool is_read = packet.opcode == MLX5_OPCODE_RDMA_READ, is_atomic = packet.opcode == MLX5_OPCODE_ATOMIC_FA;
-    unsigned right = is_read ? IBV_ACCESS_REMOTE_READ : is_atomic ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
+    bool is_read = packet.opcode == MLX5_OPCODE_RDMA_READ, is_update = is_atomic(packet.opcode);
+    unsigned right = is_read ? IBV_ACCESS_REMOTE_READ : is_update ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
     struct region *region = find_region(pair->verbs.pd, packet.key, packet.address, packet.len, right);
-    bool is_valid = (pair->access & right) && !(is_atomic && packet.address % 8);
+    bool is_valid = (pair->access & right) && !(is_update && packet.address % packet.len);
     if (!is_valid || !region) {
         pair->verbs.state = IBV_QPS_ERR;
         return is_valid ? MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR : MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR;
     }
-    if (is_atomic)
-        memcpy(packet.payload, &(uint64_t){fetch_and_add(region, packet.address, packet.addend)}, packet.len);
+    if (is_update)
+        apply_atomic(region, packet.address, &packet.atomic, packet.payload);
     else if (is_read)
         load(region, packet.address, packet.payload, packet.len);
     else

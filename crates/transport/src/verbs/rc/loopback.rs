@@ -19,8 +19,13 @@ pub(super) struct Loopback<Q> {
 impl<Q: Queues> Loopback<Q> {
     pub fn new(origin: &Origin) -> Result<Self> {
         let route = PortPair { remote: origin.route.local.clone(), ..origin.route.clone() };
-        let shape =
-            Shape { service: Service::Reliable, depth: LEAST_DEPTH, receives: 0, inline: 0 };
+        let shape = Shape {
+            service: Service::Reliable,
+            poster: Q::POSTER,
+            depth: LEAST_DEPTH,
+            receives: 0,
+            inline: 0,
+        };
         let half = Unconnected::new(&origin.ports, &route, shape)?;
         let itself = half.hello.clone();
         // SAFETY: it has no buffers.

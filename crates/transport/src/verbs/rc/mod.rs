@@ -57,6 +57,7 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
     fn shape(options: &Options, lane: u8) -> Shape {
         Shape {
             service: Self::SERVICE,
+            poster: Q::POSTER,
             depth: options.queue_depth.unwrap_or(DEFAULT_DEPTH),
             receives: if lane == 0 && options.notifications { stream::RECEIVES } else { 0 },
             inline: u32::MAX,

@@ -6,7 +6,7 @@ use super::{Config, Header, Protocol, WINDOW};
 use crate::verbs::buffers::Buffers;
 use crate::verbs::driver::DriverQueues;
 use crate::verbs::endpoint::Endpoint;
-use crate::verbs::pair::{Service, Shape};
+use crate::verbs::pair::{Poster, Service, Shape};
 use crate::verbs::payload::{Incoming, Outgoing, Payload};
 use crate::verbs::ports::Ports;
 use crate::verbs::provider::VerbsLink;
@@ -60,7 +60,13 @@ impl VerbsLink for UnreliableLink {
 
     fn shape(options: &Options, _lane: u8) -> Shape {
         let depth = options.queue_depth.unwrap_or(u32::MAX).min(SEND_SLOTS as u32);
-        Shape { service: Self::SERVICE, depth, receives: RECEIVES, inline: u32::MAX }
+        Shape {
+            service: Self::SERVICE,
+            poster: Poster::Driver,
+            depth,
+            receives: RECEIVES,
+            inline: u32::MAX,
+        }
     }
 
     fn connect(half: Unconnected, peer: &Hello) -> Result<Self> {

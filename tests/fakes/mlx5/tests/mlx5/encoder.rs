@@ -9,6 +9,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 const BLOCKS: usize = 8;
+/// Of the doorbell, in bytes. The longest requests do not fit.
+const HALF: usize = 192;
 
 pub fn symbol<T: Copy>(name: &str) -> T {
     static LIBRARY: LazyLock<libloading::Library> = LazyLock::new(|| {
@@ -31,18 +33,20 @@ struct Reference {
     list: *const Sge,
     bytes: *const u8,
     addend: u64,
+    is_fenced: bool,
 }
 
 #[repr(C, align(64))]
 struct Memory {
     ring: [u8; BLOCKS * 64],
-    doorbell: [u64; 2],
+    doorbell: [[u64; HALF / 8]; 2],
     record: u32,
 }
 
 /// The memory is leaked, and read only through the pointer.
-fn ring(queue_pair: u32) -> (SendRing, *mut Memory) {
-    let memory = Box::into_raw(Box::new(Memory { ring: [0xaa; _], doorbell: [0; 2], record: 0 }));
+fn ring(queue_pair: u32, owns_doorbell: bool) -> (SendRing, *mut Memory) {
+    let memory =
+        Box::into_raw(Box::new(Memory { ring: [0xaa; _], doorbell: [[0; _]; 2], record: 0 }));
     // SAFETY: the memory is new, aligned and never freed.
     unsafe {
         let ring = (&raw mut (*memory).ring).cast();
@@ -55,7 +59,8 @@ fn ring(queue_pair: u32) -> (SendRing, *mut Memory) {
                 blocks: BLOCKS as u32,
                 doorbell_record,
                 doorbell,
-                doorbell_stride: 8,
+                doorbell_stride: HALF as u32,
+                owns_doorbell,
             }),
             memory,
         )
@@ -73,14 +78,19 @@ proptest! {
         queue_pair in 0..1u32 << 24,
         earlier in prop_oneof![0..20u32, 65_530..65_540u32],
         kind in 0..4u32,
+        (owns_doorbell, is_alone, is_fenced) in any::<(bool, bool, bool)>(),
         (address, key, addend) in any::<(u64, u32, u64)>(),
         segments in prop::collection::vec((any::<u64>(), 1..u32::MAX >> 1, any::<u32>()), 0..=4),
         mut bytes in prop::collection::vec(any::<u8>(), 0..=220),
     ) {
-        let (mut ring, memory) = ring(queue_pair);
+        let (mut ring, memory) = ring(queue_pair, owns_doorbell);
         let remote = Remote { address, key };
         for _ in 0..earlier {
             ring.push(Opcode::Write, LOCAL, REMOTE);
+        }
+        let half = usize::from(is_alone && earlier > 0);
+        if half == 1 {
+            ring.ring();
         }
         let mut segments: Vec<_> = segments.into_iter().map(|(address, len, key)| Segment { address, len, key }).collect();
         let opcode = [Opcode::Write, Opcode::Send, Opcode::Read][kind as usize % 3];
@@ -95,6 +105,9 @@ proptest! {
             // SAFETY: the bytes are readable, and fit the ring.
             unsafe { ring.push_inline(opcode, bytes.as_ptr(), bytes.len() as u32, remote) }
         };
+        if is_fenced {
+            ring.fence();
+        }
         ring.ring();
         if !segments.is_empty() {
             bytes.clear();
@@ -112,6 +125,7 @@ proptest! {
             list: list.as_ptr(),
             bytes: bytes.as_ptr(),
             addend,
+            is_fenced,
         };
         let mut wanted = [0u64; 64];
         let encode = symbol::<extern "C" fn(&Reference, &mut [u64; 64]) -> usize>("reference_request");
@@ -119,9 +133,13 @@ proptest! {
         // SAFETY: the ring is not used again.
         let memory = unsafe { Box::from_raw(memory) };
         let found: Vec<_> = memory.ring.iter().cycle().skip(earlier as usize % BLOCKS * 64).take(len).copied().collect();
-        prop_assert_eq!(found, wanted.map(u64::to_ne_bytes).as_flattened()[..len].to_vec());
+        prop_assert_eq!(found.clone(), wanted.map(u64::to_ne_bytes).as_flattened()[..len].to_vec());
         prop_assert_eq!(index, earlier as u16);
-        prop_assert_eq!(memory.doorbell, [wanted[0], 0]);
+        let goes_whole = owns_doorbell && (is_alone || earlier == 0) && len <= HALF;
+        let (rung, written) = if goes_whole { (len, len.next_multiple_of(64)) } else { (8, 8) };
+        let doorbell = memory.doorbell[half].map(u64::to_ne_bytes);
+        prop_assert_eq!(&doorbell.as_flattened()[..rung], &found[..rung]);
+        prop_assert!(doorbell.as_flattened()[written..].iter().all(|&byte| byte == 0));
         prop_assert_eq!(u32::from_be(memory.record), (earlier + len.div_ceil(64) as u32) & 0xffff);
         prop_assert!(len.div_ceil(64) as u32 <= SendRing::blocks_for(2.max(list.len() as u32), bytes.len() as u32));
     }
@@ -129,7 +147,7 @@ proptest! {
 
 #[test]
 fn a_batch_has_one_doorbell_and_one_completion_and_the_halves_alternate() {
-    let (mut ring, memory) = ring(1);
+    let (mut ring, memory) = ring(1, true);
     // SAFETY: the memory is leaked, and the ring is not writing meanwhile.
     let look = || unsafe { memory.read() };
     let stack = [1u8; 8];
@@ -137,16 +155,16 @@ fn a_batch_has_one_doorbell_and_one_completion_and_the_halves_alternate() {
     // SAFETY: the bytes are readable.
     unsafe { ring.push_inline(Opcode::Write, stack.as_ptr(), 8, REMOTE) };
     ring.push(Opcode::Read, LOCAL, REMOTE);
-    assert_eq!((look().doorbell, look().record), ([0, 0], 0));
+    assert_eq!((look().doorbell, look().record), ([[0; _]; 2], 0));
     ring.ring();
     assert_eq!([0, 1, 2].map(|block| look().ring[block * 64 + 11]), [0, 0, 8]);
     assert_eq!(
-        (look().doorbell.map(|half| half != 0), u32::from_be(look().record)),
+        (look().doorbell.map(|half| half[0] != 0), u32::from_be(look().record)),
         ([true, false], 3)
     );
     ring.push(Opcode::Write, LOCAL, REMOTE);
     ring.ring();
-    assert_ne!(look().doorbell[1], 0);
+    assert_ne!(look().doorbell[1][0], 0);
 }
 
 #[test]
@@ -185,7 +203,7 @@ fn measured_encoding(ring: &mut SendRing, local: &Segment, remote: &Remote) -> u
 
 #[test]
 fn writes_take_consecutive_blocks() {
-    let (mut ring, _) = ring(1);
+    let (mut ring, _) = ring(1, true);
     for index in 0..1000 {
         assert_eq!(
             measured_encoding(

@@ -6,23 +6,8 @@ use ferrywire_test_gpu::Driver;
 use ferrywire_transport::verbs::sys::ACCESS_RELAXED_ORDERING;
 
 use crate::encoder::symbol;
-use crate::on_software_nic;
 
 const LEN: u64 = 100_000;
-
-/// Declares a test that runs a case in a process of its own, with these variables.
-macro_rules! case {
-    ($name:ident, [$($variable:literal = $value:literal),*], $body:expr) => {
-        #[test]
-        fn $name() {
-            let provider = on_software_nic()
-                .env("FERRYWIRE_SYSFS", ferrywire_test_mlx5::sysfs_with_pci())
-                $(.env($variable, $value))*;
-            let test = concat!(module_path!(), "::", stringify!($name));
-            ferrywire_conformance::run(test, provider, &[(test, $body)]);
-        }
-    };
-}
 
 /// As in `nic.h`.
 #[derive(Clone, Copy)]

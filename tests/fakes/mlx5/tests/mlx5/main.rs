@@ -1,5 +1,20 @@
 //! `mlx5` on the software NIC, and its encoder beside the header's own helpers.
 
+/// Declares a test that runs a case in a process of its own, with these variables.
+macro_rules! case {
+    ($name:ident, [$($variable:literal = $value:literal),*], $body:expr) => {
+        #[test]
+        fn $name() {
+            let provider = crate::on_software_nic()
+                .env("FERRYWIRE_SYSFS", ferrywire_test_mlx5::sysfs_with_pci())
+                $(.env($variable, $value))*;
+            let test = concat!(module_path!(), "::", stringify!($name));
+            ferrywire_conformance::run(test, provider, &[(test, $body)]);
+        }
+    };
+}
+
+mod doorbells;
 mod encoder;
 mod gpus;
 

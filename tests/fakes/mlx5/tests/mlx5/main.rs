@@ -17,6 +17,7 @@ macro_rules! case {
 mod doorbells;
 mod encoder;
 mod gpus;
+mod header;
 
 use ferrywire_conformance::{Budget, Provider, suite};
 

@@ -23,9 +23,7 @@ pub enum Allocation {
 impl Allocation {
     /// At least `len` bytes, all of them zero.
     pub fn new(gpu: Gpu, len: u64, user: User) -> Result<Self> {
-        // A length that overflows is left for the driver to refuse.
-        let len = (len as usize).max(1);
-        let len = len.checked_next_multiple_of(ipc::BLOCK).unwrap_or(len);
+        let len = whole_blocks(len);
         let mut allocation = match Self::virtual_memory(gpu, len) {
             Some(allocation) => allocation,
             None => Self::Plain(gpu.allocate(len as u64)?),
@@ -39,6 +37,16 @@ impl Allocation {
             memory.outlasts_kernels = user == User::Application;
         }
         Ok(allocation)
+    }
+
+    /// As `new`, for memory that other devices write while the application's kernels poll it.
+    pub fn coherent(gpu: Gpu, len: u64) -> Result<Self> {
+        let Some(buffer) = Buffer::uncached(gpu, whole_blocks(len) as u64)? else {
+            return Self::new(gpu, len, User::Application);
+        };
+        // SAFETY: the memory is new, and nobody else has it.
+        unsafe { copy::zero(gpu, buffer.address() as usize, buffer.len() as usize) }?;
+        Ok(Self::Plain(buffer))
     }
 
     fn virtual_memory(gpu: Gpu, len: usize) -> Option<Self> {
@@ -73,4 +81,10 @@ impl Allocation {
             Self::Plain(buffer) => ipc::export_handle(gpu, buffer.address() as usize),
         }
     }
+}
+
+/// A length that overflows is left for the driver to refuse.
+fn whole_blocks(len: u64) -> usize {
+    let len = (len as usize).max(1);
+    len.checked_next_multiple_of(ipc::BLOCK).unwrap_or(len)
 }

@@ -1,9 +1,9 @@
 //! A plain allocation of device memory.
 
 use super::Gpu;
-use super::copy::copy;
 use super::device::Holder;
-use crate::{Error, Move, Place, Result};
+use super::driver::Status;
+use crate::{Error, Result};
 
 pub struct Buffer {
     holder: Holder,
@@ -17,6 +17,18 @@ impl Buffer {
         let mut address = 0;
         // SAFETY: the call writes one address. CUDA refuses a length of 0.
         let status = unsafe { (gpu.driver.calls.allocate)(&mut address, len.max(1) as usize) };
+        Self::allocated(gpu, address, len, status)
+    }
+
+    /// `None` on a GPU that needs no such memory.
+    pub(super) fn uncached(gpu: Gpu, len: u64) -> Result<Option<Self>> {
+        let _entered = gpu.enter()?;
+        let mut address = 0;
+        let status = gpu.driver.dialect.allocate_uncached(&mut address, len as usize);
+        status.map(|status| Self::allocated(gpu, address, len, status)).transpose()
+    }
+
+    fn allocated(gpu: Gpu, address: usize, len: u64, status: Status) -> Result<Self> {
         gpu.check(&format!("allocating {len} bytes"), status)?;
         gpu.note_our_memory();
         Ok(Self { holder: Holder::new(gpu), address, len })
@@ -37,16 +49,14 @@ impl Buffer {
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let to = self.at(offset, bytes.len())?;
-        let moves = [Move { from: bytes.as_ptr() as usize, to, len: bytes.len() }];
-        // SAFETY: the source is a slice, and the destination lies in this buffer.
-        unsafe { copy(self.holder.gpu, &moves, Place::Pageable, Place::Device) }
+        // SAFETY: the destination lies in this buffer.
+        unsafe { self.holder.gpu.write(bytes.as_ptr(), to, bytes.len()) }
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let from = self.at(offset, into.len())?;
-        let moves = [Move { from, to: into.as_mut_ptr() as usize, len: into.len() }];
-        // SAFETY: the source lies in this buffer, and the destination is a mutable slice.
-        unsafe { copy(self.holder.gpu, &moves, Place::Device, Place::Pageable) }
+        // SAFETY: the source lies in this buffer.
+        unsafe { self.holder.gpu.read(from, into) }
     }
 
     fn at(&self, offset: u64, len: usize) -> Result<usize> {

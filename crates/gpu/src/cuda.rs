@@ -33,6 +33,7 @@ pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_
 pub(super) const CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED: c_int = 113;
 pub(super) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
 pub(super) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
+pub(super) const CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: c_int = 3;
 pub(super) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
 /// From CUDA 12.8. An older driver refuses it.
 const CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE: u64 = 1;
@@ -85,6 +86,7 @@ struct Cuda {
     retain_context: unsafe extern "C" fn(*mut usize, c_int) -> Status,
     push_context: unsafe extern "C" fn(usize) -> Status,
     pop_context: unsafe extern "C" fn(*mut usize) -> Status,
+    context_device: unsafe extern "C" fn(*mut c_int) -> Status,
     context_flags: unsafe extern "C" fn(*mut c_uint) -> Status,
     /// From CUDA 12.1.
     set_context_flags: Option<unsafe extern "C" fn(c_uint) -> Status>,
@@ -117,6 +119,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             allocation_of: library.function("cuMemGetAddressRange_v2")?,
             fill: library.function("cuMemsetD8Async")?,
             can_reach: library.function("cuDeviceCanAccessPeer")?,
+            link_attribute: library.function("cuDeviceGetP2PAttribute")?,
             create_stream: library.function("cuStreamCreateWithPriority")?,
             query_stream: library.function("cuStreamQuery")?,
             is_capturing: library.function("cuStreamIsCapturing")?,
@@ -129,6 +132,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             destroy_event: library.function("cuEventDestroy_v2")?,
             load_module: library.function("cuModuleLoadData")?,
             find_kernel: library.function("cuModuleGetFunction")?,
+            find_variable: library.function("cuModuleGetGlobal_v2")?,
             launch: library.function("cuLaunchKernel")?,
             export: library.function("cuIpcGetMemHandle")?,
             import: library.function("cuIpcOpenMemHandle_v2")?,
@@ -144,6 +148,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             retain_context: library.function("cuDevicePrimaryCtxRetain")?,
             push_context: library.function("cuCtxPushCurrent_v2")?,
             pop_context: library.function("cuCtxPopCurrent_v2")?,
+            context_device: library.function("cuCtxGetDevice")?,
             context_flags: library.function("cuCtxGetFlags")?,
             set_context_flags: library.function("cuCtxSetFlags").ok(),
             stream_context: library.function("cuStreamGetCtx")?,
@@ -237,6 +242,12 @@ impl Dialect for Cuda {
         unsafe { (self.context_state)(device.handle, &mut 0, &mut active) == 0 && active != 0 }
     }
 
+    fn current(&self) -> Option<c_int> {
+        let mut device = 0;
+        // SAFETY: the call writes one integer, or fails if the thread has no context.
+        (unsafe { (self.context_device)(&mut device) } == 0).then_some(device)
+    }
+
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status> {
         let context = self.primary_context(device)?;
         // SAFETY: the context is retained for the life of the process.
@@ -263,6 +274,10 @@ impl Dialect for Cuda {
             Ok(context) => unsafe { (self.enable_peer_access)(context, 0) },
             Err(status) => status,
         }
+    }
+
+    fn native_atomics_attribute(&self) -> c_int {
+        CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
     }
 
     fn kernel_image(&self) -> &'static [u8] {

@@ -31,6 +31,7 @@ pub type Status = c_int;
 
 // Both drivers give these the same values.
 pub const INVALID_VALUE: Status = 1;
+pub const NOT_FOUND: Status = 500;
 pub const NOT_READY: Status = 600;
 pub const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 pub const NOT_SUPPORTED: Status = 801;
@@ -62,6 +63,7 @@ pub struct Calls {
     pub allocation_of: unsafe extern "C" fn(*mut usize, *mut usize, usize) -> Status,
     pub fill: unsafe extern "C" fn(usize, u8, usize, Stream) -> Status,
     pub can_reach: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> Status,
+    pub link_attribute: unsafe extern "C" fn(*mut c_int, c_int, c_int, c_int) -> Status,
     pub create_stream: unsafe extern "C" fn(*mut Stream, c_uint, c_int) -> Status,
     pub query_stream: unsafe extern "C" fn(Stream) -> Status,
     pub is_capturing: unsafe extern "C" fn(Stream, *mut c_int) -> Status,
@@ -74,6 +76,7 @@ pub struct Calls {
     pub destroy_event: unsafe extern "C" fn(usize) -> Status,
     pub load_module: unsafe extern "C" fn(*mut usize, *const u8) -> Status,
     pub find_kernel: unsafe extern "C" fn(*mut usize, usize, *const c_char) -> Status,
+    pub find_variable: unsafe extern "C" fn(*mut usize, *mut usize, usize, *const c_char) -> Status,
     pub launch: Launch,
     pub export: unsafe extern "C" fn(*mut IpcHandle, usize) -> Status,
     pub import: unsafe extern "C" fn(*mut usize, IpcHandle, c_uint) -> Status,
@@ -132,6 +135,9 @@ pub trait Dialect: Send + Sync {
         self.is_in_use(device)
     }
 
+    /// The GPU that this thread has selected.
+    fn current(&self) -> Option<c_int>;
+
     /// Makes the GPU this thread's current one, and returns what `leave` needs to undo that.
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status>;
 
@@ -142,6 +148,15 @@ pub trait Dialect: Send + Sync {
 
     /// Lets the current GPU reach the plain allocations of `peer`.
     fn enable_peer_access(&self, peer: &Device) -> Status;
+
+    /// What `link_attribute` is asked to learn whether atomics work between two GPUs.
+    fn native_atomics_attribute(&self) -> c_int;
+
+    /// Allocates memory that the current GPU does not cache. `None` if there is no need, because
+    /// its cache sees other devices' writes.
+    fn allocate_uncached(&self, _address: &mut usize, _len: usize) -> Option<Status> {
+        None
+    }
 
     /// The copy kernel, in the form that the driver loads.
     fn kernel_image(&self) -> &'static [u8];

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use ferrywire_test_support::{constants, fields, headers::check};
 
+use super::application::REGISTER_IO_MEMORY;
 use super::copy::queue::STREAM_NON_BLOCKING;
 use super::cuda::*;
 use super::device::CAPTURE_RELAXED;
@@ -33,7 +34,10 @@ fn cuda_bindings_match_the_header() {
         CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED
         CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED CU_POINTER_ATTRIBUTE_ACCESS_FLAGS
         CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE
+        CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
         CU_MEMCPY_SRC_ACCESS_ORDER_STREAM CU_CTX_SYNC_MEMOPS;
+        "CU_MEMHOSTREGISTER_IOMEMORY" = REGISTER_IO_MEMORY,
+        "CUDA_ERROR_NOT_FOUND" = NOT_FOUND,
         "CU_STREAM_NON_BLOCKING" = STREAM_NON_BLOCKING,
         "CUDA_ERROR_INVALID_VALUE" = INVALID_VALUE,
         "CUDA_ERROR_NOT_READY" = NOT_READY,
@@ -84,6 +88,9 @@ fn hip_bindings_match_the_headers() {
         "hipMemcpyDefault" = HIP_MEMCPY_DEFAULT,
         "hipStreamNonBlocking" = STREAM_NON_BLOCKING,
         "hipErrorInvalidValue" = INVALID_VALUE,
+        "hipDevP2PAttrNativeAtomicSupported" = HIP_P2P_NATIVE_ATOMIC_SUPPORTED,
+        "hipDeviceMallocUncached" = HIP_MALLOC_UNCACHED,
+        "hipErrorNotFound" = NOT_FOUND,
         "hipErrorNotReady" = NOT_READY,
         "hipErrorPeerAccessAlreadyEnabled" = PEER_ACCESS_ALREADY_ENABLED,
         "hipErrorNotSupported" = NOT_SUPPORTED,

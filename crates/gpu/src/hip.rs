@@ -20,6 +20,8 @@ pub(super) const HIP_ERROR_INVALID_DEVICE: Status = 101;
 pub(super) const HIP_MEMORY_TYPE_DEVICE: c_int = 2;
 pub(super) const HIP_MEMCPY_DEFAULT: c_int = 4;
 pub(super) const HIP_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
+pub(super) const HIP_P2P_NATIVE_ATOMIC_SUPPORTED: c_int = 2;
+pub(super) const HIP_MALLOC_UNCACHED: c_uint = 3;
 pub(super) const HSA_SYSTEM_INFO_VERSION_MAJOR: c_int = 0;
 pub(super) const HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED: c_int = 0x204;
 
@@ -54,6 +56,7 @@ struct Hip {
     set_device: unsafe extern "C" fn(c_int) -> Status,
     stream_device: unsafe extern "C" fn(Stream, *mut c_int) -> Status,
     enable_peer_access: unsafe extern "C" fn(c_int, c_uint) -> Status,
+    allocate_with_flags: unsafe extern "C" fn(*mut usize, usize, c_uint) -> Status,
     access: unsafe extern "C" fn(*mut u64, *const Location, usize) -> Status,
     attribute: unsafe extern "C" fn(*mut c_void, c_int, usize) -> Status,
     attributes: unsafe extern "C" fn(*mut PointerAttributes, usize) -> Status,
@@ -130,6 +133,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             allocation_of: library.function("hipMemGetAddressRange")?,
             fill: library.function("hipMemsetD8Async")?,
             can_reach: library.function("hipDeviceCanAccessPeer")?,
+            link_attribute: library.function("hipDeviceGetP2PAttribute")?,
             create_stream: library.function("hipStreamCreateWithPriority")?,
             query_stream: library.function("hipStreamQuery")?,
             is_capturing: library.function("hipStreamIsCapturing")?,
@@ -142,6 +146,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             destroy_event: library.function("hipEventDestroy")?,
             load_module: library.function("hipModuleLoadData")?,
             find_kernel: library.function("hipModuleGetFunction")?,
+            find_variable: library.function("hipModuleGetGlobal")?,
             launch: library.function("hipModuleLaunchKernel")?,
             export: library.function("hipIpcGetMemHandle")?,
             import: library.function("hipIpcOpenMemHandle")?,
@@ -157,6 +162,7 @@ pub fn bind(library: &Library) -> Result<Driver> {
             set_device: library.function("hipSetDevice")?,
             stream_device: library.function("hipStreamGetDevice")?,
             enable_peer_access: library.function("hipDeviceEnablePeerAccess")?,
+            allocate_with_flags: library.function("hipExtMallocWithFlags")?,
             access: library.function("hipMemGetAccess")?,
             attribute: library.function("hipPointerGetAttribute")?,
             attributes: library.function("hipPointerGetAttributes")?,
@@ -219,9 +225,13 @@ impl Dialect for Hip {
     }
 
     fn is_chosen(&self, device: &Device) -> bool {
-        let mut current = 0;
+        self.current() == Some(device.handle)
+    }
+
+    fn current(&self) -> Option<c_int> {
+        let mut device = 0;
         // SAFETY: the call writes one integer.
-        self.answered(unsafe { (self.current_device)(&mut current) }) && current == device.ordinal
+        self.answered(unsafe { (self.current_device)(&mut device) }).then_some(device)
     }
 
     fn enter(&self, device: &Device) -> std::result::Result<c_int, Status> {
@@ -243,6 +253,15 @@ impl Dialect for Hip {
     fn enable_peer_access(&self, peer: &Device) -> Status {
         // SAFETY: it takes only an ordinal and flags.
         unsafe { (self.enable_peer_access)(peer.handle, 0) }
+    }
+
+    fn native_atomics_attribute(&self) -> c_int {
+        HIP_P2P_NATIVE_ATOMIC_SUPPORTED
+    }
+
+    fn allocate_uncached(&self, address: &mut usize, len: usize) -> Option<Status> {
+        // SAFETY: the call writes one address.
+        Some(unsafe { (self.allocate_with_flags)(address, len, HIP_MALLOC_UNCACHED) })
     }
 
     fn kernel_image(&self) -> &'static [u8] {

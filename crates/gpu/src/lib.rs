@@ -1,9 +1,10 @@
 //! GPU memory, through the CUDA and HIP driver libraries, found at run time.
 //!
-//! Only [`list`], [`in_use`] and [`allocate`] load or initialise a driver. Everything else uses one
-//! that the process has.
+//! Only [`list`], [`in_use`], [`current`] and [`allocate`] load or initialise a driver. Everything
+//! else uses one that the process has.
 
 mod allocation;
+mod application;
 mod buffer;
 mod copy;
 mod cuda;
@@ -29,6 +30,7 @@ mod virtual_memory;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+pub use application::Registration;
 pub use buffer::Buffer;
 pub use device::Gpu;
 pub use driver::Vendor;
@@ -85,6 +87,23 @@ pub fn locate_unchecked(address: usize, len: u64) -> Result<Option<Arc<dyn Devic
 /// `ordinal` counts the GPUs of the driver that the process uses. If it uses none, this loads and
 /// initialises the installed ones, and takes the first that has a GPU.
 pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory>)> {
+    let gpus = of_one_driver()?;
+    let gpu = gpus.get(ordinal).ok_or_else(|| {
+        let message = format!("there is no GPU {ordinal}: this process sees {} GPUs", gpus.len());
+        Error::new(ErrorKind::Absent, message)
+    })?;
+    Range::allocate(*gpu, len, allocation::User::Application)
+}
+
+/// The GPU on which this thread's kernels would run: the one that it has selected, or else the
+/// first. It starts a driver as [`allocate`] does.
+pub fn current() -> Result<Option<Gpu>> {
+    let gpus = of_one_driver()?;
+    let is_current = |gpu: &&Gpu| gpu.driver.dialect.current() == Some(gpu.device.handle);
+    Ok(gpus.iter().find(is_current).or(gpus.first()).copied())
+}
+
+fn of_one_driver() -> Result<Vec<Gpu>> {
     let mut gpus = library::running_gpus(Vendor::Nvidia)?;
     if gpus.is_empty() {
         gpus = library::running_gpus(Vendor::Amd)?;
@@ -94,11 +113,7 @@ pub fn allocate(ordinal: usize, len: u64) -> Result<(usize, Arc<dyn DeviceMemory
         let vendor = gpus.first().map(Gpu::vendor);
         gpus.retain(|gpu| Some(gpu.vendor()) == vendor);
     }
-    let gpu = gpus.get(ordinal).ok_or_else(|| {
-        let message = format!("there is no GPU {ordinal}: this process sees {} GPUs", gpus.len());
-        Error::new(ErrorKind::Absent, message)
-    })?;
-    Range::allocate(*gpu, len, allocation::User::Application)
+    Ok(gpus)
 }
 
 /// GPU memory of another engine in this process, which needs no handle. The result copies on

@@ -88,7 +88,14 @@ impl Range {
     }
 
     pub fn allocate(gpu: Gpu, len: u64, user: User) -> Result<(usize, Arc<dyn DeviceMemory>)> {
-        let allocation = Allocation::new(gpu, len, user)?;
+        Self::of_allocation(gpu, Allocation::new(gpu, len, user)?, len)
+    }
+
+    pub fn of_allocation(
+        gpu: Gpu,
+        allocation: Allocation,
+        len: u64,
+    ) -> Result<(usize, Arc<dyn DeviceMemory>)> {
         let ((address, _), reach) = (allocation.extent(), allocation.reach(gpu)?);
         let range = Self::new(gpu, address, len as usize, Backing::Own(allocation));
         Ok((address, Arc::new(Self { reach, ..range })))

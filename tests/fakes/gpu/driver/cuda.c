@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-enum { DEPTH = 16, HOST = 1, DEVICE = 2, ORDER_STREAM = 1 };
+enum { DEPTH = 16, HOST = 1, DEVICE = 2, ORDER_STREAM = 1, NATIVE_ATOMICS = 3 };
 /* Attributes of pointers, and of devices. */
 enum { MEMORY_TYPE = 2, SYNC_MEMOPS = 6, BUFFER_ID, IS_MANAGED, DEVICE_ORDINAL, HAS_IPC, MAPPED = 13, BLOCK_ID = 20 };
 enum { ACCESS_FLAGS = 16, MAY_READ = 1, MAY_READ_AND_WRITE = 3, HAS_READ_ONLY_PINS = 113 };
@@ -54,6 +54,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
 
 int cuDeviceCanAccessPeer(int *can, int gpu, int peer) { return STARTED((*can = can_reach(gpu, peer), OK)); }
 
+int cuDeviceGetP2PAttribute(int *value, int attribute, int gpu, int peer) {
+    return STARTED(attribute == NATIVE_ATOMICS ? has_native_atomics(value, gpu, peer) : INVALID_VALUE);
+}
+
 int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *active) {
     *flags = context_flags[gpu];
     *active = gpu_in_use(gpu);
@@ -82,6 +86,7 @@ int cuCtxGetCurrent(uintptr_t *context) {
     return STARTED(OK);
 }
 
+int cuCtxGetDevice(int *gpu) { return IN_CONTEXT((*gpu = CURRENT, OK)); }
 int cuCtxGetFlags(unsigned *flags) { return IN_CONTEXT((*flags = context_flags[CURRENT], OK)); }
 
 int cuCtxSetFlags(unsigned flags) {
@@ -212,6 +217,10 @@ int cuModuleLoadData(void **module, const char *image) { return IN_CONTEXT(load_
 
 int cuModuleGetFunction(void **kernel, void *module, const char *name) {
     return IN_CONTEXT(find_kernel(kernel, module, name));
+}
+
+int cuModuleGetGlobal_v2(uintptr_t *address, size_t *len, void *module, const char *name) {
+    return IN_CONTEXT(find_variable(address, len, module, name));
 }
 
 int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,

@@ -1,7 +1,7 @@
 /* The HIP runtime, which any call initialises, and the HSA calls that ferrywire finds through it. */
 #include "model.h"
 
-enum { HOST = 1, DEVICE = 2, COPY_DEFAULT = 4, BUFFER_ID = 7, READ_WRITE = 3 };
+enum { HOST = 1, DEVICE = 2, COPY_DEFAULT = 4, BUFFER_ID = 7, READ_WRITE = 3, NATIVE_ATOMICS = 2, UNCACHED = 3 };
 enum { VERSION_6_3 = 60342134, VERSION_7_1 = 70125424 };
 enum { HSA_VERSION_MAJOR = 0, HSA_DMABUF_SUPPORTED = 0x204 };
 enum { HSA_ERROR = 0x1000, HSA_INVALID_ALLOCATION = 0x1003, HSA_NOT_INITIALIZED = 0x100b };
@@ -47,6 +47,10 @@ int hipSetDevice(int gpu) { return CALL(gpu < 0 || gpu >= GPUS ? INVALID_DEVICE 
 int hipDeviceCanAccessPeer(int *can, int gpu, int peer) { return CALL((*can = can_reach(gpu, peer), OK)); }
 int hipDeviceEnablePeerAccess(int peer, unsigned flags) { return CALL(enable_peer_access(current, peer, flags)); }
 
+int hipDeviceGetP2PAttribute(int *value, int attribute, int gpu, int peer) {
+    return CALL(attribute == NATIVE_ATOMICS ? has_native_atomics(value, gpu, peer) : INVALID_VALUE);
+}
+
 static int describe(pointer_attributes *attributes, uintptr_t address) {
     counts[POINTER_QUERIES]++;
     allocation found;
@@ -72,6 +76,10 @@ int hipPointerGetAttribute(void *answer, int attribute, uintptr_t address) {
 
 int hipMalloc(uintptr_t *address, size_t len) {
     return CALL((use_gpu(current), allocate(current, address, len)));
+}
+
+int hipExtMallocWithFlags(uintptr_t *address, size_t len, unsigned flags) {
+    return flags == UNCACHED ? hipMalloc(address, len) : CALL(INVALID_VALUE);
 }
 
 int hipFree(uintptr_t address) { return CALL(release(address)); }
@@ -156,6 +164,10 @@ int hipModuleLoadData(void **module, const char *image) { return CALL(load_modul
 
 int hipModuleGetFunction(void **kernel, void *module, const char *name) {
     return CALL(find_kernel(kernel, module, name));
+}
+
+int hipModuleGetGlobal(uintptr_t *address, size_t *len, void *module, const char *name) {
+    return CALL(find_variable(address, len, module, name));
 }
 
 int hipModuleLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { READ_ONLY = 8, KNOWN_FLAGS = 1 | 2 | READ_ONLY };
+enum { IO_MEMORY = 4, READ_ONLY = 8, KNOWN_FLAGS = 1 | 2 | IO_MEMORY | READ_ONLY };
 
 /* So that checking for an overlap and adding the range are one step. */
 static pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;
@@ -25,7 +25,7 @@ int register_host(uintptr_t address, size_t len, unsigned flags) {
     counts[HOST_REGISTRATIONS]++;
     /* HIP ignores the flag. */
     bool read_only = flags & READ_ONLY && !is_amd;
-    if (!len || flags & ~KNOWN_FLAGS) return INVALID_VALUE;
+    if (!len || flags & ~KNOWN_FLAGS || (is_amd && flags & IO_MEMORY)) return INVALID_VALUE;
     if (read_only && !enabled("TEST_GPU_PIN_READ_ONLY")) return NOT_SUPPORTED;
     if (!is_mapped(address, len, !read_only)) return INVALID_VALUE;
     if (!enabled("TEST_GPU_PIN")) return OUT_OF_MEMORY;

@@ -75,6 +75,11 @@ int gpu_pci_address(char *address, int len, int gpu) {
 
 bool can_reach(int gpu, int peer) { return gpu != peer && enabled("TEST_GPU_PEER_ACCESS"); }
 
+int has_native_atomics(int *yes, int gpu, int peer) {
+    *yes = can_reach(gpu, peer) && enabled("TEST_GPU_PEER_ATOMICS");
+    return gpu == peer ? INVALID_DEVICE : OK;
+}
+
 int enable_peer_access(int gpu, int peer, unsigned flags) {
     if (flags || peer < 0 || peer >= GPUS) return INVALID_VALUE;
     if (!can_reach(gpu, peer)) return PEER_ACCESS_UNSUPPORTED;

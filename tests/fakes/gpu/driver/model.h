@@ -120,6 +120,7 @@ int gpu_handle(int *handle, int ordinal);
 int gpu_name(char *name, int len, int gpu);
 int gpu_pci_address(char *address, int len, int gpu);
 bool can_reach(int gpu, int peer);
+int has_native_atomics(int *yes, int gpu, int peer);
 int enable_peer_access(int gpu, int peer, unsigned flags);
 bool has_peer_access(int gpu, int peer);
 
@@ -221,6 +222,7 @@ typedef struct {
 
 int load_module(int gpu, void **module, const char *image);
 int find_kernel(void **kernel, void *module, const char *name);
+int find_variable(uintptr_t *address, size_t *len, void *module, const char *name);
 int launch(int gpu, void *kernel, const unsigned grid[3], const unsigned block[3], unsigned shared,
            void *stream, void **arguments, void **extra);
 extern const unsigned most_threads;
@@ -255,6 +257,8 @@ void test_gpu_remap(int gpu, uintptr_t address, size_t len);
 /* As the application would pin host memory, and unpin it. */
 int test_gpu_pin(uintptr_t address, size_t len, unsigned flags);
 int test_gpu_unpin(uintptr_t address);
+/* A module of the application's with one variable, which lies in the device memory given. */
+void *test_gpu_module_with(const char *name, uintptr_t address, size_t len);
 bool test_gpu_owns(uintptr_t address);
 void *test_gpu_dma_by_descriptor(int fd, uint64_t offset, size_t len);
 bool test_gpu_is_mapped_by_pcie(int fd);

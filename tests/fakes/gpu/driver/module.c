@@ -14,6 +14,11 @@ typedef struct {
     int gpu;
     const char *code;
     size_t len;
+    struct {
+        const char *name;
+        uintptr_t address;
+        size_t len;
+    } variable;
 } module;
 
 typedef struct {
@@ -80,6 +85,20 @@ int find_kernel(void **kernel, void *handle, const char *name) {
     const char *entry = memmem(loaded->code, loaded->len, symbol, strlen(symbol));
     if (!entry) return NOT_FOUND;
     return is_amd || takes_our_arguments(entry) ? OK : INVALID_IMAGE;
+}
+
+void *test_gpu_module_with(const char *name, uintptr_t address, size_t len) {
+    module loaded = {.code = "", .variable = {strdup(name), address, len}};
+    return memcpy(malloc(sizeof loaded), &loaded, sizeof loaded);
+}
+
+int find_variable(uintptr_t *address, size_t *len, void *handle, const char *name) {
+    module *loaded = handle;
+    if (!loaded) return INVALID_HANDLE;
+    if (!loaded->variable.name || strcmp(loaded->variable.name, name)) return NOT_FOUND;
+    *address = loaded->variable.address;
+    *len = loaded->variable.len;
+    return OK;
 }
 
 static int run_launch(int gpu, void *work) {

@@ -19,6 +19,7 @@
 //! | `TEST_GPU_CUDA_13=0` | CUDA has only the batch call of 12.8. |
 //! | `TEST_GPU_VIRTUAL=0` | Only [`VirtualMemory`] makes virtual memory, and HIP is 6.3, not 7.1. |
 //! | `TEST_GPU_PEER_ACCESS=0` | No GPU reaches another's memory. |
+//! | `TEST_GPU_PEER_ATOMICS=0` | GPUs reach each other's memory, but without atomics, as over PCIe. |
 //! | `HSA_DISABLE_FRAGMENT_ALLOCATOR=1` | HIP forgets, on a free, that memory went by dma-buf. |
 
 mod hooks;

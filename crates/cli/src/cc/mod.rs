@@ -1,4 +1,4 @@
-//! `ferrywire cc`, and the files that OpenSHMEM programs are built with.
+//! `ferrywire cc`, and the files that OpenSHMEM and rocSHMEM programs are built with.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -73,8 +73,12 @@ fn write_files(prefix: &Path, bin: &str, lib: &str) -> io::Result<()> {
         template.replace("@BIN@", bin).replace("@LIB@", lib).replace("@VERSION@", version)
     };
     let compiler = |default| fill(include_str!("oshcc.in")).replace("@COMPILER@", default);
+    let include = prefix.join("include");
     for (name, text) in ferrywire_shmem_table::headers() {
-        update(&prefix.join("include").join(name), &text, 0o644)?;
+        update(&include.join(name), &text, 0o644)?;
+    }
+    for (name, text) in ferrywire_rocshmem_headers::headers() {
+        update(&include.join(name), &text, 0o644)?;
     }
     let files = [
         ("lib/pkgconfig/ferrywire-shmem.pc", fill(include_str!("ferrywire-shmem.pc.in")), 0o644),

@@ -26,6 +26,7 @@ mod nccl_conf;
 mod nixl;
 mod openshmem;
 mod own;
+mod rocshmem;
 
 use std::collections::BTreeMap;
 
@@ -41,9 +42,10 @@ pub use nccl_conf::NcclConf;
 pub use nixl::NIXL;
 pub use openshmem::OPENSHMEM;
 pub use own::{ENGINE, PROCESS};
+pub use rocshmem::ROCSHMEM;
 
-pub static ECOSYSTEMS: [&Ecosystem; 9] =
-    [&ENGINE, &PROCESS, &NCCL, &MOONCAKE, &NIXL, &MORI, &JOBS, &OPENSHMEM, &LIBRARIES];
+pub static ECOSYSTEMS: [&Ecosystem; 10] =
+    [&ENGINE, &PROCESS, &NCCL, &MOONCAKE, &NIXL, &MORI, &JOBS, &OPENSHMEM, &ROCSHMEM, &LIBRARIES];
 
 /// The variables that one part of ferrywire reads.
 pub struct Ecosystem {

@@ -13,6 +13,7 @@ mod life;
 mod memory;
 mod numbers;
 mod rma;
+mod rocshmem;
 mod teams;
 mod waits;
 

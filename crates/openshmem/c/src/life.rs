@@ -81,7 +81,6 @@ fn start() -> Result<()> {
 }
 
 /// The start of another front end, which decides what a lost rank does to this one.
-#[allow(dead_code)]
 pub fn start_with(config: Config, on_loss: fn(&Loss)) -> Result<&'static Pe> {
     let mut starts = lock(&STARTS);
     if running().is_some() {
@@ -162,7 +161,6 @@ pub fn finalize(call: Call) {
 }
 
 /// Finalizes without the other ranks, after a failure that the program handles.
-#[allow(dead_code)]
 pub fn abandon() {
     let mut starts = lock(&STARTS);
     *starts = 0;

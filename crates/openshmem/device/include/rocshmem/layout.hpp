@@ -119,7 +119,6 @@ struct alignas(128) Context {
     // The rest starts as zero, and belongs to kernels.
     u64 reserved;
     u64 freed_seen;  // A recent `Progress::freed`, which spares a read across PCIe
-    u32 in_use;      // Drawn from the pool. The ring carries on from one user to the next.
 };
 
 // A team's flags are TEAM_WORDS words, then MEMBER_WORDS for each PE of the job.
@@ -127,7 +126,10 @@ constexpr u32 TEAM_WORDS = 64;
 constexpr u32 MEMBER_WORDS = 8;
 constexpr u32 TEAM_SCRATCH_BYTES = 32768;
 
-// Device. Member i is PE `start + i * stride`. A `rocshmem_team_t` points to one, on the host too.
+// The handle that stands for `State::world`. It is a constant, so programs can copy it at any time.
+constexpr u64 WORLD_HANDLE = 1;
+
+// Device. Member i is PE `start + i * stride`. Any other `rocshmem_team_t` points to one.
 struct alignas(128) Team {
     int start;
     int stride;
@@ -183,16 +185,6 @@ struct alignas(64) Status {
 
 // ---- The root ----
 
-constexpr u32 MAX_BUFFERS = 32;
-
-// A local buffer from `rocshmem_buffer_register`. Only the mlx5 route needs to know them.
-struct Buffer {
-    char *base;
-    u64 len;  // 0 in a free entry
-    u32 key;  // The NIC's local key
-    u32 unused;
-};
-
 // Device
 struct State {
     int my_pe;
@@ -208,9 +200,9 @@ struct State {
     Status *status;
     u64 timeout_ms;  // 0 for none
     void *nic;       // What the mlx5 route's contexts share, or null
+    // These start as zero, and belong to kernels.
     u32 reporting;
-    u32 unused;
-    Buffer buffers[MAX_BUFFERS];
+    u32 contexts_drawn;  // Workgroups take the pool's contexts in turn, and may share one.
 };
 
 // The values of a module's device variables. All device code finds the state through them.

@@ -99,15 +99,17 @@ impl CompletionRing {
     }
 
     /// For a queue that someone else consumes: passes over the entries that they have released,
-    /// which the NIC may have written again.
-    pub fn catch_up(&mut self) {
+    /// which the NIC may have written again. False if there are none.
+    pub fn catch_up(&mut self) -> bool {
         // SAFETY: the contract of `new`.
         let released = u32::from_be(unsafe { self.layout.doorbell_record.read_volatile() });
         let ahead = released.wrapping_sub(self.consumed) & ENTRY_COUNT_MASK;
         // Having popped more than they have released looks like being nearly a whole count behind.
-        if ahead <= ENTRY_COUNT_MASK - self.layout.entries {
+        let is_behind = (1..=ENTRY_COUNT_MASK - self.layout.entries).contains(&ahead);
+        if is_behind {
             self.consumed = self.consumed.wrapping_add(ahead);
         }
+        is_behind
     }
 
     /// Gives the entries that have been popped back to the NIC.

@@ -20,6 +20,9 @@ constants! {
     OPCODE_SHIFT: u32 = 32;
     QUEUE_PAIR_SHIFT: u32 = 8;
 
+    /// Where that length is
+    UNITS_AT: usize = 7;
+
     /// Opcodes
     WRITE: u8 = 0x08;
     SEND: u8 = 0x0a;

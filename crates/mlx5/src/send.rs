@@ -3,13 +3,11 @@
 use crate::format::{
     self, AWAITS_READS, BLOCK, BLOCK_COUNT_MASK, FETCH_AND_ADD, FLAGS_AT, INDEX_SHIFT, IS_INLINE,
     MASKED_ADD, MASKED_SWAP, MODIFIER_SHIFT, ON_4_BYTES, ON_8_BYTES, OPCODE_SHIFT,
-    QUEUE_PAIR_SHIFT, UNIT, WANTS_COMPLETION,
+    QUEUE_PAIR_SHIFT, UNIT, UNITS_AT, WANTS_COMPLETION,
 };
 use crate::{Remote, Segment, Unit, barrier};
 
 const UNITS_PER_BLOCK: u32 = BLOCK / UNIT;
-/// The byte of a request that holds its length in units.
-const UNITS_AT: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

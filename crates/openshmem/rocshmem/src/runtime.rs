@@ -149,9 +149,12 @@ impl<'a> Runtime<'a> {
         self.alarm.failure().map_or(Ok(()), |failure| Err(failure.error.clone()))
     }
 
-    /// Completes what kernels have posted to the proxy.
+    /// Completes what kernels have posted to the proxy or the NIC.
     pub fn drain(&self) -> Result<()> {
         if let Some(is_drained) = self.proxy.as_ref().map(Proxy::mark) {
+            self.pe.wait_for(|| (is_drained() || self.check().is_err()).then_some(()))?;
+        }
+        if let Some(mut is_drained) = self.nic.as_deref().map(Nic::mark) {
             self.pe.wait_for(|| (is_drained() || self.check().is_err()).then_some(()))?;
         }
         self.check()
@@ -198,7 +201,7 @@ impl<'a> Runtime<'a> {
             return Err(invalid(format!("address {word:#x} is not aligned to {width} bytes")));
         }
         let offset = self.heaps.offset(word, width as usize)? as u64;
-        nic.atomic(rank, offset, width, op, value, compare, Some(self.timeout))
+        nic.atomic(rank, offset, width, op, [value, compare], self.timeout)
     }
 
     /// Lets the NIC use a local buffer in place. The other routes gain nothing by it.

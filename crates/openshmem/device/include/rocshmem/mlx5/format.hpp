@@ -14,6 +14,9 @@ constexpr unsigned INDEX_SHIFT = 0x28;
 constexpr unsigned OPCODE_SHIFT = 0x20;
 constexpr unsigned QUEUE_PAIR_SHIFT = 0x8;
 
+// Where that length is
+constexpr unsigned UNITS_AT = 0x7;
+
 // Opcodes
 constexpr unsigned WRITE = 0x8;
 constexpr unsigned SEND = 0xa;

@@ -48,6 +48,8 @@ pub struct RailStats {
     pub transport: &'static str,
     /// Whether it works now.
     pub up: bool,
+    /// Whether what it carries is encrypted and signed.
+    pub encrypted: bool,
     /// Payload bytes that this engine started on it.
     pub bytes: u64,
     /// How often it has failed.
@@ -64,6 +66,20 @@ pub struct PeerStats {
     pub transport: &'static str,
     /// What has passed.
     pub counters: Counters,
-    /// Every rail that has worked, the handshake socket first.
+    /// Every rail that has worked, the handshake socket first. That one also counts the bytes of
+    /// flows that are no longer needed.
     pub rails: Vec<RailStats>,
+}
+
+impl PeerStats {
+    /// How many sockets are up: the handshake's, and those that `tcp` has added beside it.
+    pub fn flows(&self) -> usize {
+        self.rails.iter().filter(|rail| rail.up && rail.transport == "tcp").count()
+    }
+
+    /// Whether its data is encrypted. Over RDMA only the handshake socket is: see the rails.
+    pub fn is_encrypted(&self) -> bool {
+        let carriers = || self.rails.iter().filter(|rail| rail.transport == self.transport);
+        carriers().next().is_some() && carriers().all(|rail| rail.encrypted)
+    }
 }

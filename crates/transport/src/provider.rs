@@ -128,7 +128,8 @@ pub trait Registration: Any + Send + Sync {
         Ok(())
     }
 
-    /// How far each port is from the memory; transfers use the nearest that work. Empty: all alike.
+    /// How far each port is from the memory; transfers prefer the nearest that work. Empty if all
+    /// are alike, and it covers them all.
     fn distances(&self) -> Vec<u8> {
         Vec::new()
     }

@@ -17,4 +17,4 @@ pub use memory::Backing;
 pub use network::{Call, Condition, Limits, Path, PathId};
 pub use provider::port;
 pub use schedule::{Tally, run_schedule};
-pub use world::{Layout, World};
+pub use world::{Layout, World, beside};

@@ -43,8 +43,18 @@ impl Plug {
         }
     }
 
+    fn path(&self) -> PathId {
+        self.network.lock().cables[&self.cable].path
+    }
+
+    /// The port at this end, and the one at the other.
+    fn ports(&self) -> (usize, usize) {
+        let PathId::Ports(dialler, listener) = self.path() else { panic!("a socket has no ports") };
+        if self.side == 0 { (dialler, listener) } else { (listener, dialler) }
+    }
+
     pub fn describe(&self) -> String {
-        match self.network.lock().cables[&self.cable].path {
+        match self.path() {
             PathId::Socket(index) => format!("socket {index}"),
             PathId::Ports(dialler, listener) => format!("port {dialler} to {listener}"),
         }
@@ -171,19 +181,36 @@ unsafe impl Link for ReliableLink {
     }
 
     fn import_key(&mut self, key: &[u8]) -> Result<RemoteKey> {
-        Ok(Box::new(u64::from_le_bytes(key.try_into().expect("a key of 8 bytes"))))
+        let (memory, uncovered) = key.split_first_chunk().expect("a key of 8 bytes");
+        let port = self.plug.ports().1 as u8;
+        assert!(!uncovered.contains(&port), "a key was used on a port that it does not cover");
+        Ok(Box::new(u64::from_le_bytes(*memory)))
+    }
+
+    fn stream_follows_writes(&self) -> bool {
+        self.can.rma && self.can.stream && self.plug.network.lock().limits.stream_follows_writes
+    }
+
+    fn crosses_network(&self) -> bool {
+        matches!(self.plug.path(), PathId::Socket(_))
+            && self.plug.network.lock().limits.crosses_network
     }
 
     unsafe fn post(&mut self, post: Post<'_>, slices: &mut Slices<'_>) -> Result<()> {
         self.plug.note(Call::Post);
-        let mut network = self.plug.network.lock();
         let base = match post.local {
             Local::Inline(bytes) => bytes.as_ptr().expose_provenance(),
             Local::Registered(local) => {
+                assert!(local.covers(self.plug.ports().0), "a port has not registered the source");
                 (local as &dyn Any).downcast_ref::<Registered>().expect("its own kind").address
             }
         };
-        let room = network.limits.queue_depth.saturating_sub(self.posts.iter().sum());
+        let mut network = self.plug.network.lock();
+        let depth = match post.direction {
+            Direction::Write => network.limits.queue_depth,
+            Direction::Read => network.limits.queue_depth.min(network.limits.read_depth),
+        };
+        let room = depth.saturating_sub(self.posts.iter().sum());
         let both = |block: ferrywire::Block| {
             (
                 (base + block.local as usize, block.len as usize),
@@ -195,6 +222,7 @@ unsafe impl Link for ReliableLink {
             return Ok(());
         }
         self.posts.push_back(runs.len());
+        runs.iter().for_each(|run| network.request_offsets |= run.0 as u64);
         let key = *post.remote.downcast_ref().expect("its own kind");
         let packet = match post.direction {
             // SAFETY: the caller's contract.

@@ -1,6 +1,6 @@
 //! The wires, and the NICs at their ends, which act without the engines.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -38,6 +38,8 @@ pub enum Condition {
 pub struct Path {
     pub condition: Condition,
     pub bytes_per_second: f64,
+    /// What the network lets one link have of that.
+    pub link_bytes_per_second: f64,
     pub delay: Duration,
     pub jitter: Duration,
     /// The percentage of datagrams that is lost, and that is repeated.
@@ -52,6 +54,7 @@ impl Default for Path {
         Self {
             condition: Condition::Up,
             bytes_per_second: 12.5e9,
+            link_bytes_per_second: f64::INFINITY,
             delay,
             jitter,
             loss: 0,
@@ -67,11 +70,17 @@ pub struct Limits {
     pub window: u64,
     /// The most blocks posted and not complete.
     pub queue_depth: usize,
+    /// The most of those that are reads. ConnectX and ionic NICs allow 16 on a queue pair.
+    pub read_depth: usize,
     /// The most stream bytes sent and not read.
     pub stream_buffer: usize,
     pub lanes: u8,
     /// Whether an RDMA NIC reports a packet that it cannot deliver.
     pub retries_run_out: bool,
+    /// Whether a queue pair says that its stream follows its writes.
+    pub stream_follows_writes: bool,
+    /// Whether a socket says that it leads to another host.
+    pub crosses_network: bool,
 }
 
 impl Default for Limits {
@@ -80,9 +89,12 @@ impl Default for Limits {
             chunk: 512 << 10,
             window: 2 << 20,
             queue_depth: 512,
+            read_depth: usize::MAX,
             stream_buffer: 128 << 10,
             lanes: 1,
             retries_run_out: true,
+            stream_follows_writes: true,
+            crosses_network: false,
         }
     }
 }
@@ -99,6 +111,17 @@ pub enum Packet {
     Add { key: u64, offset: usize, value: u64 },
     Added { old: u64 },
     Refused,
+}
+
+impl Packet {
+    fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) | Self::Write { bytes, .. } | Self::Done { bytes, .. } => {
+                bytes.len()
+            }
+            _ => 0,
+        }
+    }
 }
 
 /// A method of a reliable link.
@@ -120,6 +143,11 @@ pub struct End {
     pub unread: usize,
     pub completed: usize,
     pub fetched: VecDeque<u64>,
+    /// Waiting for their turn on the path, with the times since when.
+    queued: VecDeque<(Duration, Packet)>,
+    /// When its last turn began, and the earliest that its link's own rate allows the next.
+    last_turn: Duration,
+    next_turn: Duration,
     /// On their way from this end, with their times of arrival.
     wire: VecDeque<(Duration, Packet)>,
     /// On their way to this end, in no order.
@@ -137,6 +165,22 @@ pub struct Cable {
     pub ends: [End; 2],
     /// Until when its retransmission timer keeps it silent.
     pub backed_off_until: Duration,
+    /// A rate for this link alone, in the place of its path's for one link.
+    pub bytes_per_second: Option<f64>,
+}
+
+impl Cable {
+    /// Loses what is on it, and tells both ends.
+    fn cut(&mut self) {
+        for end in &mut self.ends {
+            end.queued.clear();
+            end.wire.clear();
+            end.error.get_or_insert(match self.path {
+                PathId::Socket(_) => Error::new(ErrorKind::HungUp, "connection reset"),
+                PathId::Ports(..) => Error::failed("the port is down"),
+            });
+        }
+    }
 }
 
 pub struct Network {
@@ -149,6 +193,14 @@ pub struct Network {
     pub memories: BTreeMap<u64, Memory>,
     /// How often each path has been dialled.
     pub dials: BTreeMap<PathId, u64>,
+    /// How often each host has registered a region on each port.
+    pub registrations: BTreeMap<(usize, usize), u64>,
+    /// The hosts' ports that register nothing.
+    pub full_ports: Vec<(usize, usize)>,
+    /// The offsets at which a NIC's requests have started in the remote region, ORed together.
+    pub request_offsets: u64,
+    /// The ends that have packets queued.
+    waiting: BTreeSet<(u64, usize)>,
     free_at: BTreeMap<(PathId, usize), Duration>,
     last_id: u64,
 }
@@ -164,6 +216,7 @@ impl Shared {
         ports: [Vec<Port>; 2],
     ) -> Self {
         let (now, cables, memories, dials, free_at, last_id) = Default::default();
+        let (registrations, full_ports, request_offsets, waiting) = Default::default();
         let random = Random(seed);
         Self(Arc::new(Mutex::new(Network {
             now,
@@ -174,6 +227,10 @@ impl Shared {
             cables,
             memories,
             dials,
+            registrations,
+            full_ports,
+            request_offsets,
+            waiting,
             free_at,
             last_id,
         })))
@@ -194,7 +251,16 @@ impl Network {
         let id = self.next_id();
         *self.dials.entry(path).or_default() += 1;
         let (class, backed_off_until) = (class.to_owned(), Duration::ZERO);
-        self.cables.insert(id, Cable { path, class, ends: Default::default(), backed_off_until });
+        self.cables.insert(
+            id,
+            Cable {
+                path,
+                class,
+                ends: Default::default(),
+                backed_off_until,
+                bytes_per_second: None,
+            },
+        );
         id
     }
 
@@ -209,25 +275,50 @@ impl Network {
         })
     }
 
-    /// When `len` bytes sent now would arrive. They share the path's bandwidth with its other links.
-    fn arrival(&mut self, cable: u64, from: usize, len: usize) -> Duration {
-        let id = self.cables[&cable].path;
+    /// When `len` bytes would arrive that take the path from `start` on, or once it is free.
+    fn arrival(&mut self, (id, from): (PathId, usize), start: Duration, len: usize) -> Duration {
         let path = self.paths.get(&id).copied().unwrap_or_default();
         let free_at = self.free_at.entry((id, from)).or_default();
         *free_at =
-            self.now.max(*free_at) + Duration::from_secs_f64(len as f64 / path.bytes_per_second);
+            start.max(*free_at) + Duration::from_secs_f64(len as f64 / path.bytes_per_second);
         *free_at + path.delay + self.random.up_to(path.jitter)
     }
 
     pub fn transmit(&mut self, cable: u64, from: usize, packet: Packet) {
-        let len = match &packet {
-            Packet::Bytes(bytes) | Packet::Write { bytes, .. } | Packet::Done { bytes, .. } => {
-                bytes.len()
-            }
-            _ => 0,
+        let now = self.now;
+        self.end(cable, from).queued.push_back((now, packet));
+        self.waiting.insert((cable, from));
+    }
+
+    /// The earliest that an end's oldest queued packet can leave.
+    fn next_turn(&self, cable: &Cable, from: usize) -> Option<Duration> {
+        let end = &cable.ends[from];
+        let since = end.queued.front()?.0;
+        let free_at = self.free_at.get(&(cable.path, from)).copied().unwrap_or_default();
+        Some(since.max(end.next_turn).max(free_at))
+    }
+
+    /// Sends the next packet whose turn comes by `limit`, and gives its end. The links of a path
+    /// share its rate, a packet each in turn, as a port's queue pairs do.
+    fn take_turn(&mut self, limit: Duration) -> Option<(u64, usize)> {
+        let turn = |&(id, from): &(u64, usize)| {
+            let cable = self.cables.get(&id)?;
+            Some((self.next_turn(cable, from)?, cable.ends[from].last_turn, id, from))
         };
-        let at = self.arrival(cable, from, len);
-        self.end(cable, from).wire.push_back((at, packet));
+        let first = self.waiting.iter().filter_map(turn).min();
+        let (start, _, id, from) = first.filter(|&(start, ..)| start <= limit)?;
+        let Cable { path, bytes_per_second, .. } = self.cables[&id];
+        let cap = self.paths.get(&path).copied().unwrap_or_default().link_bytes_per_second;
+        let (_, packet) = self.end(id, from).queued.pop_front()?;
+        let alone = Duration::from_secs_f64(packet.len() as f64 / bytes_per_second.unwrap_or(cap));
+        let at = self.arrival((path, from), start, packet.len()).max(start + alone);
+        let end = self.end(id, from);
+        (end.last_turn, end.next_turn) = (start, start + alone);
+        end.wire.push_back((at, packet));
+        if end.queued.is_empty() {
+            self.waiting.remove(&(id, from));
+        }
+        Some((id, from))
     }
 
     pub fn transmit_datagram(&mut self, cable: u64, from: usize, header: Header, bytes: &[u8]) {
@@ -235,7 +326,7 @@ impl Network {
         let copies =
             1 + u64::from(self.random.percent(loss)) - u64::from(self.random.percent(loss));
         for _ in 0..if self.passes(&self.cables[&cable], from) { copies } else { 0 } {
-            let at = self.arrival(cable, from, bytes.len());
+            let at = self.arrival((self.cables[&cable].path, from), self.now, bytes.len());
             self.end(cable, 1 - from).datagrams.push((at, header, bytes.to_vec()));
         }
     }
@@ -246,13 +337,12 @@ impl Network {
             .cables
             .values_mut()
             .filter(|cable| cable.path == id && condition == Condition::Down);
-        for end in broken.flat_map(|cable| &mut cable.ends) {
-            end.wire.clear();
-            end.error.get_or_insert(match id {
-                PathId::Socket(_) => Error::new(ErrorKind::HungUp, "connection reset"),
-                PathId::Ports(..) => Error::failed("the port is down"),
-            });
-        }
+        broken.for_each(Cable::cut);
+    }
+
+    pub fn reset(&mut self, place: usize) {
+        let count = self.cables.len().max(1);
+        self.cables.values_mut().nth(place % count).into_iter().for_each(Cable::cut);
     }
 
     /// Keeps every socket that exists now silent for this long, as TCP's back-off does after a cut.
@@ -285,7 +375,16 @@ impl Network {
         is_reported.then_some((at + RETRIES_EXCEEDED, false))
     }
 
-    pub fn next_event(&self) -> Option<Duration> {
+    /// The engines have nothing to do at a packet's turn, so those are taken on the way.
+    pub fn next_event(&mut self, mut limit: Duration) -> Duration {
+        limit = self.next_arrival().map_or(limit, |at| at.min(limit));
+        while let Some((id, from)) = self.take_turn(limit) {
+            limit = self.due(&self.cables[&id], from).map_or(limit, |(at, _)| at.min(limit));
+        }
+        limit.max(self.now)
+    }
+
+    fn next_arrival(&self) -> Option<Duration> {
         let of_end = |cable: &Cable, side: usize| {
             let end = &cable.ends[side];
             let own = end

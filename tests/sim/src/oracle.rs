@@ -337,6 +337,10 @@ impl Oracle {
         );
         if !self.hosts[destination(operation)].reused.contains(&operation.number) {
             self.check_bytes(&self.operations[index], "was announced");
+            // Whoever is told of a write may use its memory at once, so it is never replayed.
+            if matches!(self.operations[index].kind, Kind::Write | Kind::Put) {
+                self.reuse(index);
+            }
         }
     }
 
@@ -364,7 +368,9 @@ impl Oracle {
         let operation @ &Operation { number, host, kind, after, .. } = &self.operations[index];
         let is_remote_quiet = match &outcome {
             Ok(value) => {
-                self.check_bytes(operation, "succeeded");
+                if !self.hosts[destination(operation)].reused.contains(&number) {
+                    self.check_bytes(operation, "succeeded");
+                }
                 assert!(
                     after == After::Nothing || operation.was_announced,
                     "{kind:?} {number} succeeded unannounced"
@@ -399,10 +405,16 @@ impl Oracle {
                 is_cancelled
             }
         };
-        let operation = &self.operations[index];
-        let (is_local, has_blocks) = (destination(operation) == host, !operation.blocks.is_empty());
+        if destination(&self.operations[index]) == host || is_remote_quiet {
+            self.reuse(index);
+        }
+    }
+
+    fn reuse(&mut self, index: usize) {
+        let operation @ &Operation { number, .. } = &self.operations[index];
         let owner = &mut self.hosts[destination(operation)];
-        if has_blocks && (is_local || is_remote_quiet) && owner.sealed.is_none() {
+        if !operation.blocks.is_empty() && owner.sealed.is_none() && !owner.reused.contains(&number)
+        {
             owner
                 .target
                 .write_at(number as u64 * SLOT, &[REUSED; SLOT as usize])

@@ -1,7 +1,9 @@
 //! One host's simulated NICs, as the transport `rc`, `uc` or `shm`.
 
 use std::net::IpAddr;
+use std::sync::Mutex;
 
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::{
     Address, Error, Link, Memory, Offer, Port, PortPair, Registration, Result, Transport,
 };
@@ -9,6 +11,9 @@ use ferrywire_transport::{
 use super::link::{Plug, ReliableLink};
 use super::lossy::LossyLink;
 use super::network::{ATOMIC_PORT, PathId, Shared};
+
+/// The least distance that host memory has.
+const NUMA_NODE: u8 = 3;
 
 /// A port of 100 Gb/s with these classes and addresses, best first. IPv4 subnets are /24.
 pub fn port(name: &str, addresses: &[(&str, &str)]) -> Port {
@@ -41,12 +46,14 @@ pub struct Nics {
     pub kind: Kind,
     /// False as when notifications are switched off.
     pub has_streams: bool,
-    /// From every region to each port.
+    /// From every region to each port. Regions that share a PCI bridge with one count as a GPU's.
     pub distances: Vec<u8>,
 }
 
 pub struct Registered {
     network: Shared,
+    side: usize,
+    uncovered: Mutex<Vec<u8>>,
     key: u64,
     pub address: usize,
     nic_atomics: bool,
@@ -100,16 +107,24 @@ impl Transport for Nics {
         if self.kind != Kind::Reliable {
             return Ok(None);
         }
-        let mut network = self.network.lock();
-        let (key, distances) = (network.next_id(), self.distances.clone());
-        network.memories.insert(key, memory.clone());
-        Ok(Some(Box::new(Registered {
+        let key = self.network.lock().next_id();
+        self.network.lock().memories.insert(key, memory.clone());
+        let ports = 0..self.distances.len();
+        let registered = Registered {
             network: self.network.clone(),
+            side: self.side,
+            uncovered: Mutex::new(ports.clone().map(|port| port as u8).collect()),
             key,
             address: memory.address,
             nic_atomics: memory.nic_atomics,
-            distances,
-        })))
+            distances: self.distances.clone(),
+        };
+        let gpus = self.distances.iter().min().filter(|&&nearest| nearest < NUMA_NODE);
+        for port in ports.filter(|&port| gpus.is_none_or(|&it| it == self.distances[port])) {
+            // A port that refuses stays uncovered.
+            let _ = registered.extend(port);
+        }
+        Ok(Some(Box::new(registered)))
     }
 
     fn may_block(&self) -> bool {
@@ -139,7 +154,21 @@ impl Offer for Half {
 
 impl Registration for Registered {
     fn key(&self) -> Vec<u8> {
-        self.key.to_le_bytes().to_vec()
+        [&self.key.to_le_bytes()[..], &lock(&self.uncovered)].concat()
+    }
+
+    fn covers(&self, port: usize) -> bool {
+        !lock(&self.uncovered).contains(&(port as u8))
+    }
+
+    fn extend(&self, port: usize) -> Result<()> {
+        let mut network = self.network.lock();
+        *network.registrations.entry((self.side, port)).or_default() += 1;
+        if network.full_ports.contains(&(self.side, port)) {
+            return Err(Error::failed("the NIC has no room for more pages"));
+        }
+        lock(&self.uncovered).retain(|&other| usize::from(other) != port);
+        Ok(())
     }
 
     fn distances(&self) -> Vec<u8> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::memory::Backing;
 use super::network::{Condition, Limits, Path, PathId};
 use super::oracle::{OPERATIONS, Oracle};
-use super::world::{Layout, World};
+use super::world::{Layout, World, beside};
 use ferrywire_test_support::Random;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -136,9 +136,16 @@ fn draw_layout(random: &mut Random, transports: &'static str) -> Layout {
         window: chunk * random.pick(&[1, 4]),
         queue_depth: random.pick(&[4, 16, 512]),
         stream_buffer: random.pick(&[7 << 10, 64 << 10]),
-        lanes: if transports.starts_with("rc") { random.pick(&[1, 1, 2]) } else { 1 },
+        lanes: if transports.starts_with("rc") { random.pick(&[1, 1, 2, 3]) } else { 1 },
         retries_run_out: random.percent(50),
+        read_depth: random.pick(&[2, 512]),
+        stream_follows_writes: random.percent(80),
+        crosses_network: random.percent(50),
     };
+    if transports.starts_with("rc") && random.percent(30) {
+        // As between two GPUs, on a fabric that keeps its rails apart.
+        layout.distances = [(); 2].map(|()| beside(random.below(rails), rails));
+    }
     (layout.timeout, layout.rdma_streams) = (TIMEOUT, random.percent(80));
     layout
 }

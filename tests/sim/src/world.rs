@@ -28,8 +28,8 @@ pub struct Layout {
     /// What reaches what.
     pub paths: BTreeMap<PathId, Path>,
     pub rdma_streams: bool,
-    /// From host 0's memory to each of its ports.
-    pub distances: Vec<u8>,
+    /// From each host's memory to each of its ports.
+    pub distances: [Vec<u8>; 2],
     /// The longest wait for the next task or step of a copy. With none, they run at once.
     pub task_delay: Duration,
 }
@@ -51,10 +51,25 @@ impl Layout {
             ports: [host(0), host(1)],
             paths: paths.map(|id| (id, Path::default())).collect(),
             rdma_streams: true,
-            distances: Vec::new(),
+            distances: Default::default(),
             task_delay: Duration::ZERO,
         }
     }
+}
+
+/// The distances of a GPU that shares a PCI switch with one of so many ports, on one of two sockets.
+pub fn beside(port: usize, ports: usize) -> Vec<u8> {
+    let socket = |port: usize| 2 * port / ports;
+    let distance = |other| {
+        if other == port {
+            0
+        } else if socket(other) == socket(port) {
+            3
+        } else {
+            5
+        }
+    };
+    (0..ports).map(distance).collect()
 }
 
 pub struct World {
@@ -100,7 +115,7 @@ impl World {
                 if name == "tcp" {
                     return transport::open(name, &Default::default());
                 }
-                let distances = if side == 0 { layout.distances.clone() } else { Vec::new() };
+                let distances = layout.distances[side].clone();
                 let kind = match name {
                     "rc" => Kind::Reliable,
                     "uc" => Kind::Lossy,
@@ -187,6 +202,34 @@ impl World {
         self.network.lock().dials.get(&path).copied().unwrap_or(0)
     }
 
+    /// The ports on which a host has tried to register a region.
+    pub fn registering_ports(&self, host: usize) -> Vec<usize> {
+        let network = self.network.lock();
+        network.registrations.keys().filter(|key| key.0 == host).map(|key| key.1).collect()
+    }
+
+    /// Makes a port refuse every registration from now on.
+    pub fn fill_port(&mut self, host: usize, port: usize) {
+        self.network.lock().full_ports.push((host, port));
+    }
+
+    /// The largest power of two at whose multiples all of the NICs' requests have started.
+    pub fn request_alignment(&self) -> u64 {
+        1 << self.network.lock().request_offsets.trailing_zeros().min(63)
+    }
+
+    /// Gives the newest link a rate of its own.
+    pub fn slow_newest_link(&mut self, bytes_per_second: f64) {
+        let mut network = self.network.lock();
+        let newest = network.cables.values_mut().next_back().expect("there is a link");
+        newest.bytes_per_second = Some(bytes_per_second);
+    }
+
+    /// Resets one link, counting from the oldest.
+    pub fn reset_link(&mut self, place: usize) {
+        self.network.lock().reset(place);
+    }
+
     /// How many links either host still holds.
     pub fn links(&self) -> usize {
         self.network
@@ -214,8 +257,8 @@ impl World {
                 return false;
             }
             let mut network = self.network.lock();
-            let events = network.next_event().into_iter().chain(self.next_task);
-            network.now = events.fold(end.min(self.next_tick), Duration::min).max(network.now);
+            let limit = self.next_task.into_iter().fold(end.min(self.next_tick), Duration::min);
+            network.now = network.next_event(limit);
             self.clock.store(network.now.as_nanos() as u64, Ordering::Relaxed);
         }
     }

@@ -125,7 +125,16 @@ impl Region {
     /// Whether a NIC has it registered. If not, CPUs or a GPU's driver copy its bytes.
     #[doc(hidden)]
     pub fn is_on_nic(&self) -> bool {
-        self.core.distances.get().is_some_and(|all| all.iter().any(Option::is_some))
+        self.core.coverage.get().is_some_and(|all| all.iter().any(Option::is_some))
+    }
+
+    /// Registers it on every NIC now. A failover then needs no call to its GPU's driver.
+    #[doc(hidden)]
+    pub fn cover_every_port(&self) {
+        for (provider, coverage) in self.core.coverage.get().into_iter().flatten().enumerate() {
+            let ports = coverage.iter().flat_map(|coverage| coverage.untried_ports());
+            ports.for_each(|port| self.core.extend(provider, port));
+        }
     }
 
     /// Whether `close` has been called on it or on its engine.

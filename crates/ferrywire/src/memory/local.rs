@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use ferrywire_sys::Gate;
 use ferrywire_sys::checked_copy::{self, Suspect};
 use ferrywire_sys::copy::{copy, copy_in_order, prefetch};
-use ferrywire_sys::sync::lock;
+use ferrywire_sys::sync::{lock, read};
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
+use super::coverage::Coverage;
 use crate::atomic::Atomic;
 use crate::error::{Error, Result};
 use crate::wire::frame::Piece;
@@ -32,8 +33,8 @@ pub(crate) struct RegionCore {
     gate: Gate,
     /// One for each of the engine's providers. Declared first, to be dropped before the memory.
     pub registrations: RwLock<Vec<Option<Box<dyn Registration>>>>,
-    /// For each provider that registered it, how far each port is.
-    pub distances: OnceLock<Vec<Option<Vec<u8>>>>,
+    /// One for each of those registrations.
+    pub coverage: OnceLock<Vec<Option<Coverage>>>,
     pub memory: Memory,
     pub owner: Owner,
     /// The engine made it for one operation, so it counts as queued work.
@@ -81,14 +82,14 @@ pub(crate) fn fits(offset: u64, len: u64, size: u64) -> bool {
 
 impl RegionCore {
     pub fn new(id: u64, name: &str, memory: Memory, owner: Owner) -> Self {
-        let (registrations, distances) = Default::default();
+        let (registrations, coverage) = Default::default();
         Self {
             id,
             name: name.to_owned(),
             is_published: false,
             gate: Gate::new(),
             registrations,
-            distances,
+            coverage,
             memory,
             owner,
             is_copy: false,
@@ -132,6 +133,25 @@ impl RegionCore {
     #[inline]
     pub fn span(&self, (offset, len): Piece) -> Span {
         Span { address: self.at(offset), len: len as usize }
+    }
+
+    /// `None` unless that provider has registered it.
+    #[inline]
+    pub fn coverage(&self, provider: usize) -> Option<&Coverage> {
+        self.coverage.get()?.get(provider)?.as_ref()
+    }
+
+    /// Registers it on one more port. That may take long, and closing it waits meanwhile.
+    pub fn extend(&self, provider: usize, port: usize) {
+        let Some(coverage) = self.coverage(provider).filter(|it| it.may_extend(port)) else {
+            return;
+        };
+        let registrations = read(&self.registrations);
+        let extended = registrations.get(provider).and_then(|it| Some(it.as_ref()?.extend(port)));
+        if let Some(Err(cause)) = &extended {
+            tracing::warn!("a further NIC cannot register the region {:?}: {cause}", self.name);
+        }
+        coverage.extended(port, matches!(extended, Some(Ok(()))));
     }
 
     pub fn closed_error(&self) -> Error {

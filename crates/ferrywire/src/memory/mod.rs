@@ -2,6 +2,7 @@
 
 mod allocations;
 mod batch;
+mod coverage;
 mod directory;
 mod failure;
 mod gpu;
@@ -12,6 +13,7 @@ mod remote;
 
 pub(crate) use allocations::Allocations;
 pub(crate) use batch::{Batch, measure};
+pub(crate) use coverage::Coverage;
 pub(crate) use directory::Directory;
 pub(crate) use failure::CopyFailure;
 pub(crate) use gpu::BufferBudget;

@@ -19,7 +19,7 @@ use crate::budget::Budget;
 use crate::copier::Copier;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
-use crate::memory::{Allocations, BufferBudget, Directory, Loans, RegionCore};
+use crate::memory::{Allocations, BufferBudget, Coverage, Directory, Loans, RegionCore};
 use crate::pool::{self, Pool};
 use crate::settings::Config;
 use crate::stats::Counters;
@@ -51,7 +51,8 @@ impl pool::Key for Queue {
         match self {
             Self::Survey => 1,
             Self::Port(_) | Self::Mappings | Self::GpuBuffers | Self::Closing(_) => 2,
-            Self::FirstRail | Self::Names | Self::Registering => 4,
+            Self::FirstRail | Self::Names => 4,
+            Self::Registering => 8,
         }
     }
 }
@@ -247,11 +248,30 @@ impl<C: Sender> Shared<C> {
     fn register(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
         let region = Arc::new(region);
         let registrations = self.providers().register(&region.name, &region.memory)?;
-        region.distances.get_or_init(|| {
-            registrations.iter().map(|one| Some(one.as_ref()?.distances())).collect()
+        region.coverage.get_or_init(|| {
+            registrations.iter().map(|one| one.as_deref().map(Coverage::of)).collect()
         });
         *write(&region.registrations) = registrations;
         Ok(region)
+    }
+
+    /// Registers a region on more of a provider's ports, side by side, and then calls `done`.
+    pub fn extend_region(
+        &self,
+        region: &Arc<RegionCore>,
+        provider: usize,
+        ports: &[usize],
+        done: impl FnOnce() + Send + Sync + 'static,
+    ) {
+        let done = Arc::new(done);
+        for &port in ports {
+            let (region, done) = (region.clone(), done.clone());
+            self.blocking.start(Queue::Registering, move || {
+                region.extend(provider, port);
+                call_if_last(done);
+            });
+        }
+        call_if_last(done);
     }
 
     /// A buffer of up to `len` bytes for packed transfers, on the GPU of `beside`. No peer finds it by name.
@@ -282,4 +302,10 @@ impl<C: Sender> Shared<C> {
 
 pub(crate) fn engine_closed() -> Error {
     Error::closed("the engine is closed")
+}
+
+fn call_if_last(call: Arc<impl FnOnce()>) {
+    if let Some(call) = Arc::into_inner(call) {
+        call();
+    }
 }

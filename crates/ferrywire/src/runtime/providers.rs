@@ -31,6 +31,10 @@ pub(crate) fn describe_rail(
         transport: transport.unwrap_or(SOCKETS),
         route,
         can: link.capabilities(),
+        closes_slowly: link.closes_slowly(),
+        is_encrypted: link.is_encrypted(),
+        crosses_network: link.crosses_network(),
+        stream_follows_writes: link.stream_follows_writes(),
     }
 }
 

@@ -50,6 +50,10 @@ pub enum Action {
     },
     /// Make a region reachable: `handle_described`.
     Describe(Arc<RegionCore>),
+    /// Register a local region on these ports too: `handle_extended`.
+    Extend(Arc<RegionCore>, Vec<usize>),
+    /// Register it on every port, and give its new key: `handle_widened`.
+    Widen(Arc<RegionCore>),
     /// Map the peer's region if it has a ticket: `handle_mapped`.
     Map(Description),
     /// Let go of a mapping: `handle_unmapped`.

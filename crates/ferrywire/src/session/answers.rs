@@ -4,7 +4,7 @@ use ferrywire_transport::Direction;
 
 use super::action::Action;
 use super::ids::RailIndex;
-use super::operations::Role;
+use super::operations::{Rider, Role};
 use super::ordered::{OnAnswer, remembered};
 use super::rails::{Chunk, Request};
 use super::state::{Phase, Session};
@@ -114,6 +114,10 @@ impl Session {
         if let Some(started) = chunk.started {
             rail.pace.record(chunk.cost, started, self.now);
         }
+        if rail.info.crosses_network {
+            let round_trip = rail.pace.round_trip.unwrap_or_default();
+            self.flows.arrived(chunk.cost, self.now, round_trip, self.rails.data_rails());
+        }
     }
 
     #[inline]
@@ -148,6 +152,11 @@ impl Session {
             OnAnswer::Established => self.establish(),
             OnAnswer::Unreachable => self.give_up(),
             OnAnswer::Resolve(index) => {
+                if self.operations[index].rider == Rider::Sent
+                    && !self.rider_answered(index, verdict)
+                {
+                    return self.operations.resolve(index, None);
+                }
                 let operation = &mut self.operations[index];
                 if let (Role::Atomic, Ok(old)) = (&operation.role, verdict) {
                     operation.value = old;
@@ -172,7 +181,9 @@ impl Session {
             tracing::warn!("peer {}: {report}; its work moves to the other rails", self.peer);
         }
         for chunk in chunks.into_iter().rev() {
-            self.requeue(&chunk);
+            if !self.operations.has_landed(chunk.operation) {
+                self.requeue(&chunk);
+            }
             self.operations.resolve(chunk.operation, None);
         }
     }

@@ -9,7 +9,7 @@ use super::ids::RailIndex;
 use super::operations::Data;
 use super::rails::{Chunk, Request};
 use super::route::Route;
-use super::scheduler::Assignment;
+use super::scheduler::{Assignment, Ways};
 use super::state::Session;
 use crate::error::Error;
 use crate::limits::STAGED_BATCH;
@@ -85,7 +85,9 @@ impl Session {
         if self.scheduler.is_idle() || self.rails.has_faults() {
             return None;
         }
-        self.scheduler.next(&mut self.operations, &self.rails, self.transports.selected()?)
+        let transport = self.transports.selected()?;
+        let ways = Ways { rails: &self.rails, transport, ordered: self.ordered.rail };
+        self.scheduler.next(&mut self.operations, ways)
     }
 
     /// The local region and the blocks from which a chunk is cut.
@@ -117,6 +119,9 @@ impl Session {
         }
         let chunk = self.cut(assignment, started);
         self.put_on_rail(assignment.rail, chunk, is_native);
+        if is_native {
+            self.note_posted(assignment.operation, assignment.rail);
+        }
         self.scheduler.started(&mut self.operations, assignment, started.bytes);
     }
 
@@ -201,5 +206,8 @@ impl Session {
         queue.push_back(Request::Chunk(chunk));
         rail.backlog += chunk.cost;
         rail.bytes += chunk.bytes;
+        if rail.info.crosses_network {
+            self.flows.started(chunk.cost, self.now);
+        }
     }
 }

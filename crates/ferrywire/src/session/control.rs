@@ -36,7 +36,7 @@ impl Session {
             }
             Control::Lookup { query, name } => {
                 self.want_all_rails();
-                self.actions.push_back(Action::Find { query, name });
+                self.find(query, name);
             }
             Control::Found { query, region } => {
                 let remote = region.and_then(|id| self.regions.remote(id));
@@ -104,8 +104,20 @@ impl Session {
             Control::AskBuffer { query, beside, len } => self.buffer_asked(query, beside, len),
             Control::ReturnBuffer { region } => self.buffer_returned(region),
             Control::Ports(ports) => self.ports_arrived(ports),
+            Control::AskFlows { count } => {
+                self.with_dialler(|dialler, context| dialler.peer_wants_flows(context, count));
+            }
+            Control::AskPair { ports: (here, there) } => {
+                self.with_dialler(|dialler, context| dialler.want_pair(context, here, there));
+            }
+            Control::Widen { region } => self.widening_asked(region),
+            Control::Widened { region, key } => self.wider_key_arrived(region, key)?,
         }
         Ok(())
+    }
+
+    pub fn find(&mut self, query: OperationId, name: String) {
+        self.actions.push_back(Action::Find { query, name });
     }
 
     /// A region that is found has been described.

@@ -114,6 +114,7 @@ impl Session {
         self.messages.close(&mut self.ordered);
         self.scheduler = Scheduler::default();
         self.additions = Default::default();
+        self.flows = Default::default();
         self.failover = Failover::default();
         self.queries = Default::default();
         self.transports = Default::default();

@@ -13,6 +13,7 @@ impl Session {
         !self.actions.is_empty()
             || !self.operations.events.is_empty()
             || self.additions.is_due
+            || self.has_wishes()
             || self.dialler.as_ref().is_some_and(|dialler| dialler.is_due)
     }
 
@@ -20,6 +21,9 @@ impl Session {
     pub fn poll_action(&mut self) -> Option<Action> {
         while let Some(event) = self.operations.events.pop_front() {
             self.operation_event(event);
+        }
+        if self.has_wishes() {
+            self.pursue_wishes();
         }
         if self.actions.is_empty() && self.dialler.as_ref().is_some_and(|dialler| dialler.is_due) {
             self.with_dialler(|dialler, context| dialler.run(context));
@@ -40,6 +44,7 @@ impl Session {
                 self.actions.push_back(Action::Signal { operation, remote, offset, atomic });
             }
             Event::FollowUp(id, follow_up) => self.handle_signalled(id, Some(follow_up)),
+            Event::Posted(id, rail) => self.send_rider(id, rail),
             Event::Unqueue(class, key) => self.ordered.withdraw(class, key),
             Event::Unpost { tag, key } => {
                 self.messages.posted.remove(tag, key);

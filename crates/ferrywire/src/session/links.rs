@@ -165,8 +165,14 @@ impl Session {
             self.failover.first_fault = None;
         }
         let Some(rail) = self.rails.remove(index) else { return };
+        if rail.info.crosses_network {
+            self.flows.lost(rail.backlog);
+        }
         let Some(fault) = &rail.fault else { return };
         let Self { failover, peer, ordered, actions, .. } = self;
+        if rail.info.closes_slowly {
+            failover.copy_started(rail.info.id);
+        }
         if let Some(culprit) = failover.rail_failed((index, &rail), fault, peer, ordered, actions) {
             let error = self.operations.refused(culprit.operation, Refusal::Closed);
             self.operations[culprit.operation].failure.get_or_insert(error);

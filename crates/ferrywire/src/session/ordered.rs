@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 
 use super::ids::{OperationIndex, RailIndex};
 use super::queue::Queue;
+use crate::atomic::{Atomic, AtomicOp};
 use crate::wire::control::{self, Control, OperationId, RailId};
-use crate::wire::frame::{Header, Kind, Verdict, Violation};
+use crate::wire::frame::{Header, Kind, Verdict, Violation, Word};
 
 /// The most frames that may be unanswered, and so the most verdicts to remember.
 const MOST_UNANSWERED: usize = 256;
@@ -93,6 +94,11 @@ pub struct Ordered {
     is_closed: bool,
     /// Emptied bodies of answered frames.
     spare_bodies: Vec<Vec<u8>>,
+    /// The numbers of the unanswered frames that ride behind a write on this rail, and of those
+    /// whose rail has gone. The latter are sent as `blank`.
+    riders: VecDeque<u32>,
+    blanked: VecDeque<u32>,
+    blank: Vec<u8>,
 
     pub expected: u32,
     /// The expected frame is being applied, which takes a copy.
@@ -118,6 +124,9 @@ impl Default for Ordered {
             is_moving: false,
             is_closed: false,
             spare_bodies: Vec::new(),
+            riders: VecDeque::new(),
+            blanked: VecDeque::new(),
+            blank: Vec::new(),
             expected: 0,
             is_applying: false,
             verdicts: VecDeque::new(),
@@ -187,7 +196,8 @@ impl Ordered {
     /// Moves to `best`, or stops sending until the present rail has drained. False if it stops.
     pub fn move_to(&mut self, best: Option<RailIndex>) -> bool {
         self.is_moving = best != self.rail && self.on_rail > 0;
-        if !self.is_moving {
+        if !self.is_moving && best != self.rail {
+            self.leave_rail();
             self.rail = best;
         }
         !self.is_moving
@@ -200,9 +210,43 @@ impl Ordered {
 
     pub fn rail_lost(&mut self, rail: RailIndex) {
         if self.rail == Some(rail) {
-            self.rail = None;
-            self.on_rail = 0;
+            self.leave_rail();
         }
+    }
+
+    fn leave_rail(&mut self) {
+        self.rail = None;
+        self.on_rail = 0;
+        if !self.riders.is_empty() && self.blank.is_empty() {
+            // Reading a region that cannot exist is refused, and does nothing.
+            let atomic = Atomic::u64(AtomicOp::Load);
+            Word { region: u64::MAX, offset: 0, atomic }.encode(&mut self.blank);
+        }
+        self.blanked.append(&mut self.riders);
+    }
+
+    /// Gives a frame its number at once, to go on this rail or on none. False if it would have to
+    /// wait, or other frames are on their way on another rail.
+    pub fn send_behind(&mut self, rail: RailIndex, class: Class, entry: Entry) -> bool {
+        let may_take_rail = self.rail == Some(rail) || self.unanswered.is_empty();
+        if !may_take_rail
+            || self.is_moving
+            || self.is_full()
+            || !self.has_credit(class, entry.charge)
+        {
+            return false;
+        }
+        self.rail = Some(rail);
+        self.riders.push_back(self.oldest.wrapping_add(self.unanswered.len() as u32));
+        self.credit[class as usize] -= entry.charge;
+        self.unanswered_bytes += entry.body.len();
+        self.unanswered.push_back(entry);
+        true
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.unanswered.len() >= MOST_UNANSWERED || self.unanswered_bytes >= MOST_UNANSWERED_BYTES
     }
 
     #[inline]
@@ -223,7 +267,9 @@ impl Ordered {
         }
         let Entry { kind, code, body, .. } = &self.unanswered[self.on_rail];
         let sequence = self.oldest.wrapping_add(self.on_rail as u32);
-        let header = Header { code: *code, sequence, ..Header::new(*kind) };
+        let is_blank = !self.blanked.is_empty() && self.blanked.contains(&sequence);
+        let (kind, body) = if is_blank { (Kind::Atomic, &self.blank) } else { (*kind, body) };
+        let header = Header { code: *code, sequence, ..Header::new(kind) };
         self.on_rail += 1;
         Some(Outgoing { rail, header, body, first_sending_of })
     }
@@ -232,6 +278,8 @@ impl Ordered {
     #[inline]
     pub fn answered(&mut self) -> Option<(Kind, OnAnswer)> {
         let entry = self.unanswered.pop_front()?;
+        self.riders.pop_front_if(|sequence| *sequence == self.oldest);
+        self.blanked.pop_front_if(|sequence| *sequence == self.oldest);
         self.oldest = self.oldest.wrapping_add(1);
         self.on_rail = self.on_rail.saturating_sub(1);
         self.unanswered_bytes -= entry.body.len();
@@ -313,10 +361,7 @@ impl Ordered {
 
     #[inline]
     fn next_to_send(&mut self) -> Option<Entry> {
-        if self.waiting == 0
-            || self.unanswered.len() >= MOST_UNANSWERED
-            || self.unanswered_bytes >= MOST_UNANSWERED_BYTES
-        {
+        if self.waiting == 0 || self.is_full() {
             return None;
         }
         // The other queues take turns, so that a flood of one kind starves no other.

@@ -1,6 +1,6 @@
 //! What a session knows of its rails: which work, which carry data, and what is in flight on each.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use crate::wire::frame::MAX_BULK;
 /// The most that may be unacknowledged on one rail, whatever its link asks for.
 pub const MAX_WINDOW: u64 = 64 << 20;
 pub const MOST_RAILS: usize = 1024;
+const LEAST_FLOW_WINDOW: u64 = 256 << 10;
 
 /// A stretch of one operation's blocks that is on a rail.
 #[derive(Clone, Copy)]
@@ -89,6 +90,13 @@ pub struct RailInfo {
     /// `None` for a socket.
     pub route: Option<PortPair>,
     pub can: Capabilities,
+    /// Dropping its link counts as a copy: `handle_copy_ended` follows its `DropRail`.
+    pub closes_slowly: bool,
+    pub is_encrypted: bool,
+    /// It is a socket to another host.
+    pub crosses_network: bool,
+    /// A frame that is sent after a write arrives only once that has landed.
+    pub stream_follows_writes: bool,
 }
 
 pub struct RailState {
@@ -97,6 +105,12 @@ pub struct RailState {
     pub is_up: bool,
     /// Its transport is the active one.
     pub carries_data: bool,
+    /// Other lanes between its ports carry the bulk.
+    pub is_for_messages: bool,
+    /// It is a flow that is about to be given up, so it gets no more chunks.
+    pub is_draining: bool,
+    /// What it may have in flight, however slow it has been.
+    least_window: u64,
     pub fault: Option<Fault>,
     /// Sent on the stream, oldest first.
     pub requests: VecDeque<Request>,
@@ -141,6 +155,19 @@ impl RailState {
         self.info.route.is_none()
     }
 
+    pub fn lane(&self) -> u8 {
+        self.info.route.as_ref().map_or(0, |route| route.lane)
+    }
+
+    /// The most that it may have in flight.
+    #[inline]
+    pub fn window(&self) -> u64 {
+        match self.info.crosses_network {
+            true => self.pace.window.clamp(self.least_window, MAX_WINDOW),
+            false => self.info.can.window,
+        }
+    }
+
     #[inline]
     pub fn awaits_answer(&self) -> bool {
         !self.requests.is_empty() || !self.posts.is_empty()
@@ -174,14 +201,20 @@ impl Rails {
     pub fn add(&mut self, mut info: RailInfo, megabits: u64) -> RailIndex {
         info.can.chunk = info.can.chunk.clamp(1, MAX_BULK);
         info.can.window = info.can.window.clamp(1, MAX_WINDOW);
+        // A new flow is taken to be as fast as the others, or they would all wait for it.
+        let is_alike = |rail: &&RailState| rail.info.crosses_network && info.crosses_network;
+        let pace = self.iter().find(is_alike).map_or(Pace::new(megabits), |it| it.pace.guess());
         let index = self.all.iter().position(Option::is_none).unwrap_or_else(|| {
             self.all.push(None);
             self.all.len() - 1
         });
         self.all[index] = Some(RailState {
+            least_window: info.can.window,
             info,
             is_up: false,
             carries_data: false,
+            is_for_messages: false,
+            is_draining: false,
             fault: None,
             requests: VecDeque::new(),
             posts: VecDeque::new(),
@@ -193,7 +226,7 @@ impl Rails {
             gathering: 0,
             batch_room: 0,
             late_acks: 0,
-            pace: Pace::new(megabits),
+            pace,
             liveness: Liveness::default(),
             path: 0,
             bytes: 0,
@@ -210,7 +243,7 @@ impl Rails {
         }
         rail.path = path;
         let name = rail.info.name.clone();
-        let transport = rail.info.transport;
+        let RailInfo { transport, is_encrypted: encrypted, .. } = rail.info;
         let (bytes, failures) =
             self.records.get(&path).map_or((0, 0), |old| (old.bytes, old.failures));
         if failures > 0 {
@@ -218,7 +251,8 @@ impl Rails {
         } else {
             tracing::debug!("peer {peer}: the {transport} rail {name} is up");
         }
-        self.records.insert(path, RailStats { name, transport, up: true, bytes, failures });
+        self.records
+            .insert(path, RailStats { name, transport, up: true, encrypted, bytes, failures });
         self.assign_roles();
     }
 
@@ -230,9 +264,33 @@ impl Rails {
             record.up = has_replacement;
             record.failures += u64::from(rail.fault.is_some());
             record.bytes += rail.bytes;
+            if rail.is_socket() && rail.fault.as_ref().is_some_and(|fault| fault.blameless) {
+                record.failures -= 1;
+                self.fold_record(rail.path);
+            }
         }
+        while self.all.pop_if(|slot| slot.is_none()).is_some() {}
         self.assign_roles();
         Some(rail)
+    }
+
+    /// The count of flows to each address is to go `from` one `to` another. The newest go first.
+    pub fn drain_flows(&mut self, from: u8, to: u8) {
+        let mut flows = self.indices(|rail| rail.works_for_data() && rail.info.crosses_network);
+        flows.sort_by_key(|&index| self[index].path);
+        let kept = (flows.len() * usize::from(to)).div_ceil(from.into());
+        for (place, index) in flows.into_iter().enumerate() {
+            self[index].is_draining = place >= kept;
+        }
+        self.generation += 1;
+    }
+
+    /// A flow is no longer needed, so the first socket takes over its counts.
+    fn fold_record(&mut self, path: u16) {
+        let Some(old) = self.records.remove(&path) else { return };
+        let first = self.records.entry(0).or_insert(RailStats { bytes: 0, failures: 0, ..old });
+        first.bytes += old.bytes;
+        first.failures += old.failures;
     }
 
     /// Marks a rail to be dropped. The first fault stands.
@@ -269,6 +327,17 @@ impl Rails {
         self.active = active;
         self.iter_mut().for_each(|rail| rail.carries_data = rail.info.transport == active);
         self.data_rails = self.iter().filter(|rail| rail.works_for_data()).count();
+
+        let ports =
+            |rail: &RailState| rail.info.route.as_ref().map(|it| (it.local_port, it.remote_port));
+        let third_lanes = self.iter().filter(|rail| rail.works() && rail.lane() >= 2);
+        let wide: BTreeSet<_> = third_lanes.map(ports).collect();
+        let is_alone = self.data_rails <= 1;
+        for rail in self.iter_mut() {
+            let window = rail.info.can.window;
+            rail.is_for_messages = rail.lane() == 0 && wide.contains(&ports(rail));
+            rail.least_window = if is_alone { window } else { window.min(LEAST_FLOW_WINDOW) };
+        }
     }
 
     #[inline]
@@ -310,7 +379,7 @@ impl Rails {
         self.entries().filter(|(_, rail)| which(rail)).map(|(index, _)| index).collect()
     }
 
-    /// One more than the highest index ever used.
+    /// One more than the highest index in use.
     #[inline]
     pub fn span(&self) -> usize {
         self.all.len()

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 use super::action::{Action, Actions};
 use super::ordered::Ordered;
 use crate::memory::{RegionCore, RemoteCore};
-use crate::wire::control::{Control, Description};
+use crate::wire::control::{Control, Description, WiderKey};
 use crate::wire::frame::{Refusal, Violation};
 
 /// Room for a few hundred thousand regions of one peer.
@@ -77,12 +77,33 @@ impl Regions {
         description: Description,
         actions: &mut Actions,
     ) -> Result<(), Violation> {
-        self.described += description.weight();
-        if self.described > MOST_DESCRIBED {
-            return Err("more regions than any engine has");
-        }
+        self.add_weight(description.weight())?;
         actions.push_back(Action::Map(description));
         Ok(())
+    }
+
+    /// With no key, the region keeps the one that it has.
+    pub fn widened(&mut self, id: u64, key: Option<WiderKey>) -> Result<(), Violation> {
+        let Some(RemoteCore { description, .. }) = self.remote.get(&id).map(Arc::as_ref) else {
+            return Ok(());
+        };
+        self.described -= description.weight();
+        description.wider.get_or_init(|| {
+            key.unwrap_or_else(|| WiderKey {
+                key: description.key.clone().unwrap_or_default(),
+                distances: description.distances.clone(),
+            })
+        });
+        self.add_weight(description.weight())
+    }
+
+    fn add_weight(&mut self, weight: usize) -> Result<(), Violation> {
+        self.described += weight;
+        if self.described > MOST_DESCRIBED {
+            Err("more regions than any engine has")
+        } else {
+            Ok(())
+        }
     }
 
     pub fn mapped(&mut self, remote: Arc<RemoteCore>) {

@@ -6,9 +6,10 @@ use std::time::Duration;
 use ferrywire_transport::{Direction, Position, whole_lines};
 
 use super::ids::{OperationIndex, RailIndex};
-use super::operations::{Data, Operations};
+use super::operations::Operations;
 use super::rails::{RailState, Rails};
 use super::route::{Facts, Route, route};
+use super::selection::{Candidate, Selection, Selector};
 use super::transports::Choice;
 use crate::limits::STAGED_BATCH;
 use crate::memory::RegionCore;
@@ -25,6 +26,12 @@ const MOST_CHUNKS_ON_A_RAIL: usize = 1024;
 const MOST_GATHERING: u64 = 2 * STAGED_BATCH;
 /// Rails that would finish within this factor of the best take turns.
 const NEAR_ENOUGH: f64 = 1.25;
+/// How many rails are compared at a time, so that a choice costs no more on a host with many.
+const COMPARED: usize = 8;
+/// A write up to this size keeps to the rail on which its notification can follow it.
+const MOST_FOLLOWED: u64 = 256 << 10;
+/// Larger chunks are cut at whole pages, so that aligned memory gives aligned requests.
+const PAGE: u64 = 4096;
 /// Smaller chunks tell more of a rail's delay than of its speed.
 const TIMED_FROM: u64 = 32 << 10;
 /// How many transfers are tried for one whose rails have room.
@@ -32,17 +39,6 @@ const LOOK_AHEAD: usize = 8;
 /// For this many ticks after a small operation has met a large one, streams take half their chunk
 /// and window. That costs a tenth of the bandwidth, and halves the wait behind them.
 const LOW_LATENCY_TICKS: u8 = 10;
-
-/// Lower is better.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
-    Native {
-        distance: u16,
-    },
-    Stream,
-    /// A socket's, while another transport carries the data.
-    SpareStream,
-}
 
 /// Where and how an operation's next chunk is to go.
 #[derive(Clone, Copy)]
@@ -59,10 +55,22 @@ pub struct Assignment {
     pub(super) is_timed: bool,
     /// The operation's place in its queue.
     place: usize,
+    /// Where the next search for a rail is to start.
+    rotation: usize,
+}
+
+/// What chunks can travel on.
+#[derive(Clone, Copy)]
+pub struct Ways<'a> {
+    pub rails: &'a Rails,
+    pub transport: &'a Choice,
+    /// The rail of the ordered frames.
+    pub ordered: Option<RailIndex>,
 }
 
 #[derive(Default)]
 pub struct Scheduler {
+    pub selector: Selector,
     small: VecDeque<OperationId>,
     large: VecDeque<OperationId>,
     /// The two queues take turns.
@@ -89,11 +97,14 @@ impl Scheduler {
     }
 
     pub fn tick(&mut self, rails: &mut Rails) {
+        self.selector.tick();
         self.low_latency_ticks = self.low_latency_ticks.saturating_sub(1);
         let paces =
             rails.iter().filter(|rail| rail.works_for_data()).map(|rail| rail.pace.time_for(1));
         let Some(best) = paces.reduce(f64::min) else { return };
-        rails.iter_mut().for_each(|rail| rail.pace.decay(best.min(rail.pace.time_for(1))));
+        for rail in rails.iter_mut().filter(|rail| rail.backlog == 0) {
+            rail.pace.decay(best.min(rail.pace.time_for(1)));
+        }
     }
 
     /// Queues an operation, if it has blocks to move and is not queued yet.
@@ -123,15 +134,10 @@ impl Scheduler {
 
     /// The next chunk that can go. Report what became of it with [`Self::started`].
     #[inline(always)]
-    pub fn next(
-        &mut self,
-        operations: &mut Operations,
-        rails: &Rails,
-        transport: &Choice,
-    ) -> Option<Assignment> {
+    pub fn next(&mut self, operations: &mut Operations, ways: Ways<'_>) -> Option<Assignment> {
         let first_is_small = self.large.is_empty() || !self.was_small;
         for is_small in [first_is_small, !first_is_small] {
-            if let Some(assignment) = self.next_of(is_small, operations, rails, transport) {
+            if let Some(assignment) = self.next_of(is_small, operations, ways) {
                 return Some(assignment);
             }
         }
@@ -143,8 +149,7 @@ impl Scheduler {
         &mut self,
         is_small: bool,
         operations: &mut Operations,
-        rails: &Rails,
-        transport: &Choice,
+        ways: Ways<'_>,
     ) -> Option<Assignment> {
         let mut place = 0;
         while let Some(&id) = self.queue(is_small).get(place) {
@@ -153,14 +158,13 @@ impl Scheduler {
                 self.queue(is_small).remove(place);
                 continue;
             };
-            if let Some(assignment) = self.assign(operations, index, rails, transport) {
+            if let Some(assignment) = self.assign(operations, index, ways) {
                 return Some(Assignment { place, ..assignment });
             }
             place += 1;
-            // With one port and no copies, what stops one transfer stops them all.
-            if place == LOOK_AHEAD
-                || (!rails.may_stripe() && rails.iter().all(|rail| rail.gathering == 0))
-            {
+            // With only streams and no copies, what stops one transfer stops them all.
+            let is_plain = |rail: &RailState| rail.gathering == 0 && !rail.info.can.rma;
+            if place == LOOK_AHEAD || ways.rails.iter().all(is_plain) {
                 break;
             }
         }
@@ -172,7 +176,7 @@ impl Scheduler {
     pub fn started(&mut self, operations: &mut Operations, assignment: &Assignment, bytes: u64) {
         let &Assignment { operation, is_small, place, .. } = assignment;
         self.was_small = is_small;
-        self.rotation = assignment.rail.0 + 1;
+        self.rotation = assignment.rotation;
         if !stays_queued(operations, operation) {
             let queue = self.queue(is_small);
             if place == 0 {
@@ -196,27 +200,15 @@ impl Scheduler {
     /// Chooses the rail for an operation's next chunk. `None` means that it has to wait.
     #[inline(always)]
     fn assign(
-        &self,
+        &mut self,
         operations: &Operations,
         index: OperationIndex,
-        rails: &Rails,
-        transport: &Choice,
+        Ways { rails, transport, ordered }: Ways<'_>,
     ) -> Option<Assignment> {
-        let local = operations[index].local.as_deref();
         let data = operations[index].data.as_ref().filter(|_| rails.data_rails() > 0)?;
-        let distances = Distances::of(local, data, transport);
-        let rank = |rail: &RailState| {
-            let stream = if rail.carries_data { Rank::Stream } else { Rank::SpareStream };
-            let native = distances.as_ref().and_then(|distances| distances.rank(rail, data));
-            native.or(rail.info.can.stream.then_some(stream)).filter(|_| rail.works())
-        };
-        let mut ranks = rails.iter().filter_map(rank);
-        let (best, count) = ranks.next().map(|first| {
-            ranks.fold((first, 1), |(best, count), rank| match rank < best {
-                true => (rank, 1),
-                false => (best, count + u64::from(rank == best)),
-            })
-        })?;
+        let selection =
+            self.selector.select(operations[index].local.as_ref(), data, rails, transport)?;
+        let local = operations[index].local.as_deref();
         let is_local_on_device = local.is_some_and(|local| local.memory.device.is_some());
         let is_remote_on_device = data.remote.description.gpu.is_some();
         let route = route(Facts {
@@ -230,7 +222,7 @@ impl Scheduler {
             is_remote_on_device,
             may_pack: false,
             is_same_host: transport.shares_memory,
-            is_registered: matches!(best, Rank::Native { .. }),
+            is_registered: selection.is_native,
         });
 
         let (at, left) = data.front();
@@ -243,27 +235,39 @@ impl Scheduler {
             } else {
                 is_remote_on_device
             };
-        let budget = |rail: &RailState| {
+        let budget = |rail: &RailState, shared_by: usize| {
             let can = &rail.info.can;
             let chunk =
                 if uses_gpu { can.chunk.max(STAGED_BATCH.min(can.window / 2)) } else { can.chunk };
-            left.min(longest_chunk(chunk >> halved, can.window, data.total, count))
+            left.min(longest_chunk(chunk >> halved, rail, data.total, shared_by as u64))
         };
-        let finish = |rail: &RailState| rail.pace.time_for(rail.backlog + budget(rail));
-        let is_candidate = |rail: &&RailState| rank(rail) == Some(best);
-        let soonest = (count > 1)
-            .then(|| rails.iter().filter(is_candidate).map(finish).fold(f64::INFINITY, f64::min));
-        let is_suitable = |rail: &RailState| {
-            let window = (rail.info.can.window >> halved).max(1);
-            (has_room(rail, window, route, is_small) || (is_batched && has_room_in_batch(rail)))
-                && soonest.is_none_or(|soonest| finish(rail) <= soonest * NEAR_ENOUGH)
+        let has_room = |rail: &RailState| {
+            let window = (rail.window() >> halved).max(1);
+            has_room(rail, window, route, is_small) || (is_batched && has_room_in_batch(rail))
         };
-        let first = if count == 1 { 0 } else { self.rotation.min(rails.span()) };
-        let mut order = (first..rails.span()).chain(0..first).map(RailIndex);
-        let rail =
-            order.find(|&index| rails.get(index).filter(is_candidate).is_some_and(is_suitable))?;
-        let budget = budget(&rails[rail]);
-        let is_timed = count > 1 && budget >= TIMED_FROM;
+
+        let first_lane = first_lane(selection, ordered).filter(|&lane| {
+            let rail = &rails[lane];
+            let is_followed = rail.info.stream_follows_writes && operations.may_be_followed(index);
+            let room = match (is_followed, rail.is_for_messages) {
+                (true, _) => MOST_FOLLOWED,
+                (false, true) => SMALL,
+                (false, false) => 0,
+            };
+            data.total <= room && rail.backlog + left <= room && has_room(rail)
+        });
+        let (rail, shared_by, rotation) = match (first_lane, &selection.bulk[..]) {
+            (Some(rail), _) => (rail, 1, self.rotation),
+            (None, [only]) => (has_room(&rails[only.index]).then_some(only.index)?, 1, 0),
+            (None, all) => {
+                let finish =
+                    |rail: &RailState| rail.pace.time_for(rail.backlog + budget(rail, all.len()));
+                let place = soonest(all, rails, self.rotation, finish, has_room)?;
+                (all[place].index, all.len(), place + 1)
+            }
+        };
+        let budget = budget(&rails[rail], shared_by);
+        let is_timed = (shared_by > 1 || rails[rail].info.crosses_network) && budget >= TIMED_FROM;
         Some(Assignment {
             operation: index,
             rail,
@@ -274,8 +278,40 @@ impl Scheduler {
             is_batched,
             is_timed,
             place: 0,
+            rotation,
         })
     }
+}
+
+/// The lane for what must not queue behind bulk: that of the ordered frames, if it will do.
+#[inline]
+fn first_lane(selection: &Selection, ordered: Option<RailIndex>) -> Option<RailIndex> {
+    let first = *selection.first_lanes.first()?;
+    Some(ordered.filter(|rail| selection.first_lanes.contains(rail)).unwrap_or(first))
+}
+
+/// The place of the first candidate from `start` on that has room, and that would finish about as
+/// soon as any of its neighbours.
+fn soonest(
+    all: &[Candidate],
+    rails: &Rails,
+    start: usize,
+    finish: impl Fn(&RailState) -> f64,
+    has_room: impl Fn(&RailState) -> bool,
+) -> Option<usize> {
+    let rail = |place: usize| &rails[all[place].index];
+    (start..start + all.len()).step_by(COMPARED).find_map(|first| {
+        let group = (first..first + COMPARED.min(all.len())).map(|place| place % all.len());
+        group.clone().find(|&place| has_room(rail(place)))?;
+        // Only what the near NICs cannot keep up with crosses to the other socket.
+        let is_light = group.clone().any(|place| !all[place].is_far && rail(place).backlog < SMALL);
+        let places = group.filter(|&place| !(is_light && all[place].is_far));
+        let mut finishes = [f64::INFINITY; COMPARED];
+        finishes.iter_mut().zip(places.clone()).for_each(|(it, place)| *it = finish(rail(place)));
+        let latest = finishes.into_iter().fold(f64::INFINITY, f64::min) * NEAR_ENOUGH;
+        let mut timely = places.zip(finishes).filter(|&(_, finish)| finish <= latest);
+        timely.find_map(|(place, _)| has_room(rail(place)).then_some(place))
+    })
 }
 
 impl Assignment {
@@ -287,10 +323,18 @@ impl Assignment {
 
 /// The most for one chunk of a transfer of `total` bytes that `rails` rails share.
 #[inline]
-fn longest_chunk(chunk: u64, window: u64, total: u64, rails: u64) -> u64 {
+fn longest_chunk(chunk: u64, rail: &RailState, total: u64, rails: u64) -> u64 {
+    if rails == 1 {
+        return aligned(chunk);
+    }
     // Shares stay small beside the window, or a slow rail could never be given one.
-    let share = if rails == 1 { chunk } else { (total / (2 * rails)).min(window / 16).max(SMALL) };
-    whole_lines(chunk.min(share)).max(1)
+    let share = (total / (2 * rails)).min(rail.info.can.window / 16).min(rail.window() / 4);
+    aligned(chunk.min(share.max(SMALL)))
+}
+
+#[inline]
+fn aligned(limit: u64) -> u64 {
+    if limit < SMALL { whole_lines(limit).max(1) } else { limit - limit % PAGE }
 }
 
 /// Whether an operation has more to start. If not, it counts as out of its queue.
@@ -321,43 +365,6 @@ fn has_room_in_batch(rail: &RailState) -> bool {
     rail.batch_room > 0 && !rail.is_congested && rail.requests.len() < MOST_CHUNKS_ON_A_RAIL
 }
 
-/// How far two regions lie from each port.
-struct Distances<'a> {
-    /// `None` for bytes that would have to go inline.
-    local: Option<&'a [u8]>,
-    remote: &'a [u8],
-}
-
-impl<'a> Distances<'a> {
-    /// `None` unless a NIC can reach both.
-    #[inline]
-    fn of(local: Option<&'a RegionCore>, data: &'a Data, transport: &Choice) -> Option<Self> {
-        data.remote.description.key.as_ref()?;
-        let lands_on_device = data.direction == Direction::Read && local?.memory.device.is_some();
-        if lands_on_device && !transport.confirms_device_reads {
-            return None;
-        }
-        let local = match local {
-            Some(local) => Some(local.distances.get()?.get(transport.provider)?.as_deref()?),
-            None => None,
-        };
-        Some(Self { local, remote: &data.remote.description.distances })
-    }
-
-    #[inline]
-    fn rank(&self, rail: &RailState, data: &Data) -> Option<Rank> {
-        let route = rail.info.route.as_ref().filter(|_| rail.carries_data && rail.info.can.rma)?;
-        let at =
-            |distances: &[u8], port: usize| u16::from(distances.get(port).copied().unwrap_or(0));
-        let here = match self.local {
-            Some(distances) => at(distances, route.local_port),
-            None if data.bytes.len() <= rail.info.can.inline => 0,
-            None => return None,
-        };
-        Some(Rank::Native { distance: here + at(self.remote, route.remote_port) })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -368,18 +375,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn every_cut_falls_between_lines_of_128_bytes(
-            total in 1..(64u64 << 20),
-            chunk in 128..(8u64 << 20),
-        ) {
-            for gigabits in [10, 25, 40, 50, 56, 100, 200, 400, 800] {
-                // As `rc` sizes its window.
-                let window = (gigabits * 25_000u64).clamp(1 << 20, 16 << 20);
-                for rails in 1..=8 {
-                    let longest = longest_chunk(chunk, window, total, rails);
-                    prop_assert!(longest.is_multiple_of(128) && (128..=chunk).contains(&longest));
-                }
-            }
+        fn every_cut_falls_between_lines_and_a_long_one_between_pages(limit in 128..(8u64 << 20)) {
+            let unit = if limit < SMALL { 128 } else { PAGE };
+            let cut = aligned(limit);
+            prop_assert!(cut.is_multiple_of(unit) && limit - cut < unit);
         }
     }
 }

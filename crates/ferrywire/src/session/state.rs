@@ -8,6 +8,7 @@ use super::additions::Additions;
 use super::buffers::Buffers;
 use super::dialler::{Context, DialPlan, Dialler};
 use super::failover::Failover;
+use super::flows::Flows;
 use super::health::Health;
 use super::ids::RailIndex;
 use super::messages::Messages;
@@ -54,6 +55,8 @@ pub struct Session {
     pub(super) takes_notifications: bool,
     /// What both ends understand.
     pub(super) features: Features,
+    /// The peer is on another host.
+    crosses_network: bool,
     pub(super) phase: Phase,
     pub(super) now: Duration,
     pub(super) actions: Actions,
@@ -68,6 +71,7 @@ pub struct Session {
     pub(super) queries: Queries,
     pub(super) transports: Transports,
     pub(super) rails: Rails,
+    pub(super) flows: Flows,
     pub(super) failover: Failover,
     pub(super) health: Health,
     pub(super) pause: Pause,
@@ -85,6 +89,7 @@ pub struct Session {
 impl Session {
     /// A session over an authenticated socket, which becomes the rail at index 0.
     pub fn new(config: Config<'_>, socket: RailInfo, now: Duration) -> Self {
+        let crosses_network = socket.crosses_network;
         let mut rails = Rails::default();
         let first = rails.add(socket, 0);
         rails.bring_up(first, 0, config.peer);
@@ -93,6 +98,7 @@ impl Session {
             timing: config.timing,
             takes_notifications: config.takes_notifications,
             features: Features::default(),
+            crosses_network,
             phase: Phase::Connecting,
             now,
             actions: Actions::new(),
@@ -106,6 +112,7 @@ impl Session {
             queries: Queries::default(),
             transports: Transports { common: config.transports, ..Transports::default() },
             rails,
+            flows: Flows::default(),
             failover: Failover::default(),
             health: Health::new(config.timing),
             pause: Pause::None,
@@ -133,10 +140,10 @@ impl Session {
         self.now = now;
     }
 
-    /// Whether it is measuring its rails against each other, or making its first.
+    /// Whether it is measuring its rails, or making its first.
     #[inline]
     pub fn needs_time(&self) -> bool {
-        self.rails.may_stripe() || !matches!(self.phase, Phase::Open)
+        self.rails.may_stripe() || self.crosses_network || !matches!(self.phase, Phase::Open)
     }
 
     /// Why it ended.

@@ -165,7 +165,7 @@ impl Session {
         else {
             return;
         };
-        let has_key = local.distances.get().and_then(|all| all.get(transport.provider)?.as_ref());
+        let has_key = local.coverage(transport.provider);
         let route = route(Facts {
             direction: data.direction,
             bytes: data.total,
@@ -234,32 +234,15 @@ impl Session {
     }
 
     #[inline]
-    fn send_follow_up(&mut self, index: OperationIndex, follow_up: FollowUp, mut body: Vec<u8>) {
-        let code = if body.is_empty() { 0 } else { AFTER_WRITE };
-        let (class, kind, charge) = match follow_up {
-            FollowUp::Notify(data) => {
-                let charge = charge(data.len());
-                if body.is_empty() {
-                    body = data
-                } else {
-                    body.extend_from_slice(&data)
-                }
-                (Class::Notifications, Kind::Notify, charge)
-            }
-            FollowUp::Signal { remote, offset, atomic } => {
-                if let AtomicRoute::Native(value) = atomic_route(&remote, atomic) {
-                    let id = self.operations.id(index);
-                    return self.additions.push(Addition::new(id, remote, offset, value));
-                }
-                Word { region: remote.description.id, offset, atomic }.encode(&mut body);
-                (Class::Atomics, Kind::Atomic, 0)
-            }
-        };
-        self.enqueue(
-            index,
-            class,
-            Entry { kind, code, body, charge, on_answer: OnAnswer::Resolve(index) },
-        );
+    fn send_follow_up(&mut self, index: OperationIndex, follow_up: FollowUp, write: Vec<u8>) {
+        if let FollowUp::Signal { remote, offset, atomic } = &follow_up
+            && let AtomicRoute::Native(value) = atomic_route(remote, *atomic)
+        {
+            let id = self.operations.id(index);
+            return self.additions.push(Addition::new(id, remote.clone(), *offset, value));
+        }
+        let (class, entry) = follow_up_frame(index, follow_up, write);
+        self.enqueue(index, class, entry);
     }
 
     /// Queues the frame for which an operation has counted one as outstanding.
@@ -361,4 +344,30 @@ impl Session {
     pub fn return_notification_credit(&mut self, amount: u64) {
         self.ordered.return_credit(Class::Notifications, amount);
     }
+}
+
+/// The frame of an operation's follow-up. `body` holds any write that travels in it.
+#[inline]
+pub(super) fn follow_up_frame(
+    index: OperationIndex,
+    follow_up: FollowUp,
+    mut body: Vec<u8>,
+) -> (Class, Entry) {
+    let code = if body.is_empty() { 0 } else { AFTER_WRITE };
+    let (class, kind, charge) = match follow_up {
+        FollowUp::Notify(data) => {
+            let charge = charge(data.len());
+            if body.is_empty() {
+                body = data
+            } else {
+                body.extend_from_slice(&data)
+            }
+            (Class::Notifications, Kind::Notify, charge)
+        }
+        FollowUp::Signal { remote, offset, atomic } => {
+            Word { region: remote.description.id, offset, atomic }.encode(&mut body);
+            (Class::Atomics, Kind::Atomic, 0)
+        }
+    };
+    (class, Entry { kind, code, body, charge, on_answer: OnAnswer::Resolve(index) })
 }

@@ -46,6 +46,8 @@ impl Session {
         self.health.judge_rails(elapsed, &mut self.rails, &mut self.actions);
         self.with_dialler(|dialler, context| dialler.tick(context));
         self.scheduler.tick(&mut self.rails);
+        self.ask_for_flows();
+        self.flows.tick(self.now);
         self.additions.tick(elapsed);
         self.log_fallback();
 

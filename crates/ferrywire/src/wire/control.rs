@@ -1,5 +1,7 @@
 //! The messages that run a connection, in postcard's encoding. New variants go at the end.
 
+use std::sync::OnceLock;
+
 use ferrywire_transport::{Port, PortPair};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -18,6 +20,9 @@ pub struct OperationId {
 /// How a goodbye's reason starts when the program closed the connection.
 pub const CLOSED_BY_CHOICE: &str = "it closed the connection";
 
+/// The distance of a port that a region's key does not cover.
+pub const UNCOVERED: u8 = u8::MAX;
+
 /// A region, as its owner tells a peer of it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Description {
@@ -29,7 +34,7 @@ pub struct Description {
     pub misalignment: u8,
     /// For the connection's transport, if that reaches it natively.
     pub key: Option<Vec<u8>>,
-    /// From each of the owner's ports.
+    /// From each of the owner's ports, or [`UNCOVERED`].
     pub distances: Vec<u8>,
     /// The rail by which it can be mapped, and the ticket for that.
     pub ticket: Option<(RailId, Vec<u8>)>,
@@ -41,12 +46,32 @@ pub struct Description {
     /// have none. Also told by the message.
     #[serde(skip)]
     pub atomic_ports: Option<Vec<usize>>,
+    /// The answer to [`Control::Widen`], which is asked only once.
+    #[serde(skip)]
+    pub wider: OnceLock<WiderKey>,
+}
+
+/// A region's key and distances, now that it is registered on every port that takes it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct WiderKey {
+    pub key: Vec<u8>,
+    pub distances: Vec<u8>,
+}
+
+impl WiderKey {
+    fn weight(&self) -> usize {
+        self.key.len() + self.distances.len()
+    }
 }
 
 impl Description {
     /// The key by which a rail reaches it.
     pub fn newest_key(&self) -> &[u8] {
-        self.key.as_deref().unwrap_or_default()
+        self.wider.get().map_or(self.key.as_deref().unwrap_or_default(), |wider| &wider.key)
+    }
+
+    pub fn newest_distances(&self) -> &[u8] {
+        self.wider.get().map_or(&self.distances, |wider| &wider.distances)
     }
 
     /// About how much memory it takes to keep.
@@ -56,7 +81,8 @@ impl Description {
             self.ticket.as_ref().map_or(0, |ticket| ticket.1.len()),
         );
         let ports = self.atomic_ports.as_deref().map_or(0, size_of_val);
-        2 * size_of::<Self>() + self.name.len() + self.distances.len() + key + ticket + ports
+        let keys = key + self.distances.len() + self.wider.get().map_or(0, WiderKey::weight);
+        2 * size_of::<Self>() + self.name.len() + keys + ticket + ports
     }
 }
 
@@ -156,6 +182,24 @@ pub enum Control {
     },
     ReturnBuffer {
         region: u64,
+    },
+
+    /// From the listener: it wants this many sockets to each address.
+    AskFlows {
+        count: u8,
+    },
+    /// From the listener: it wants rails between these ports, the dialler's first.
+    AskPair {
+        ports: (usize, usize),
+    },
+    /// No rail that works is covered by the region's key.
+    Widen {
+        region: u64,
+    },
+    /// It has no key if the region has been closed.
+    Widened {
+        region: u64,
+        key: Option<WiderKey>,
     },
 }
 

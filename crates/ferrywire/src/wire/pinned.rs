@@ -8,7 +8,9 @@ use ferrywire_transport::{Address, Port, PortPair};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::control::{self, Control, Declined, Description, Goodbye, OperationId};
+use super::control::{
+    self, Control, Declined, Description, Goodbye, OperationId, UNCOVERED, WiderKey,
+};
 use super::frame::{self, Header, Kind, Refusal, Table, Word};
 use super::hello::{self, Appendix, Features, Hello, Introduction, Welcome};
 use crate::atomic::{Atomic, AtomicOp};
@@ -182,7 +184,7 @@ fn every_control_message_keeps_its_bytes() {
         distances: Vec::new(),
         ticket: None,
         gpu: None,
-        atomic_ports: None,
+        ..Description::default()
     };
     let route = PortPair {
         local_port: 1,
@@ -226,6 +228,13 @@ fn every_control_message_keeps_its_bytes() {
             len: 4096,
         },
         ReturnBuffer { region: 7 },
+        AskFlows { count: 16 },
+        AskPair { ports: (2, 300) },
+        Widen { region: 7 },
+        Widened {
+            region: 7,
+            key: Some(WiderKey { key: vec![0xaa], distances: vec![0, UNCOVERED] }),
+        },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -254,6 +263,10 @@ fn every_control_message_keeps_its_bytes() {
             NicAtomicRegion { .. } => "13 07 02 'kv' 8020 01 04 00 00 00 0105 020203",
             AskBuffer { .. } => "14 01 02 07 8020",
             ReturnBuffer { .. } => "15 07",
+            AskFlows { .. } => "16 10",
+            AskPair { .. } => "17 02 ac02",
+            Widen { .. } => "18 07",
+            Widened { .. } => "19 07 01 01aa 0200ff",
         };
         words.to_owned()
     });
@@ -325,6 +338,8 @@ fn the_appendix_and_each_feature_bit_keep_their_bytes() {
     assert_pinned(&Features::ADDRESS_UPDATES, "02");
     assert_pinned(&Features::DEVICE_REGIONS, "04");
     assert_pinned(&Features::NIC_ATOMICS, "08");
+    assert_pinned(&Features::RAIL_REQUESTS, "10");
+    assert_pinned(&Features::PARTIAL_KEYS, "20");
     assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::NIC_ATOMICS }, "0a ac02 08");
 }
 
@@ -348,7 +363,7 @@ fn a_message_of_the_first_release_has_no_appendix() {
 
 #[test]
 fn bytes_after_the_known_appendix_are_ignored() {
-    for tail in ["0a ac02 0f", "0a ac02 0f ff*40"] {
+    for tail in ["0a ac02 3f", "0a ac02 0f ff*40"] {
         assert_eq!(appendices(tail), [Some((TIMEOUT, Features::OURS)); 5]);
     }
 }

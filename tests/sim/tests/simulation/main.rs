@@ -1,9 +1,12 @@
 //! The guarantees on a simulated network. `SEEDS=7` replays one schedule, and `SEEDS=0..200000` runs many.
 
 mod copies;
+mod flows;
+mod lanes;
 mod nic_atomics;
 mod panics;
 mod patience;
+mod placement;
 mod rails;
 mod speed;
 

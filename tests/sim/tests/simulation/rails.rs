@@ -1,5 +1,6 @@
 //! Finding, losing and regaining rails.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferrywire::{Access, Block, ErrorKind, Plan, Region, RemoteRegion, Then, Transfer};
@@ -10,29 +11,58 @@ const SECOND: Duration = Duration::from_secs(1);
 const MIB: u64 = 1 << 20;
 const WHOLE: [Block; 1] = [Block::new(0, 0, MIB)];
 
-/// Host 0 writes to host 1.
+/// One host writes to the other.
 pub struct Bench {
     pub world: World,
-    source: Region,
+    pub source: Region,
     pub target: Region,
-    remote: RemoteRegion,
+    pub remote: RemoteRegion,
+    /// The host that has the source.
+    pub host: usize,
 }
 
 impl Bench {
     pub fn new(layout: Layout, size: u64) -> Self {
-        let mut world = World::new(0, layout).unwrap();
-        let source = world.engines[0]
+        Self::on(World::new(0, layout).unwrap(), 0, size)
+    }
+
+    pub fn on(mut world: World, host: usize, size: u64) -> Self {
+        let source = world.engines[host]
             .register("source", Pattern::new(1).bytes(0, size), Access::ReadOnly)
             .unwrap();
-        let target =
-            world.engines[1].register("target", vec![0; size as usize], Access::ReadWrite).unwrap();
-        let remote = world.region(0, "target").unwrap();
+        let target = world.engines[1 - host]
+            .register("target", vec![0; size as usize], Access::ReadWrite)
+            .unwrap();
+        let remote = world.region(host, "target").unwrap();
         world.run_for(5 * SECOND);
-        Self { world, source, target, remote }
+        Self { world, source, target, remote, host }
+    }
+
+    /// The bytes that each pair of ports or socket has carried, if any.
+    pub fn carried(&self) -> BTreeMap<String, u64> {
+        let mut carried = BTreeMap::new();
+        let rails = self.world.peers[self.host].stats().rails.into_iter();
+        for rail in rails.filter(|rail| rail.bytes > 0) {
+            *carried.entry(rail.name).or_default() += rail.bytes;
+        }
+        carried
+    }
+
+    /// Bytes a second for so many writes, two at a time.
+    pub fn rate(&mut self, blocks: &[Block], count: u32) -> f64 {
+        let start = self.world.now();
+        let mut running = self.start(blocks);
+        for _ in 1..count {
+            let next = self.start(blocks);
+            self.world.wait(&std::mem::replace(&mut running, next)).unwrap();
+        }
+        let bytes = self.world.wait(&running).unwrap();
+        self.check(blocks);
+        bytes as f64 * f64::from(count) / (self.world.now() - start).as_secs_f64()
     }
 
     pub fn start(&self, blocks: &[Block]) -> Transfer {
-        self.world.peers[0].write(&self.source, &self.remote, blocks).unwrap()
+        self.world.peers[self.host].write(&self.source, &self.remote, blocks).unwrap()
     }
 
     pub fn write(&mut self, blocks: &[Block]) -> u64 {
@@ -153,14 +183,16 @@ fn a_large_message_from_the_dialler_brings_up_every_rail() {
 
 #[test]
 fn the_nearest_nics_are_used_until_they_fail() {
-    let mut bench =
-        Bench::new(Layout { distances: vec![3, 1, 1, 3], ..Layout::rails("rc", 4) }, MIB);
+    let mut bench = Bench::new(
+        Layout { distances: [vec![3, 1, 1, 3], Vec::new()], ..Layout::rails("rc", 4) },
+        MIB,
+    );
     bench.write(&WHOLE);
     let used =
         |world: &World| rail_bytes(world, "rc").iter().map(|&bytes| bytes > 0).collect::<Vec<_>>();
     assert_eq!(used(&bench.world), [false, true, true, false]);
     (1..3).for_each(|rail| bench.world.set(PathId::Ports(rail, rail), Condition::Down));
-    bench.write(&WHOLE);
+    bench.rate(&WHOLE, 3);
     assert_eq!(used(&bench.world), [true; 4]);
 }
 

@@ -1,6 +1,6 @@
 //! Doing what a session asks for.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrywire_sys::sync::{lock, read};
@@ -10,13 +10,15 @@ use super::locked::Locked;
 use super::state::Input;
 use crate::copier::{self, Interruption, Job, Unmapping};
 use crate::error::Error;
-use crate::memory::{CopyFailure, Loan, RegionCore, RemoteCore, Scope};
+use crate::memory::{CopyFailure, Coverage, Loan, RegionCore, RemoteCore, Scope};
 use crate::runtime::dial::{Dial, Purpose};
 use crate::runtime::events::Change;
 use crate::runtime::mailbox::Mail;
 use crate::runtime::node::Queue;
-use crate::session::{Action, Addition, Disposal, Fault, FollowUp, Linking, RailIndex};
-use crate::wire::control::{Declined, Description, OperationId, RailId};
+use crate::session::{
+    Action, Addition, Choice, Disposal, Fault, FollowUp, Linking, RailIndex, Session,
+};
+use crate::wire::control::{Declined, Description, OperationId, RailId, WiderKey};
 use crate::wire::frame::{Header, Kind};
 use crate::wire::hello::Features;
 
@@ -69,17 +71,18 @@ impl Locked<'_> {
             Action::ForgetKey(region) => self.rails.visit_all(|_, rail| rail.forget_key(region)),
             Action::RefuseWrites => self.rails.visit_all(|_, rail| rail.intake.refuse_write()),
 
-            Action::Find { query, name } => {
-                let region = lock(&node.regions).find(&name).cloned();
-                region.iter().for_each(|region| self.describe(region));
-                self.core.session.handle_found(query, region.map(|region| region.id));
-            }
+            Action::Find { query, name } => self.find(query, name),
             Action::List { query, after } => {
                 let regions = lock(&node.regions);
                 let names = regions.after(&after).take(NAMES_PER_ANSWER).map(|it| it.name.clone());
                 session.handle_listed(query, names.collect());
             }
             Action::Describe(region) => self.describe(&region),
+            Action::Extend(region, ports) => {
+                let id = region.id;
+                self.extend(region, ports, move |session| session.handle_extended(id));
+            }
+            Action::Widen(region) => self.widen(region),
             Action::Map(description) => self.map(description),
             Action::Unmap(remote) => self.unmap(remote),
             Action::MakeBuffer { query, beside, len } => self.make_buffer(query, beside, len),
@@ -179,7 +182,53 @@ impl Locked<'_> {
             rail.outbox = Default::default();
             rail.intake = Default::default();
             self.core.parked.push(*rail);
+        } else {
+            self.close_link(rail);
         }
+    }
+
+    fn find(&mut self, query: OperationId, name: String) {
+        let region = lock(&self.connection.node.regions).find(&name).cloned();
+        if let Some(region) = &region {
+            let ports = self.untried_ports(region);
+            if !ports.is_empty() && !self.connection.identity.features.has(Features::PARTIAL_KEYS) {
+                let again = move |session: &mut Session| session.find(query, name);
+                return self.extend(region.clone(), ports, again);
+            }
+            self.describe(region);
+        }
+        self.core.session.handle_found(query, region.map(|region| region.id));
+    }
+
+    fn untried_ports(&self, region: &RegionCore) -> Vec<usize> {
+        let transport = self.core.session.selected_transport();
+        let coverage = transport.and_then(|choice| region.coverage(choice.provider));
+        coverage.map(Coverage::untried_ports).unwrap_or_default()
+    }
+
+    fn extend(
+        &mut self,
+        region: Arc<RegionCore>,
+        ports: Vec<usize>,
+        then: impl FnOnce(&mut Session) + Send + Sync + 'static,
+    ) {
+        let Some(&Choice { provider, .. }) = self.core.session.selected_transport() else { return };
+        let connection = self.connection.clone();
+        self.defer(move || {
+            let node = connection.node.clone();
+            node.extend_region(&region, provider, &ports, move || {
+                connection.with(then);
+            });
+        });
+    }
+
+    fn widen(&mut self, region: Arc<RegionCore>) {
+        let ports = self.untried_ports(&region);
+        self.extend(region.clone(), ports, move |session| {
+            let transport = session.selected_transport();
+            let key = transport.and_then(|choice| current_key(&region, choice.provider));
+            session.handle_widened(region.id, key);
+        });
     }
 
     /// Opens a region to the peer, unless it is already.
@@ -188,6 +237,12 @@ impl Locked<'_> {
             return;
         }
         let provider = self.core.session.selected_transport().map(|choice| choice.provider);
+        let takes_partial = self.connection.identity.features.has(Features::PARTIAL_KEYS);
+        let is_usable = |&provider: &usize| {
+            takes_partial || region.coverage(provider).is_some_and(Coverage::covers_all)
+        };
+        let key = provider.filter(is_usable).and_then(|provider| current_key(region, provider));
+        let (key, distances) = key.map(|it| (Some(it.key), it.distances)).unwrap_or_default();
         let registrations = read(&region.registrations);
         let registration = provider.and_then(|provider| registrations.get(provider)?.as_ref());
         let description = Description {
@@ -196,10 +251,8 @@ impl Locked<'_> {
             len: region.memory.len,
             writable: region.memory.writable,
             misalignment: (region.memory.address % 8) as u8,
-            key: registration.map(|registration| registration.key()),
-            distances: registration
-                .map(|registration| registration.distances())
-                .unwrap_or_default(),
+            key,
+            distances,
             ticket: self.lend(region),
             gpu: region
                 .memory
@@ -210,6 +263,7 @@ impl Locked<'_> {
             atomic_ports: (region.memory.nic_atomics
                 && self.connection.identity.features.has(Features::NIC_ATOMICS))
             .then(|| registration.map(|it| it.atomic_ports()).unwrap_or_default()),
+            wider: OnceLock::new(),
         };
         self.core.session.handle_described(region.clone(), description);
     }
@@ -383,4 +437,10 @@ impl Locked<'_> {
             });
         }
     }
+}
+
+fn current_key(region: &RegionCore, provider: usize) -> Option<WiderKey> {
+    let distances = region.coverage(provider)?.as_told();
+    let key = read(&region.registrations).get(provider)?.as_ref()?.key();
+    Some(WiderKey { key, distances })
 }

@@ -15,9 +15,11 @@ pub use context::Context;
 use ferrywire_host::DeviceList;
 use ferrywire_transport::{Port, PortPair, Setup};
 
+use self::pairing::Anchor;
 use self::paths::{Path, Paths, State, Target};
 use self::spares::Spare;
 use super::action::{Action, Linking};
+use super::flows::MOST_FLOWS;
 use super::ids::RailIndex;
 use super::ordered::OnAnswer;
 use super::rails::Fault;
@@ -54,6 +56,8 @@ pub struct Dialler {
     paths: Paths,
     spares: Vec<Spare>,
     last_rail: RailId,
+    /// How many sockets to each address this end wants, and the peer.
+    flows: (u8, u8),
     is_in_use: bool,
     awaits_local_ports: bool,
     awaits_remote_ports: bool,
@@ -70,6 +74,7 @@ impl Dialler {
             first_failure: None,
             spares: Vec::new(),
             last_rail: 0,
+            flows: (1, 1),
             is_in_use: false,
             awaits_local_ports: false,
             awaits_remote_ports: false,
@@ -86,6 +91,50 @@ impl Dialler {
     pub fn want_all_rails(&mut self) {
         if !std::mem::replace(&mut self.is_in_use, true) {
             self.paths.wake(|_| true);
+            self.is_due = true;
+        }
+    }
+
+    pub fn want_flows(&mut self, cx: &mut Context<'_>, count: u8) {
+        self.flows.0 = count;
+        self.set_flows(cx);
+    }
+
+    pub fn peer_wants_flows(&mut self, cx: &mut Context<'_>, count: u8) {
+        self.flows.1 = count.min(MOST_FLOWS);
+        self.set_flows(cx);
+    }
+
+    fn set_flows(&mut self, cx: &mut Context<'_>) {
+        if cx.transports.selected.is_none() {
+            return;
+        }
+        for rail in self.paths.set_flows(self.flows.0.max(self.flows.1)) {
+            if let Some(index) = cx.rails.find(rail) {
+                cx.rails.fail(index, Fault::blameless("it is no longer needed"));
+            }
+        }
+        self.is_due = true;
+    }
+
+    /// Tries for rails between two ports, unless the usual ones join those.
+    pub fn want_pair(&mut self, cx: &Context<'_>, local: usize, remote: usize) {
+        self.want_all_rails();
+        let Some(choice) = cx.transports.selected() else { return };
+        let ports = self.local_ports(choice);
+        let first_choice = |anchor| {
+            let route = pairing::routes(&ports, &choice.remote_ports, anchor, 0).into_iter().next();
+            route.map(|route| (route.local_port, route.remote_port))
+        };
+        let joins_them = |path: &Path| match path.target {
+            Target::Port { anchor, lane: 0 } => {
+                path.proven.or_else(|| first_choice(anchor)) == Some((local, remote))
+            }
+            _ => false,
+        };
+        let exists = local < ports.len() && remote < choice.remote_ports.len();
+        if exists && !self.paths.0.iter().any(joins_them) {
+            self.paths.want(Target::Port { anchor: Anchor::Both(local, remote), lane: 0 });
             self.is_due = true;
         }
     }
@@ -241,12 +290,18 @@ impl Dialler {
     }
 
     fn dial(&mut self, cx: &mut Context<'_>, number: usize) {
-        let longest = longest_delay(cx);
         let rail = self.last_rail + 1;
         let path = &mut self.paths.0[number];
+        let longest = match (path.target, path.proven) {
+            // The fabric most likely keeps its rails apart.
+            (Target::Port { anchor: Anchor::Both(..), .. }, None) => Duration::MAX,
+            _ => longest_delay(cx),
+        };
         let action = match path.target {
-            Target::Socket(_) if path.next_route > 0 => return path.back_off(cx.now, longest),
-            Target::Socket(to) => {
+            Target::Socket(_) | Target::Flow(..) if path.next_route > 0 => {
+                return path.back_off(cx.now, longest);
+            }
+            Target::Socket(to) | Target::Flow(to, _) => {
                 let reach_within = cx.is_peer_silent.then(|| cx.timing.urgent_retry());
                 Action::Dial { rail, to, reach_within }
             }
@@ -380,6 +435,15 @@ impl Dialler {
         if let (None, Some(route)) = (path.proven, &info.route) {
             path.proven = Some((route.local_port, route.remote_port));
             path.setbacks = 0;
+        }
+        match path.target {
+            Target::Port { anchor: anchor @ Anchor::Both(..), lane: 0 } => {
+                let lanes = self.choice(cx).map_or(1, |choice| choice.lanes);
+                (1..lanes).for_each(|lane| self.paths.want(Target::Port { anchor, lane }));
+                self.is_due = true;
+            }
+            Target::Socket(_) => self.set_flows(cx),
+            _ => {}
         }
         cx.rails.bring_up(index, number as u16, cx.peer);
         cx.ordered.tell(&Control::Joined { rail, path: number as u16 });

@@ -10,6 +10,8 @@ const ADDRESS_PAIRS: usize = 4;
 pub enum Anchor {
     Local(usize),
     Remote(usize),
+    /// A local and a remote port, each the nearest to a GPU. No other partner will do.
+    Both(usize, usize),
 }
 
 /// One anchor for each local port, and one for each remote port that is no local port's first choice.
@@ -26,7 +28,7 @@ pub fn anchors(local: &[Port], remote: &[Port]) -> Vec<Anchor> {
 /// same place on the other host, then the rest; and within each pair, addresses by rank.
 pub fn routes(local: &[Port], remote: &[Port], anchor: Anchor, lane: u8) -> Vec<PortPair> {
     let (own, others, index) = match anchor {
-        Anchor::Local(index) => (local, remote, index),
+        Anchor::Local(index) | Anchor::Both(index, _) => (local, remote, index),
         Anchor::Remote(index) => (remote, local, index),
     };
     let Some(port) = own.get(index) else { return Vec::new() };
@@ -43,10 +45,13 @@ pub fn routes(local: &[Port], remote: &[Port], anchor: Anchor, lane: u8) -> Vec<
     let shares_subnet =
         |other: &Port| address_pairs(port, other).first().is_some_and(|(a, b)| on_one_subnet(a, b));
     partners.sort_by_key(|&other| !shares_subnet(&others[other]));
+    if let Anchor::Both(_, only) = anchor {
+        partners.retain(|&other| other == only);
+    }
 
     let between = |other: usize| {
         let (local_port, remote_port) =
-            if let Anchor::Local(_) = anchor { (index, other) } else { (other, index) };
+            if let Anchor::Remote(_) = anchor { (other, index) } else { (index, other) };
         address_pairs(&local[local_port], &remote[remote_port]).into_iter().map(
             move |(here, there)| PortPair {
                 local_port,

@@ -12,16 +12,25 @@ use crate::wire::control::RailId;
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// The other half are for spares, and for rails that are being replaced.
 const MOST_PATHS: usize = MOST_RAILS / 2;
+/// Further lanes and flows leave this many paths for the first of others.
+const RESERVED_PATHS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     Socket(SocketAddr),
-    Port { anchor: Anchor, lane: u8 },
+    /// A further socket to an address that has one, numbered from 1.
+    Flow(SocketAddr, u8),
+    Port {
+        anchor: Anchor,
+        lane: u8,
+    },
 }
 
 pub enum State {
     /// Not needed until the connection is used.
     Dormant,
+    /// A flow that is not wanted at present.
+    Retired,
     Waiting {
         until: Duration,
     },
@@ -102,7 +111,9 @@ impl Paths {
     /// Gives each of these addresses a path: a new one, or one whose own address has gone.
     pub fn aim_sockets(&mut self, wanted: &[SocketAddr]) {
         let is_stale = |path: &&mut Path| {
-            path.rail().is_none() && !wanted.iter().any(|&to| path.target == Target::Socket(to))
+            path.is_socket()
+                && path.rail().is_none()
+                && !wanted.iter().any(|&to| path.target == Target::Socket(to))
         };
         for target in wanted.iter().map(|&to| Target::Socket(to)) {
             if self.0.iter().any(|path| path.target == target) {
@@ -115,6 +126,34 @@ impl Paths {
                 None => {}
             }
         }
+    }
+
+    /// Has a target dialled, unless it already is or there is no room for it.
+    pub fn want(&mut self, target: Target) {
+        let is_first = matches!(target, Target::Port { lane: 0, .. });
+        let has_room = self.0.len() < MOST_PATHS - if is_first { 0 } else { RESERVED_PATHS };
+        let fresh = Path { state: State::Waiting { until: Duration::ZERO }, ..Path::new(target) };
+        match self.0.iter_mut().find(|path| path.target == target) {
+            Some(path @ Path { state: State::Retired, .. }) => *path = fresh,
+            None if has_room => self.0.push(fresh),
+            _ => {}
+        }
+    }
+
+    /// Aims at `count` sockets to each address that works. Gives the rails that are left over.
+    pub fn set_flows(&mut self, count: u8) -> Vec<RailId> {
+        let addresses: Vec<_> = self.live_sockets().map(|(_, to)| to).collect();
+        for number in 1..count {
+            addresses.iter().for_each(|&to| self.want(Target::Flow(to, number)));
+        }
+        let is_unwanted =
+            |path: &&mut Path| matches!(path.target, Target::Flow(_, number) if number >= count);
+        let retire = |path: &mut Path| {
+            let rail = path.rail();
+            path.state = State::Retired;
+            rail
+        };
+        self.0.iter_mut().filter(is_unwanted).filter_map(retire).collect()
     }
 
     pub fn wake(&mut self, which: impl Fn(&Path) -> bool) {

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use ferrywire_transport::Direction;
-pub use record::{Data, FollowUp, Operation, Role};
+pub use record::{Data, FollowUp, Operation, Rider, Role};
 pub use table::RegionId;
 
 use self::table::Table;
-use super::ids::OperationIndex;
+use super::ids::{OperationIndex, RailIndex};
 use super::ordered::Class;
 use crate::budget::{Account, Budget, Shortage};
 use crate::completion::Completion;
@@ -35,6 +35,8 @@ pub const RECORD: usize = size_of::<Operation>() + size_of::<Completion>() + 128
 const LARGEST_CHARGE: usize = QUEUED_LIMIT / 4;
 /// A queue of this size has room even when other peers have taken all that they may.
 const SHORT_QUEUE: usize = 512 << 10;
+/// A notification that rides behind its write is copied, in case it has to be sent again.
+const LARGEST_RIDER: usize = 4 << 10;
 
 /// What a submitter gets.
 pub type Ticket = (OperationId, Arc<Completion>);
@@ -42,6 +44,8 @@ pub type Ticket = (OperationId, Arc<Completion>);
 pub enum Event {
     /// The operation waits until this has been sent and answered.
     FollowUp(OperationId, FollowUp),
+    /// Its last chunk has been posted on this rail, where its follow-up may ride behind.
+    Posted(OperationId, RailIndex),
     /// Its frame, which has not been sent, is to be taken back.
     Unqueue(Class, u64),
     Unpost {
@@ -304,9 +308,14 @@ impl Operations {
         });
         for id in leaves {
             let Some(index) = self.find(id) else { continue };
+            let has_landed = self.has_landed(index);
             let operation = &mut self.table[index];
             if operation.copies == 0 {
-                self.finish(index, Err(why.clone()));
+                let outcome = match has_landed {
+                    true => operation.failure.take().map_or(Ok(operation.value), Err),
+                    false => Err(why.clone()),
+                };
+                self.finish(index, outcome);
                 continue;
             }
             if std::mem::replace(&mut operation.outstanding, operation.copies) > operation.copies {
@@ -361,6 +370,25 @@ impl Operations {
     pub fn whole_of(&self, id: OperationId) -> &Operation {
         let operation = &self[OperationIndex(id.index)];
         operation.parent.map_or(operation, |parent| &self[parent])
+    }
+
+    /// Whether it is a sound write, and all that a follow-up still waits for.
+    #[inline]
+    pub fn may_be_followed(&self, index: OperationIndex) -> bool {
+        let operation = &self[index];
+        let whole = operation.parent.map_or(operation, |parent| &self[parent]);
+        let is_sound = |it: &Operation| it.stopped.is_none() && it.failure.is_none();
+        whole.follow_up.as_ref().is_some_and(|it| it.footprint() <= LARGEST_RIDER)
+            && whole.rider == Rider::Untried
+            && (operation.parent.is_none() || whole.outstanding == 1)
+            && operation.direction() == Some(Direction::Write)
+            && is_sound(operation)
+            && is_sound(whole)
+    }
+
+    /// Whether the peer has applied a frame that rode behind the last of its data.
+    pub fn has_landed(&self, index: OperationIndex) -> bool {
+        self.whole_of(self.id(index)).rider == Rider::Applied
     }
 
     /// How many transfers these belong to whose handles are gone, so that nobody sees them fail.

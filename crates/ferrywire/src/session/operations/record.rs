@@ -14,6 +14,7 @@ use crate::session::ordered::Class;
 use crate::wire::control::OperationId;
 
 /// What is sent once an operation's data has all landed.
+#[derive(Clone)]
 pub enum FollowUp {
     Notify(Vec<u8>),
     Signal { remote: Arc<RemoteCore>, offset: u64, atomic: Atomic },
@@ -25,6 +26,17 @@ impl FollowUp {
     pub fn footprint(&self) -> usize {
         if let Self::Notify(data) = self { data.len() } else { 0 }
     }
+}
+
+/// What has become of sending a follow-up right behind its write.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Rider {
+    #[default]
+    Untried,
+    Sent,
+    /// So the write has landed, whatever becomes of its rail.
+    Applied,
+    Refused,
 }
 
 /// What an operation is, beyond its data.
@@ -121,6 +133,7 @@ pub struct Operation {
     pub local: Option<Arc<RegionCore>>,
     pub data: Option<Data>,
     pub follow_up: Option<FollowUp>,
+    pub rider: Rider,
     /// How many things it waits for: chunks, ordered frames, answers, copies, other operations.
     pub outstanding: usize,
     /// How many of those are copies, which outlast the connection.

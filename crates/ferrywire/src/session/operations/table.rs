@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use super::flushes::Flushes;
-use super::record::{Operation, Role, VACANT};
+use super::record::{Operation, Rider, Role, VACANT};
 use crate::completion::Completion;
 use crate::session::ids::OperationIndex;
 use crate::wire::control::OperationId;
@@ -174,6 +174,7 @@ impl Table {
         let operation = &mut self.all[index];
         operation.data = None;
         operation.follow_up = None;
+        operation.rider = Rider::Untried;
         operation.stopped = None;
         operation.failure = None;
         operation.outstanding = 0;

@@ -36,7 +36,17 @@ pub fn socket(id: RailId) -> RailInfo {
         window: WINDOW,
         copy_below: 0,
     };
-    RailInfo { id, name: format!("socket {id}"), transport: "tcp", route: None, can }
+    RailInfo {
+        id,
+        name: format!("socket {id}"),
+        transport: "tcp",
+        route: None,
+        can,
+        closes_slowly: false,
+        is_encrypted: false,
+        crosses_network: false,
+        stream_follows_writes: false,
+    }
 }
 
 /// An `rc` rail between the ports of this number at both ends.
@@ -49,7 +59,14 @@ pub fn queue_pair(id: RailId, port: usize) -> RailInfo {
         lane: 0,
     };
     let can = Capabilities { rma: true, ..socket(id).can };
-    RailInfo { id, name: format!("queue pair {id}"), transport: "rc", route: Some(route), can }
+    RailInfo {
+        id,
+        name: format!("queue pair {id}"),
+        transport: "rc",
+        route: Some(route),
+        can,
+        ..socket(id)
+    }
 }
 
 pub fn address(host: u8) -> Address {
@@ -105,7 +122,7 @@ pub fn description(id: u64) -> Description {
         distances: Vec::new(),
         ticket: None,
         gpu: None,
-        atomic_ports: None,
+        ..Description::default()
     }
 }
 

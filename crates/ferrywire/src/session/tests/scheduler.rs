@@ -11,7 +11,7 @@ use crate::session::operations::{Operations, Role};
 use crate::session::pace::Pace;
 use crate::session::rails::{Fault, Rails};
 use crate::session::route::Route;
-use crate::session::scheduler::{Assignment, SMALL, Scheduler};
+use crate::session::scheduler::{Assignment, SMALL, Scheduler, Ways};
 use crate::wire::control::Description;
 
 const LARGE: u64 = 64 << 20;
@@ -39,7 +39,7 @@ impl Bed {
     fn write_to(&mut self, region: Description, total: u64) -> OperationIndex {
         let (index, _) = self.operations.begin(Role::Transfer, 0).unwrap();
         let source = local(1, true);
-        source.distances.set(vec![Some(Vec::new())]).unwrap();
+        source.coverage.get_or_init(|| vec![Some(Default::default())]);
         self.operations[index].local = Some(source);
         self.operations[index].data = Some(data(remote(region), total));
         self.scheduler.push(&mut self.operations, index);
@@ -48,7 +48,8 @@ impl Bed {
 
     /// Starts the next chunk.
     fn start(&mut self) -> Option<Assignment> {
-        let assignment = self.scheduler.next(&mut self.operations, &self.rails, &rc())?;
+        let ways = Ways { rails: &self.rails, transport: &rc(), ordered: None };
+        let assignment = self.scheduler.next(&mut self.operations, ways)?;
         let Assignment { operation, rail, at, budget, .. } = assignment;
         let operation = &mut self.operations[operation];
         operation.outstanding += 1;

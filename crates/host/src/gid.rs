@@ -122,6 +122,19 @@ impl fmt::Display for Gid {
     }
 }
 
+/// The floating LID in an InfiniBand GID, by which routers reach its port from other subnets. The
+/// prefix has it in its third group, and the subnet's number in its fourth.
+pub(crate) fn floating_lid(gid: Ipv6Addr) -> Option<u16> {
+    let [_, _, lid, _, guid @ ..] = gid.segments();
+    // An empty slot keeps the prefix.
+    (lid != 0 && guid != [0; 4]).then_some(lid)
+}
+
+/// The LID to send to in place of the remote port's own, if an InfiniBand router lies between.
+pub fn router_lid(local: Ipv6Addr, remote: Ipv6Addr) -> Option<u16> {
+    floating_lid(remote).filter(|_| local.segments()[3] != remote.segments()[3])
+}
+
 pub(crate) fn read_table(port: &Path, interfaces: &[Interface]) -> Vec<Gid> {
     (0..ADDRESSABLE_SLOTS).filter_map(|index| read_slot(port, index, interfaces)).collect()
 }

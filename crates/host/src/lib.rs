@@ -16,7 +16,7 @@ pub mod variables;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-pub use gid::{Gid, GidScope, GidType};
+pub use gid::{Gid, GidScope, GidType, router_lid};
 pub use interface::{Interface, Subnet, addressed, interfaces};
 pub use lists::DeviceList;
 pub use port::{Device, Fabric, Port};

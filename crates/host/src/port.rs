@@ -98,7 +98,9 @@ impl Port {
         }
         match forced.map(|index| self.gid(index)) {
             Some(Some(gid)) => vec![gid.clone()],
-            _ if !self.is_ethernet() => self.gid(0).cloned().into_iter().collect(),
+            _ if !self.is_ethernet() => {
+                self.routable_gid().into_iter().chain(self.gid(0)).cloned().collect()
+            }
             Some(None) => Vec::new(),
             None => {
                 let mut gids = self.gids.clone();
@@ -106,6 +108,12 @@ impl Port {
                 gids
             }
         }
+    }
+
+    /// Where routers join InfiniBand subnets, the subnet manager puts the GID for them in slot 1.
+    fn routable_gid(&self) -> Option<&Gid> {
+        let gid = self.gid(1).filter(|_| self.fabric == Fabric::InfiniBand)?;
+        gid::floating_lid(gid.address).map(|_| gid)
     }
 
     /// The port as it is now, or `None` if its device has gone.

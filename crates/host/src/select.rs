@@ -133,6 +133,7 @@ fn judge(port: &Port, devices: &DeviceList, forced: Option<u32>) -> Choice {
 fn gid_reason(port: &Port, best: &Gid, rest: &[Gid], forced: Option<u32>) -> String {
     let why = match rest.first() {
         _ if forced == Some(best.index) => "the GID index is set".into(),
+        _ if !port.is_ethernet() && best.index > 0 => "routers reach this GID".into(),
         _ if !port.is_ethernet() => format!("on {} the GID is index 0", port.fabric),
         Some(next) => best.advantage(next),
         None => "it is the only GID".into(),

@@ -24,7 +24,8 @@ pub struct Options {
     pub service_level: u8,
     pub traffic_class: u8,
     pub partition_key: Option<u16>,
-    /// The exponent of a queue pair's acknowledgement timeout.
+    /// The exponent of a queue pair's acknowledgement timeout. The default's tries take 2.1 s, as
+    /// long as the engine gives a silent rail.
     pub ack_timeout: u8,
     pub retry_count: u8,
     /// Queue pairs for each pair of ports.
@@ -56,7 +57,7 @@ impl Default for Options {
             service_level: 0,
             traffic_class: 0,
             partition_key: None,
-            ack_timeout: 14,
+            ack_timeout: 16,
             retry_count: 7,
             queue_pairs: None,
             notifications: true,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::chores::Deferred;
 use super::device::Device;
 use super::library::is_rejection;
 use super::object::Owned;
@@ -11,9 +12,13 @@ use ferrywire_sys::Pages;
 
 /// Equal slots. Drop it after the queue pair that was told of them.
 pub(super) struct Buffers {
+    memory: Deferred<Registered>,
+    slot_len: usize,
+}
+
+struct Registered {
     registration: Owned<sys::Mr>,
     pages: Pages,
-    slot_len: usize,
     _device: Arc<Device>,
 }
 
@@ -40,7 +45,8 @@ impl Buffers {
             let doing = format!("registering message buffers with {}", device.name);
             diagnosis::locking(&doing, len as u64, cause)
         })?;
-        Ok(Self { registration, pages, slot_len, _device: device.clone() })
+        let memory = Registered { registration, pages, _device: device.clone() };
+        Ok(Self { memory: device.helper.defer_drop(memory), slot_len })
     }
 
     pub fn slot_len(&self) -> usize {
@@ -50,14 +56,14 @@ impl Buffers {
     #[inline]
     pub fn slot(&self, slot: usize) -> *mut u8 {
         let offset = slot * self.slot_len;
-        assert!(offset < self.pages.span().len);
-        self.pages.span().address.wrapping_add(offset)
+        assert!(offset < self.memory.pages.span().len);
+        self.memory.pages.span().address.wrapping_add(offset)
     }
 
     /// The first `len` bytes of a slot, as the NIC addresses them.
     #[inline]
     pub fn segment(&self, slot: usize, len: usize) -> sys::Sge {
-        let lkey = self.registration.fields().lkey;
+        let lkey = self.memory.registration.fields().lkey;
         sys::Sge { addr: self.slot(slot) as u64, length: len as u32, lkey }
     }
 }

@@ -5,18 +5,18 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
+use ferrywire_sys::sync::lock;
+
+use super::chores::Helper;
 use super::fork::PrivateContext;
 use super::library::{Library, created, status};
 use super::object::Owned;
 use super::{diagnosis, sys};
 use crate::{Error, ErrorKind, Options, Result};
 
-/// How often events are read, however many links ask.
-const EVENT_INTERVAL: Duration = Duration::from_millis(2);
-/// How often the ports are asked for their state, in case an event was lost.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The PCI vendor of AMD's ionic NICs.
+const PENSANDO: u32 = 0x1dd8;
 
 pub struct Device {
     pub(super) library: Library,
@@ -25,16 +25,23 @@ pub struct Device {
     /// Counts the events after which a link has to look at its port again.
     changes: AtomicU64,
     broken: AtomicBool,
-    watch: Mutex<Watch>,
+    /// Each port in use, and its state when last queried. A query can wait for the kernel's routing
+    /// lock, so links look here.
+    ports: Vec<(u8, Mutex<Option<PortState>>)>,
+    /// Held from a query to its record, so that an older answer cannot replace a newer.
+    querying: Mutex<()>,
+    /// Held from reading an event to its record, so that whoever finds none knows them all.
+    reading: Mutex<()>,
+    pub(super) helper: Helper,
     pub(super) domain: Owned<sys::Pd>,
     context: PrivateContext,
 }
 
-struct Watch {
-    events_read: Instant,
-    ports_polled: Instant,
-    /// Each port in use, and whether it was active when last polled.
-    ports: Vec<(u8, bool)>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum PortState {
+    Active { lid: u16 },
+    Down,
+    Unreadable,
 }
 
 impl Device {
@@ -49,19 +56,25 @@ impl Device {
         // SAFETY: the context is open, and `limits` has the header's layout.
         status(unsafe { (library.query_device)(raw, &mut limits) })
             .map_err(|cause| failed("querying", cause))?;
+        // ionic reports more than this, which is what AMD's own library keeps to.
+        if limits.vendor_id == PENSANDO {
+            limits.max_sge = limits.max_sge.min(2);
+            limits.max_qp_wr = limits.max_qp_wr.min(32767);
+        }
         // SAFETY: the context is open, and is dropped after the domain.
         let domain = unsafe { Owned::new((library.alloc_pd)(raw), library.dealloc_pd) }
             .map_err(|cause| failed("making a protection domain on", cause))?;
         never_block(context.get().fields().async_fd).map_err(|cause| failed("watching", cause))?;
-        let now = Instant::now();
-        let ports = ports.iter().map(|&port| (port, true)).collect();
         Ok(Some(Self {
             library,
             name: name.into(),
             limits,
             changes: AtomicU64::new(0),
             broken: AtomicBool::new(false),
-            watch: Mutex::new(Watch { events_read: now, ports_polled: now, ports }),
+            ports: ports.iter().map(|&port| (port, Mutex::new(None))).collect(),
+            querying: Mutex::new(()),
+            reading: Mutex::new(()),
+            helper: Helper::default(),
             domain,
             context,
         }))
@@ -82,12 +95,43 @@ impl Device {
             && limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom) > 0
     }
 
+    /// How many reads a queue pair may have in flight.
+    pub(super) fn reads_started(&self) -> u8 {
+        read_depth(self.limits.max_qp_init_rd_atom)
+    }
+
+    /// How many of the peer's it may serve at once.
+    pub(super) fn reads_served(&self) -> u8 {
+        read_depth(self.limits.max_qp_rd_atom)
+    }
+
+    /// Asks the kernel, which may be slow.
     pub(super) fn port(&self, port: u8) -> Result<sys::PortAttr> {
+        let _in_order = lock(&self.querying);
         let mut attributes = sys::PortAttr::default();
         // SAFETY: the context is open, and `attributes` is at least as large as the header's.
-        status(unsafe { (self.library.query_port)(self.context(), port, &mut attributes) })
-            .map_err(|cause| Error::os(&format!("querying {}:{port}", self.name), cause))?;
+        let outcome =
+            status(unsafe { (self.library.query_port)(self.context(), port, &mut attributes) });
+        let state = match (&outcome, attributes.state) {
+            (Ok(()), sys::PORT_ACTIVE) => PortState::Active { lid: attributes.lid },
+            (Ok(()), _) => PortState::Down,
+            (Err(_), _) => PortState::Unreadable,
+        };
+        let before = self.record_of(port).and_then(|record| lock(record).replace(state));
+        if before.is_some_and(|before| before != state) {
+            self.changes.fetch_add(1, Ordering::Release);
+        }
+        outcome.map_err(|cause| Error::os(&format!("querying {}:{port}", self.name), cause))?;
         Ok(attributes)
+    }
+
+    /// What the last query of a port found.
+    pub(super) fn last_state(&self, port: u8) -> Option<PortState> {
+        *lock(self.record_of(port)?)
+    }
+
+    fn record_of(&self, port: u8) -> Option<&Mutex<Option<PortState>>> {
+        self.ports.iter().find(|(number, _)| *number == port).map(|(_, record)| record)
     }
 
     /// What a slot of the GID table holds, if it can be read.
@@ -129,28 +173,32 @@ impl Device {
         self.broken.load(Ordering::Relaxed)
     }
 
-    /// A count that rises when a port may have changed. Cheap enough to call on every link.
+    pub(super) fn mark_broken(&self) {
+        self.broken.store(true, Ordering::Relaxed);
+    }
+
+    /// A count that rises when a port may have changed.
     pub(super) fn changes(&self) -> u64 {
-        if let Ok(mut watch) = self.watch.try_lock() {
-            let now = Instant::now();
-            if now - watch.events_read >= EVENT_INTERVAL {
-                watch.events_read = now;
-                self.read_events();
-            }
-            if now - watch.ports_polled >= POLL_INTERVAL {
-                watch.ports_polled = now;
-                for (port, was_active) in &mut watch.ports {
-                    let active = self.port(*port).is_ok_and(|it| it.state == sys::PORT_ACTIVE);
-                    if std::mem::replace(was_active, active) != active {
-                        self.changes.fetch_add(1, Ordering::Relaxed);
-                    }
-                }
-            }
+        self.changes.load(Ordering::Acquire)
+    }
+
+    /// Readable while an event waits.
+    pub(super) fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw(self.context_fields().async_fd) }
+    }
+
+    /// Reads the events, and queries the ports.
+    pub(super) fn survey(&self) {
+        self.read_events();
+        for &(port, _) in &self.ports {
+            // A failure is recorded as the port's state.
+            let _ = self.port(port);
         }
-        self.changes.load(Ordering::Relaxed)
     }
 
     pub(super) fn read_events(&self) {
+        let _alone = lock(&self.reading);
         let mut event = sys::AsyncEvent::default();
         // SAFETY: the context is open, and its event descriptor does not block.
         while unsafe { (self.library.get_async_event)(self.context(), &mut event) } == 0 {
@@ -159,9 +207,9 @@ impl Device {
                 | sys::EVENT_PORT_ERR
                 | sys::EVENT_LID_CHANGE
                 | sys::EVENT_GID_CHANGE => {
-                    self.changes.fetch_add(1, Ordering::Relaxed);
+                    self.changes.fetch_add(1, Ordering::Release);
                 }
-                sys::EVENT_DEVICE_FATAL => self.broken.store(true, Ordering::Relaxed),
+                sys::EVENT_DEVICE_FATAL => self.mark_broken(),
                 // SAFETY: these events name a queue pair, whose context is its `last_event`.
                 // Destroying it waits for the acknowledgement below.
                 kind if diagnosis::event(kind).is_some() => unsafe {
@@ -174,6 +222,11 @@ impl Device {
             unsafe { (self.library.ack_async_event)(&mut event) };
         }
     }
+}
+
+/// Drivers round a read depth to a power of two, some up and some down.
+fn read_depth(limit: i32) -> u8 {
+    limit.clamp(0, 128).checked_ilog2().map_or(0, |bits| 1 << bits)
 }
 
 fn open_context(library: &Library, name: &str) -> io::Result<Option<PrivateContext>> {

@@ -143,6 +143,11 @@ impl Queues for DriverQueues {
         }
     }
 
+    fn fence(&mut self) {
+        // SAFETY: the scratch space is ours.
+        unsafe { (*self.scratch).sends[self.sends - 1].0.send_flags |= sys::SEND_FENCE };
+    }
+
     fn submit(&mut self) -> Result<()> {
         // Some drivers write through this pointer even when they succeed.
         let mut rejected = ptr::null_mut();

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::buffers::Buffers;
+use super::device::PortState;
 use super::pair::{QueuePair, Service};
 use super::queues::{CHAIN, Completion, Operation, Queues, Target};
 use super::setup::{Hello, Origin, Unconnected};
@@ -233,14 +234,13 @@ impl<Q: Queues> Endpoint<Q> {
     fn port_change(&self) -> Option<&'static str> {
         let device = self.pair.device();
         let Origin { port, gid_index, lid, route, .. } = &self.origin;
-        match device.port(*port) {
-            Ok(state) if state.state != sys::PORT_ACTIVE => Some("the local port went down"),
-            Ok(state) if state.lid != *lid => Some("the local port's LID changed"),
-            Ok(_) if device.gid(*port, *gid_index) != Some(route.local.bytes) => {
-                Some("the local GID was removed or has moved")
-            }
-            Ok(_) => None,
-            Err(_) => Some("the local port cannot be queried"),
+        match device.last_state(*port)? {
+            PortState::Down => Some("the local port went down"),
+            PortState::Unreadable => Some("the local port cannot be queried"),
+            PortState::Active { lid: now } if now != *lid => Some("the local port's LID changed"),
+            // The kernel answers this from its cache.
+            PortState::Active { .. } => (device.gid(*port, *gid_index) != Some(route.local.bytes))
+                .then_some("the local GID was removed or has moved"),
         }
     }
 

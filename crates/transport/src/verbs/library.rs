@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use super::data_direct::DataDirectFunctions;
 use super::sys::{
-    self, AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Gid, Mr, Pd, PortAttr, Qp,
+    self, AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Ece, Gid, Mr, Pd, PortAttr, Qp,
     QpAttr, QpInitAttr,
 };
 use crate::Result;
@@ -74,6 +74,8 @@ functions! {
     optional {
         reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, c_uint) -> *mut Mr;
         is_fork_initialized() -> c_uint;
+        query_ece(*mut Qp, *mut Ece) -> c_int;
+        set_ece(*mut Qp, *mut Ece) -> c_int;
     }
 }
 

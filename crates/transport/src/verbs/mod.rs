@@ -3,16 +3,20 @@
 //! From the bottom up: [`sys`] and `library` bind the library; `device`, `ports`, `pinning` and
 //! `pair` own its objects; `region` decides how memory is registered; `setup` and `endpoint` connect
 //! and run a queue pair, whose data path is a `Queues`; `rc` and [`uc`] make links of that.
+//! `keeper` is the thread for what is too slow for a link's turn.
 
 mod buffers;
+mod chores;
 mod data_direct;
 mod device;
 mod diagnosis;
 mod doorbell;
 mod driver;
+mod ece;
 mod endpoint;
 mod fork;
 mod inspect;
+mod keeper;
 mod keys;
 mod library;
 pub mod mlx5;

@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::chores::Deferred;
 use super::device::{Device, never_block};
 use super::doorbell::OwnDoorbell;
 use super::library::status;
@@ -50,16 +51,22 @@ pub(super) struct Shape {
     pub inline: u32,
 }
 
+/// Dropping it destroys the queue pair at once, which is a link's fence, and the rest later.
 pub struct QueuePair {
     qp: Owned<sys::Qp>,
-    cq: Owned<sys::Cq>,
-    channel: Option<Owned<sys::CompChannel>>,
-    doorbell: Option<OwnDoorbell>,
+    belongings: Deferred<Belongings>,
     /// Written by whichever thread reads the device's events.
     last_event: Arc<AtomicU32>,
     capacity: sys::QpCap,
     service: Service,
     device: Arc<Device>,
+}
+
+struct Belongings {
+    cq: Owned<sys::Cq>,
+    channel: Option<Owned<sys::CompChannel>>,
+    doorbell: Option<OwnDoorbell>,
+    _device: Arc<Device>,
 }
 
 impl QueuePair {
@@ -102,6 +109,8 @@ impl QueuePair {
                     Service::Reliable => sys::QPT_RC,
                     Service::Unreliable => sys::QPT_UC,
                 },
+                // With `sq_sig_all`, mlx5 puts a small read's data in its completion, from where its
+                // driver copies it to the I/O address as if that were a pointer.
                 ..Default::default()
             };
             // SAFETY: the domain, the queue and `last_event` outlive the queue pair.
@@ -124,7 +133,9 @@ impl QueuePair {
         })?;
         let service = shape.service;
         let device = device.clone();
-        Ok(Self { qp, cq, channel, doorbell, last_event, capacity, service, device })
+        let belongings = Belongings { cq, channel, doorbell, _device: device.clone() };
+        let belongings = device.helper.defer_drop(belongings);
+        Ok(Self { qp, belongings, last_event, capacity, service, device })
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -136,7 +147,7 @@ impl QueuePair {
     }
 
     pub fn cq(&self) -> *mut sys::Cq {
-        self.cq.as_ptr()
+        self.belongings.cq.as_ptr()
     }
 
     pub fn number(&self) -> u32 {
@@ -157,12 +168,12 @@ impl QueuePair {
     }
 
     fn channel(&self) -> &Owned<sys::CompChannel> {
-        self.channel.as_ref().expect("only links sleep, and a CPU posts theirs")
+        self.belongings.channel.as_ref().expect("only links sleep, and a CPU posts theirs")
     }
 
     /// Whether no other queue pair rings its doorbell.
     pub(super) fn owns_doorbell(&self) -> bool {
-        self.doorbell.is_some()
+        self.belongings.doorbell.is_some()
     }
 
     /// Why the NIC stopped this queue pair, if it has said.

@@ -8,7 +8,7 @@ use ferrywire_host::{self as host, DeviceList, Distance, Host, Location};
 
 use super::buffers::Buffers;
 use super::data_direct::DataDirect;
-use super::device::Device;
+use super::device::{Device, PortState};
 use super::inspect;
 use super::library::Library;
 use super::pair::{QueuePair, Shape};
@@ -79,13 +79,14 @@ pub(super) struct Ports {
     ports: Vec<(usize, Mutex<Known>)>,
 }
 
-/// Reading a GID table opens a file for each slot, so it is read again only when the device has
-/// raised an event, the port's state has changed, or it is this old.
-const LONGEST_UNREAD: Duration = Duration::from_secs(10);
+/// A GID that comes between the first reading and the opening of its device raises no event here.
+const CONFIRM_AFTER: Duration = Duration::from_secs(10);
 
+/// Reading a GID table opens a file for each slot, so it is read again only when the device has
+/// raised an event or the port's state has changed, and once to confirm the first reading.
 struct Known {
     port: host::Port,
-    read_at: Instant,
+    confirm_at: Option<Instant>,
     /// The device's count of changes before the read.
     changes: u64,
 }
@@ -94,14 +95,14 @@ impl Known {
     /// False if the device has gone.
     fn refresh(&mut self, device: &Device, force: bool) -> bool {
         device.read_events();
-        let changes = device.changes();
         let active = device.port(self.port.number).map(|port| port.state == sys::PORT_ACTIVE);
+        let changes = device.changes();
         let is_fresh = changes == self.changes
-            && self.read_at.elapsed() < LONGEST_UNREAD
+            && self.confirm_at.is_none_or(|at| Instant::now() < at)
             && active.ok() == Some(self.port.is_active());
         if force || !is_fresh {
             let Some(port) = self.port.reread() else { return false };
-            *self = Self { port, read_at: Instant::now(), changes };
+            *self = Self { port, confirm_at: None, changes };
         }
         true
     }
@@ -153,7 +154,7 @@ impl Ports {
                     this.ports.extend(ports.iter().map(|choice| {
                         let known = Known {
                             port: choice.port.clone(),
-                            read_at: Instant::now(),
+                            confirm_at: Some(Instant::now() + CONFIRM_AFTER),
                             changes: 0,
                         };
                         (index, Mutex::new(known))
@@ -256,8 +257,18 @@ impl Ports {
         Some(self.ports.get(port)?.0)
     }
 
+    /// Each port's adapter and megabits a second.
+    pub fn speeds(&self) -> impl Iterator<Item = (&Adapter, u64)> {
+        self.ports.iter().map(|(owner, known)| (&self.adapters[*owner], lock(known).port.speed))
+    }
+
     pub fn has_active_port(&self, adapter: usize) -> bool {
-        self.ports.iter().any(|(owner, known)| *owner == adapter && lock(known).port.is_active())
+        let is_active = |known: &Mutex<Known>| {
+            let port = &lock(known).port;
+            let state = self.adapters[adapter].device.last_state(port.number);
+            state.map_or(port.is_active(), |state| matches!(state, PortState::Active { .. }))
+        };
+        self.ports.iter().any(|(owner, known)| *owner == adapter && is_active(known))
     }
 
     pub fn place_of(&self, memory: &Memory) -> Option<Location> {

@@ -89,6 +89,9 @@ pub trait Queues: Send + Sized + 'static {
     /// As for `push`.
     unsafe fn push_fetch_add(&mut self, number: u64, local: Sge, remote: Target, value: u64);
 
+    /// Makes the request that has just been added wait until every earlier read has its answer.
+    fn fence(&mut self);
+
     /// Starts the requests added since the last call, of which there is at least one. Only the
     /// last asks for a completion.
     fn submit(&mut self) -> Result<()>;

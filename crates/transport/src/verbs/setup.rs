@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::ece::Features;
 use super::pair::{QueuePair, Shape};
 use super::ports::Ports;
 use super::sys;
@@ -15,7 +16,11 @@ const NUMBER_MASK: u32 = (1 << 24) - 1;
 /// No port may have a lower message limit, which leaves room for a header.
 const LEAST_MESSAGE: u32 = 64;
 
-/// One end's offer or answer. A later release may append fields, which this one ignores.
+/// How many lanes the first release makes.
+const FIRST_LANES: u8 = 2;
+
+/// One end's offer or answer. A later release may append fields, which this one ignores. Those that
+/// are skipped here are appended so, and the first release sends none of them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub port_name: String,
@@ -36,20 +41,30 @@ pub(super) struct Hello {
     pub reads: u8,
     /// How many receives it will post, if the other end posts any.
     pub receives: u32,
-    /// It comes as one more byte, which the first release does not send.
     #[serde(skip)]
     pub atomics: bool,
+    /// How many links the offering end makes between the two ports.
+    #[serde(skip)]
+    pub lanes: u8,
+    #[serde(skip)]
+    pub features: Option<Features>,
 }
 
 impl Hello {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(&(self, self.atomics)).expect("plain data always serialises")
+        let appended = (self.atomics, self.lanes, self.features);
+        postcard::to_stdvec(&(self, appended)).expect("plain data always serialises")
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        postcard::take_from_bytes::<Self>(bytes)
-            .ok()
-            .map(|(hello, rest)| Self { atomics: rest.first() == Some(&1), ..hello })
+        let complete = |(hello, rest): (Self, &[u8])| {
+            let (atomics, lanes, features) = match rest {
+                [] => (false, FIRST_LANES, None),
+                _ => postcard::from_bytes(rest).ok()?,
+            };
+            Some(Self { atomics, lanes, features, ..hello })
+        };
+        (postcard::take_from_bytes(bytes).ok().and_then(complete))
             .filter(|hello| {
                 (sys::MTU_256..=sys::MTU_4096).contains(&hello.mtu)
                     && hello.queue_pair <= NUMBER_MASK
@@ -109,9 +124,11 @@ impl Unconnected {
             speed: source_port.speed,
             max_message: (max_message as u32).max(LEAST_MESSAGE),
             inline: pair.capacity().max_inline_data,
-            reads: read_depth(device.limits.max_qp_rd_atom),
+            reads: device.reads_served(),
             receives: shape.receives.min(pair.capacity().max_recv_wr),
             atomics: device.has_atomics(),
+            lanes: 1,
+            features: None,
         };
         let ports = ports.clone();
         let route = route.clone();
@@ -150,6 +167,10 @@ impl Unconnected {
         let options = &self.origin.ports.options;
         let is_software = self.origin.ports.adapters[usize::from(own.device)].is_software();
         let other_subnet = route.local.bytes[..8] != route.remote.bytes[..8];
+        let router =
+            ferrywire_host::router_lid(route.local.bytes.into(), route.remote.bytes.into())
+                // A RoCE port has no LID, and its GID is an IP address.
+                .filter(|_| own.lid != 0);
         sys::QpAttr {
             path_mtu: own.mtu.min(peer.mtu),
             dest_qp_num: peer.queue_pair,
@@ -166,14 +187,13 @@ impl Unconnected {
                 },
                 is_global: (own.needs_global_route || peer.needs_global_route || other_subnet)
                     .into(),
-                dlid: peer.lid,
+                dlid: router.unwrap_or(peer.lid),
                 sl: options.service_level,
                 port_num: *port,
                 ..Default::default()
             },
             max_dest_rd_atomic: own.reads,
-            max_rd_atomic: read_depth(self.pair.device().limits.max_qp_init_rd_atom)
-                .min(peer.reads),
+            max_rd_atomic: self.pair.device().reads_started().min(peer.reads),
             timeout: options.ack_timeout,
             // Soft-RoCE, unlike a NIC, takes 7 to mean for ever.
             retry_cnt: options.retry_count.min(if is_software { 6 } else { 7 }),
@@ -193,9 +213,4 @@ pub(super) struct Terms {
     pub max_message: u32,
     pub inline: u32,
     pub atomics: bool,
-}
-
-/// Drivers round a read depth to a power of two, some up and some down.
-fn read_depth(limit: i32) -> u8 {
-    limit.clamp(0, 128).checked_ilog2().map_or(0, |bits| 1 << bits)
 }

@@ -315,6 +315,14 @@ pub struct QpAttr {
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
+pub struct Ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub struct Sge {
     pub addr: u64,
     pub length: u32,

@@ -102,6 +102,10 @@ impl Queues for DirectQueues {
         *self.number(index) = number;
     }
 
+    fn fence(&mut self) {
+        self.sends.fence();
+    }
+
     fn submit(&mut self) -> Result<()> {
         let _held = self.doorbell_lock.map(lock);
         self.sends.ring();

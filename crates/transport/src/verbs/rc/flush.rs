@@ -13,6 +13,8 @@ pub(super) struct Flush {
     /// Flushes with one scope can stand for each other. It is the base address of the region or of
     /// the scratch byte, which no other has.
     pub scope: u64,
+    /// Whether the memory may be a GPU's, where only this shows the writes to a reader.
+    pub is_on_device: bool,
     byte: Target,
     writes_first: bool,
 }
@@ -36,11 +38,17 @@ impl Flush {
     /// For what has been written to `region`, at `offset` among other places.
     #[inline]
     pub fn new(region: &RemoteRegion, offset: u64) -> Self {
+        let is_on_device = !region.is_on_host;
         if let Some(byte) = region.scratch {
-            return Self { scope: byte.address, byte, writes_first: true };
+            return Self { scope: byte.address, is_on_device, byte, writes_first: true };
         }
         let (address, key, _) = region.keys.locate(offset);
-        Self { scope: region.keys.base, byte: Target { address, key }, writes_first: false }
+        Self {
+            scope: region.keys.base,
+            is_on_device,
+            byte: Target { address, key },
+            writes_first: false,
+        }
     }
 
     #[inline]

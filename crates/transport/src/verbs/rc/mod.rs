@@ -3,6 +3,7 @@
 
 mod fetched;
 mod flush;
+mod lanes;
 mod loopback;
 mod posts;
 mod stream;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::keys::RemoteRegion;
-use super::pair::{Service, Shape};
+use super::pair::{QueuePair, Service, Shape};
 use super::payload::{Incoming, Outgoing};
 use super::ports::Ports;
 use super::provider::VerbsLink;
@@ -26,13 +27,7 @@ use fetched::Fetched;
 use posts::{Posts, Source};
 use stream::Stream;
 
-const DEFAULT_DEPTH: u32 = 512;
-/// One queue pair does not fill a fast port. A bond gets one for each member.
-const LEAST_DEFAULT_LANES: usize = 2;
-/// A link has at most this long a backlog at its ports' speed, as small work waits behind it.
-const BACKLOG_MICROSECONDS: u64 = 200;
-
-pub(super) struct ReliableLink<Q> {
+pub(super) struct ReliableLink<Q: Queues> {
     /// First, so that the queue pair is gone before the memory it uses.
     endpoint: Endpoint<Q>,
     posts: Posts<Q>,
@@ -49,16 +44,19 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
 
     type Queues = Q;
 
-    fn lanes(ports: &Ports) -> u8 {
-        let default = ports.bond_width.clamp(LEAST_DEFAULT_LANES, 8) as u8;
-        ports.options.queue_pairs.unwrap_or(default).max(1)
+    fn default_lanes(ports: &Ports) -> u8 {
+        lanes::count(ports)
     }
 
-    fn shape(options: &Options, lane: u8) -> Shape {
+    fn pair(&self) -> &QueuePair {
+        &self.endpoint.pair
+    }
+
+    fn shape(options: &Options, lane: u8, lanes: u8) -> Shape {
         Shape {
             service: Self::SERVICE,
             poster: Q::POSTER,
-            depth: options.queue_depth.unwrap_or(DEFAULT_DEPTH),
+            depth: options.queue_depth.unwrap_or(lanes::depth(lane, lanes)),
             receives: if lane == 0 && options.notifications { stream::RECEIVES } else { 0 },
             inline: u32::MAX,
         }
@@ -67,14 +65,13 @@ impl<Q: Queues> VerbsLink for ReliableLink<Q> {
     fn connect(half: Unconnected, peer: &Hello) -> Result<Self> {
         let terms = half.terms(peer);
         let local_device = half.hello.device.into();
+        let window = lanes::window(terms.speed, half.hello.lanes);
         let stream = Stream::new(&half, peer)?;
         let posts = Posts::new(&half, terms, stream.is_some());
         let fetched = terms.atomics.then(|| Fetched::new(half.pair.device())).transpose()?;
         // SAFETY: the link drops its endpoint before its stream.
         let endpoint =
             unsafe { Endpoint::connect(half, peer, stream.as_ref().map(Stream::receives)) }?;
-        let window =
-            (terms.speed.saturating_mul(BACKLOG_MICROSECONDS) / 8).clamp(1 << 20, 16 << 20);
         let capabilities = Capabilities {
             stream: stream.is_some(),
             rma: true,
@@ -121,8 +118,12 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
 
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {
         let stream = self.stream.as_mut().ok_or_else(no_stream)?;
+        if !self.posts.flush_for_stream(&mut self.endpoint) {
+            return Ok(0);
+        }
+        let fenced = self.posts.awaits_device_flush(&self.endpoint);
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.send(&mut self.endpoint, Outgoing::new(head, body)) })
+        Ok(unsafe { stream.send(&mut self.endpoint, Outgoing::new(head, body), fenced) })
     }
 
     unsafe fn receive(&mut self, body: &[Span], spill: &mut [u8]) -> Result<usize> {
@@ -148,6 +149,12 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
         };
         // SAFETY: the caller's promise.
         unsafe { self.posts.post(&mut self.endpoint, post.direction, source, remote, slices) }
+    }
+
+    /// A NIC delivers a message after the writes before it, and its completion follows even relaxed
+    /// ones into host memory. It says nothing of a GPU's, so there the message waits for the flush.
+    fn stream_follows_writes(&self) -> bool {
+        self.stream.is_some()
     }
 
     fn fetch_add(&mut self, remote: &RemoteKey, offset: u64, value: u64) -> Result<bool> {
@@ -186,12 +193,13 @@ unsafe impl<Q: Queues> Link for ReliableLink<Q> {
         self.endpoint.arm();
         self.advance();
         self.endpoint.describe_sleep(sleep);
-        let stream_ready = self.stream.as_ref().is_some_and(|stream| {
-            stream.has_arrivals() || (sending && stream.can_send(&self.endpoint))
-        });
-        if stream_ready || self.posts.needs_polling(&self.endpoint) {
+        let can_send = |stream: &Stream| {
+            stream.can_send(&self.endpoint) && self.posts.has_room_for_stream(&self.endpoint)
+        };
+        if self.stream.as_ref().is_some_and(|it| it.has_arrivals() || (sending && can_send(it))) {
             sleep.at_most(Duration::ZERO);
         }
+        self.posts.describe_sleep(&self.endpoint, sleep);
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Native writes, reads and additions: making requests of them, and knowing when they are in memory.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::flush::{Flush, FlushBytes};
 use super::loopback::Loopback;
@@ -10,7 +11,10 @@ use crate::verbs::pinning::Pinned;
 use crate::verbs::queues::{CHAIN, Operation, Queues, Target};
 use crate::verbs::setup::{Terms, Unconnected};
 use crate::verbs::sys::Sge;
-use crate::{Direction, Error, ErrorKind, Result, Slices};
+use crate::{Direction, Error, ErrorKind, Result, Sleep, Slices};
+
+/// How often a link looks whether its loopback queue pair has been made.
+const LOOPBACK_NAP: Duration = Duration::from_micros(200);
 
 pub(super) enum Source<'a> {
     Registered { pinned: &'a Pinned, host_address: Option<usize> },
@@ -27,7 +31,7 @@ struct Pending {
     local_flush: Option<Flush>,
 }
 
-pub(super) struct Posts<Q> {
+pub(super) struct Posts<Q: Queues> {
     pending: VecDeque<Pending>,
     /// Complete, and not yet reported.
     finished: usize,
@@ -35,6 +39,8 @@ pub(super) struct Posts<Q> {
     unflushed: Option<Flush>,
     /// The last flush. While it is outstanding, later writes wait to share the next.
     last_flush: u64,
+    /// The last flush of GPU memory, which the stream must not pass.
+    last_device_flush: u64,
     loopback: Option<Loopback<Q>>,
     flush_bytes: FlushBytes,
     /// Send-queue entries reserved for the byte stream.
@@ -57,6 +63,7 @@ impl<Q: Queues> Posts<Q> {
             finished: 0,
             unflushed: None,
             last_flush: 0,
+            last_device_flush: 0,
             loopback: None,
             flush_bytes: FlushBytes::of(
                 &half.origin.ports.adapters[usize::from(half.hello.device)],
@@ -94,9 +101,7 @@ impl<Q: Queues> Posts<Q> {
                 return Err(Error::failed("only a small write can be inline"));
             }
             Source::Registered { pinned, host_address: None } if !writing => {
-                if self.loopback.is_none() {
-                    self.loopback = Some(Loopback::new(&endpoint.origin)?);
-                }
+                self.loopback.get_or_insert_with(|| Loopback::beside(endpoint));
                 Some(Flush::new(&pinned.remote, first.local))
             }
             _ => None,
@@ -316,9 +321,30 @@ impl<Q: Queues> Posts<Q> {
     fn push_flush(&mut self, endpoint: &mut Endpoint<Q>) {
         let Some(flush) = self.unflushed.take() else { return };
         self.last_flush = flush.push(endpoint, &self.flush_bytes);
+        if flush.is_on_device {
+            self.last_device_flush = self.last_flush;
+        }
         for post in self.pending.iter_mut().rev().take_while(|post| post.confirmed_by == u64::MAX) {
             post.confirmed_by = self.last_flush;
         }
+    }
+
+    /// Posts the flush that writes to a GPU still lack, so that a message can follow it. False if
+    /// the send queue is full.
+    #[inline]
+    pub fn flush_for_stream(&mut self, endpoint: &mut Endpoint<Q>) -> bool {
+        self.unflushed.is_none_or(|flush| !flush.is_on_device)
+            || self.flush_unless_shared(endpoint, None)
+    }
+
+    /// Whether that flush would fit.
+    pub fn has_room_for_stream(&self, endpoint: &Endpoint<Q>) -> bool {
+        self.unflushed.is_none_or(|it| !it.is_on_device || endpoint.room() >= it.requests())
+    }
+
+    #[inline]
+    pub fn awaits_device_flush(&self, endpoint: &Endpoint<Q>) -> bool {
+        self.last_device_flush > endpoint.completed
     }
 
     /// Acts on what the endpoint has harvested.
@@ -358,10 +384,14 @@ impl<Q: Queues> Posts<Q> {
             })
     }
 
-    /// Whether a post is complete, or will complete without raising an event.
-    pub fn needs_polling(&self, endpoint: &Endpoint<Q>) -> bool {
-        self.finished > 0
-            || self.pending.front().is_some_and(|post| post.confirmed_by <= endpoint.completed)
+    /// Cuts a sleep short if a post is complete, or will complete without raising an event.
+    pub fn describe_sleep(&self, endpoint: &Endpoint<Q>, sleep: &mut Sleep) {
+        if self.finished > 0 {
+            sleep.at_most(Duration::ZERO);
+        } else if self.pending.front().is_some_and(|post| post.confirmed_by <= endpoint.completed) {
+            let is_flushing = self.loopback.as_ref().is_none_or(Loopback::is_ready);
+            sleep.at_most(if is_flushing { Duration::ZERO } else { LOOPBACK_NAP });
+        }
     }
 
     #[inline]

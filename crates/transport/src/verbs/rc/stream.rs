@@ -137,12 +137,15 @@ impl Stream {
         self.next_slot = (self.next_slot + 1) % SEND_SLOTS;
     }
 
+    /// If `fenced`, the bytes leave only once every earlier read has its answer.
+    ///
     /// # Safety
     /// The body is readable.
     pub unsafe fn send(
         &mut self,
         endpoint: &mut Endpoint<impl Queues>,
         mut bytes: Outgoing,
+        mut fenced: bool,
     ) -> usize {
         // The NIC starts on these while the next are copied.
         const BURST: usize = 8;
@@ -153,6 +156,10 @@ impl Stream {
             let payload = unsafe { bytes.fill(slot.add(HEADER_LEN), self.max_payload) };
             self.credits -= 1;
             self.push(endpoint, payload);
+            // The rest queue behind it.
+            if std::mem::take(&mut fenced) {
+                endpoint.queues.fence();
+            }
             pushed = (pushed + 1) % BURST;
             if pushed == 0 {
                 endpoint.submit();

@@ -6,7 +6,7 @@ use super::{Config, Header, Protocol, WINDOW};
 use crate::verbs::buffers::Buffers;
 use crate::verbs::driver::DriverQueues;
 use crate::verbs::endpoint::Endpoint;
-use crate::verbs::pair::{Poster, Service, Shape};
+use crate::verbs::pair::{Poster, QueuePair, Service, Shape};
 use crate::verbs::payload::{Incoming, Outgoing, Payload};
 use crate::verbs::ports::Ports;
 use crate::verbs::provider::VerbsLink;
@@ -54,11 +54,15 @@ impl VerbsLink for UnreliableLink {
 
     type Queues = DriverQueues;
 
-    fn lanes(ports: &Ports) -> u8 {
-        ports.options.queue_pairs.unwrap_or(1).max(1)
+    fn default_lanes(_ports: &Ports) -> u8 {
+        1
     }
 
-    fn shape(options: &Options, _lane: u8) -> Shape {
+    fn pair(&self) -> &QueuePair {
+        &self.endpoint.pair
+    }
+
+    fn shape(options: &Options, _lane: u8, _lanes: u8) -> Shape {
         let depth = options.queue_depth.unwrap_or(u32::MAX).min(SEND_SLOTS as u32);
         Shape {
             service: Self::SERVICE,

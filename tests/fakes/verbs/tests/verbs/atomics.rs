@@ -96,17 +96,15 @@ fn the_first_releases_offer_and_key_still_work() {
     let lab = Lab::pair(Traits::default());
     let [near_side, far_side] = [0, 1].map(|side| lab.provider("rc", side, &Options::default()));
     let route = route(&*near_side, &*far_side, 0);
-    // Each lacks its last part.
     let (offered, offer) = near_side.offer(&route).unwrap();
-    let (far, answer) = far_side.answer(&reversed(&route), &offer[..offer.len() - 1]).unwrap();
-    let near = offered.complete(&answer[..answer.len() - 1]).unwrap();
+    let (far, answer) = far_side.answer(&reversed(&route), as_first_release(&offer)).unwrap();
+    let near = offered.complete(as_first_release(&answer)).unwrap();
     assert!(!near.capabilities().atomics && !far.capabilities().atomics);
 
     let mut ends = Ends { near, far, near_side, far_side };
     let source = Buffer::new(&ends.near_side, pattern(99, 1));
     let target = Buffer::new(&ends.far_side, vec![0; 99]);
-    type Key = Vec<((u64, u8, Vec<u32>), bool)>;
-    let old: Key = postcard::from_bytes(&target.registration.key()).unwrap();
+    let old: FirstKey = postcard::from_bytes(&target.registration.key()).unwrap();
     let key = ends.near.import_key(&postcard::to_stdvec(&old).unwrap()).unwrap();
     ends.run(source.post(ferrywire_transport::Direction::Write, &key), &whole(99)).unwrap();
     assert_eq!(target.bytes, source.bytes);

@@ -217,9 +217,7 @@ fn a_port_that_is_down_at_the_start_joins_later_with_its_regions() {
     let [source, target] = [pattern(5000, 4), vec![0; 5000]].map(|bytes| Buffer::new(&side, bytes));
 
     lab.set_active(1, true);
-    let mut route = route(&*side, &*side, 0);
-    route.remote_port = 1;
-    route.remote = side.ports()[1].addresses[0].clone();
+    let route = route_between(&*side, 0, &*side, 1);
     let mut ends = Ends::along(side.clone(), side, &route);
     ends.transfer(Write, &source, &target, &whole(5000)).unwrap();
     assert!(source.bytes == target.bytes);
@@ -294,10 +292,8 @@ fn garbage_from_a_peer_is_an_error() {
         bad[1].local.bytes[15] = 77;
         bad[2].remote.class = "RoCE v1, IPv4".into();
         assert!(bad.iter().all(|route| ends.far_side.answer(route, &offer).is_err()));
-        // Without its last byte, it is the first release's offer.
-        assert!(
-            (0..offer.len() - 1).all(|len| ends.far_side.answer(&good, &offer[..len]).is_err())
-        );
+        let mut cuts = (0..offer.len()).filter(|&len| len != as_first_release(&offer).len());
+        assert!(cuts.all(|len| ends.far_side.answer(&good, &offer[..len]).is_err()));
 
         // Whatever still parses must not take this end beyond its own limits.
         let mut random = Random(7);

@@ -47,8 +47,18 @@ pub struct Ends {
 
 /// Between the first ports' best addresses.
 pub fn route(from: &dyn Transport, to: &dyn Transport, lane: u8) -> PortPair {
-    let [local, remote] = [from, to].map(|side| side.ports()[0].addresses[0].clone());
-    PortPair { local_port: 0, local, remote_port: 0, remote, lane }
+    PortPair { lane, ..route_between(from, 0, to, 0) }
+}
+
+pub fn route_between(
+    from: &dyn Transport,
+    local_port: usize,
+    to: &dyn Transport,
+    remote_port: usize,
+) -> PortPair {
+    let best = |side: &dyn Transport, port: usize| side.ports()[port].addresses[0].clone();
+    let (local, remote) = (best(from, local_port), best(to, remote_port));
+    PortPair { local_port, local, remote_port, remote, lane: 0 }
 }
 
 pub fn reversed(route: &PortPair) -> PortPair {
@@ -268,3 +278,13 @@ pub fn scattered(random: &mut Random, len: usize, longest: usize) -> Vec<Block> 
     }
     blocks
 }
+
+/// An offer or answer as the first release sends it, which is also how that reads one.
+pub fn as_first_release(hello: &[u8]) -> &[u8] {
+    type Hello = (String, u16, u32, u32, u16, bool, u32, u64, u32, u32, u8, u32);
+    let (_, appended) = postcard::take_from_bytes::<Hello>(hello).unwrap();
+    &hello[..hello.len() - appended.len()]
+}
+
+/// A key as the first release reads it: each device's base, shift and keys, and whether to flush.
+pub type FirstKey = Vec<((u64, u8, Vec<u32>), bool)>;

@@ -39,6 +39,7 @@ fn sizes_offsets_and_constants_match_the_header() {
             pkey_index max_rd_atomic max_dest_rd_atomic min_rnr_timer port_num timeout
             retry_cnt rnr_retry
         }
+        Ece as "struct ibv_ece" [==] { vendor_id options comp_mask }
         Sge as "struct ibv_sge" [==] { addr length lkey }
         SendWr as "struct ibv_send_wr" [==] {
             wr_id next sg_list num_sge opcode send_flags imm_data
@@ -61,6 +62,7 @@ fn sizes_offsets_and_constants_match_the_header() {
 fn the_installed_library_has_every_function() {
     let library = Library::shared().unwrap();
     assert!(library.reg_dmabuf_mr.is_some() && library.is_fork_initialized.is_some());
+    assert!(library.query_ece.is_some() && library.set_ece.is_some());
 }
 
 #[test]

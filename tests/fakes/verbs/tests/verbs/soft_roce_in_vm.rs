@@ -19,9 +19,8 @@ fn an_old_address_is_refused_under_a_live_key() {
     let target = Buffer::new(&ends.far_side, bytes);
 
     // Soft-RoCE recycles a key too seldom to wait for, so this makes the key that it would give.
-    type Key = Vec<((u64, u8, Vec<u32>), bool)>;
     let [old, mut recycled] =
-        [old, target.registration.key()].map(|key| postcard::from_bytes::<Key>(&key).unwrap());
+        [old, target.registration.key()].map(|key| postcard::from_bytes::<FirstKey>(&key).unwrap());
     recycled[0].0.0 = old[0].0.0;
     let key = ends.near.import_key(&postcard::to_stdvec(&recycled).unwrap()).unwrap();
     let error = ends.run(source.post(Write, &key), &whole(4096)).unwrap_err();

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use ferrywire_transport::verbs::Library;
 use ferrywire_transport::verbs::sys::*;
 
+use super::calls::{Call, Calls};
 use super::nic::{Completions, Fabric, Pair, Region, Request};
 
 pub const LIBRARY: Library = Library {
@@ -40,6 +41,8 @@ pub const LIBRARY: Library = Library {
     fork_init,
     reg_dmabuf_mr: Some(reg_dmabuf_mr),
     is_fork_initialized: Some(is_fork_initialized),
+    query_ece: Some(query_ece),
+    set_ece: Some(set_ece),
     data_direct: || None,
 };
 
@@ -47,16 +50,17 @@ pub const LIBRARY: Library = Library {
 struct Listed {
     device: Device,
     fabric: Arc<Mutex<Fabric>>,
+    calls: Arc<Calls>,
     nic: usize,
 }
 
 /// The addresses of every lab's `Listed`, which are never freed.
 static DEVICES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
-pub fn list(name: &str, fabric: &Arc<Mutex<Fabric>>, nic: usize) {
+pub fn list(name: &str, fabric: &Arc<Mutex<Fabric>>, calls: &Arc<Calls>, nic: usize) {
     let mut device = Device::default();
     device.name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-    let listed = Box::new(Listed { device, fabric: fabric.clone(), nic });
+    let listed = Box::new(Listed { device, fabric: fabric.clone(), calls: calls.clone(), nic });
     DEVICES.lock().unwrap().push(Box::into_raw(listed) as usize);
 }
 
@@ -80,6 +84,11 @@ unsafe fn with<T>(context: *mut Context, mut work: impl FnMut(&mut Fabric, usize
     let mut result = None;
     in_model_driver(&mut || result = Some(work(&mut listed.fabric.lock().unwrap(), listed.nic)));
     result.unwrap()
+}
+
+unsafe fn slowly(context: *mut Context, call: Call) {
+    let listed = &*(*context).device.cast::<Listed>();
+    listed.calls.enter(call, listed.nic);
 }
 
 unsafe fn make<T>(context: *mut Context, object: T) -> *mut T {
@@ -119,11 +128,15 @@ unsafe extern "C" fn open_device(device: *mut Device) -> *mut Context {
     context.ops.post_send = Some(post_send);
     context.ops.post_recv = Some(post_recv);
     let context = Box::into_raw(Box::new(context));
-    with(context, |fabric, _| fabric.objects += 1);
+    with(context, |fabric, nic| {
+        fabric.objects += 1;
+        fabric.nics[nic].listeners.push((*context).async_fd);
+    });
     context
 }
 
 unsafe extern "C" fn close_device(context: *mut Context) -> c_int {
+    with(context, |fabric, nic| fabric.nics[nic].listeners.retain(|&it| it != (*context).async_fd));
     libc::close((*context).cmd_fd);
     libc::close((*context).async_fd);
     free(context, context)
@@ -132,6 +145,7 @@ unsafe extern "C" fn close_device(context: *mut Context) -> c_int {
 unsafe extern "C" fn query_device(context: *mut Context, out: *mut DeviceAttr) -> c_int {
     let traits = with(context, |fabric, nic| fabric.nics[nic].traits.clone());
     let out = &mut *out;
+    out.vendor_id = traits.vendor;
     out.max_mr_size = traits.max_mr_size;
     out.max_qp_wr = traits.max_qp_wr;
     out.max_cqe = traits.max_cqe;
@@ -144,6 +158,7 @@ unsafe extern "C" fn query_device(context: *mut Context, out: *mut DeviceAttr) -
 }
 
 unsafe extern "C" fn query_port(context: *mut Context, _: u8, out: *mut PortAttr) -> c_int {
+    slowly(context, Call::QueryPort);
     with(context, |fabric, index| {
         let nic = &fabric.nics[index];
         let out = &mut *out;
@@ -159,8 +174,8 @@ unsafe extern "C" fn query_port(context: *mut Context, _: u8, out: *mut PortAttr
 }
 
 unsafe extern "C" fn query_gid(context: *mut Context, _: u8, index: c_int, out: *mut Gid) -> c_int {
-    let (slot, gid) = with(context, |fabric, nic| fabric.nics[nic].gid);
-    *out = if index == c_int::from(slot) { gid } else { Gid::default() };
+    let gid = with(context, |fabric, nic| fabric.nics[nic].gids.get(&(index as u8)).copied());
+    *out = gid.unwrap_or_default();
     0
 }
 
@@ -172,13 +187,27 @@ unsafe extern "C" fn query_pkey(_: *mut Context, _: u8, index: c_int, out: *mut 
 }
 
 unsafe extern "C" fn get_async_event(context: *mut Context, out: *mut AsyncEvent) -> c_int {
-    let event = with(context, |fabric, nic| fabric.nics[nic].events.pop_front());
+    let event = with(context, |fabric, nic| {
+        let Some((kind, element)) = fabric.nics[nic].events.pop_front() else {
+            libc::eventfd_read((*context).async_fd, &mut 0);
+            return None;
+        };
+        if kind == EVENT_QP_ACCESS_ERR {
+            fabric.pair((*(element as *mut Qp)).qp_num).open_events += 1;
+        }
+        Some((kind, element))
+    });
     let Some((event_type, element)) = event else { return failing(libc::EAGAIN, -1) };
     *out = AsyncEvent { element: element as _, event_type };
     0
 }
 
-unsafe extern "C" fn ack_async_event(_: *mut AsyncEvent) {}
+unsafe extern "C" fn ack_async_event(event: *mut AsyncEvent) {
+    if (*event).event_type == EVENT_QP_ACCESS_ERR {
+        let qp = (*event).element.cast::<Qp>();
+        with((*qp).context, |fabric, _| fabric.pair((*qp).qp_num).open_events -= 1);
+    }
+}
 
 unsafe extern "C" fn alloc_pd(context: *mut Context) -> *mut Pd {
     make(context, Pd { context })
@@ -194,6 +223,8 @@ unsafe extern "C" fn dealloc_pd(domain: *mut Pd) -> c_int {
     free((*domain).context, domain)
 }
 
+const GPU_PAGE_SHIFT: u32 = 21;
+
 unsafe fn register(
     pd: *mut Pd,
     address: usize,
@@ -203,6 +234,7 @@ unsafe fn register(
     dmabuf: bool,
 ) -> *mut Mr {
     let context = (*pd).context;
+    slowly(context, Call::Register);
     let key = with(context, |fabric, nic| {
         let nic = &mut fabric.nics[nic];
         let len = len as u64;
@@ -213,7 +245,14 @@ unsafe fn register(
             nic.traits.rejected | if nic.traits.atomics { 0 } else { ACCESS_REMOTE_ATOMIC };
         let misaligned = address as u64 % 4096 != iova % 4096;
         let bad_length = len == 0 || len > nic.traits.max_mr_size;
-        if access & rejected != 0 || writes_remotely_only || misaligned || bad_length {
+        let bad_access = access & rejected != 0 || !access & nic.traits.required != 0;
+        // As `ib_umem_find_best_pgsz`: a page is no larger than its two addresses agree.
+        let largest = if on_gpu { GPU_PAGE_SHIFT } else { fabric.huge_pages.unwrap_or(12) };
+        let shift = (address as u64 ^ iova).trailing_zeros().min(largest);
+        let pages = (iova + len).div_ceil(1 << shift) - (iova >> shift);
+        let mapped: u64 = nic.regions.iter().flatten().map(|region| region.pages).sum();
+        let is_full = mapped + pages > nic.traits.pages;
+        if bad_access || writes_remotely_only || misaligned || bad_length || is_full {
             return Err(libc::EINVAL);
         } else if on_gpu && !dmabuf && !fabric.peer_memory {
             return Err(libc::EFAULT);
@@ -225,7 +264,8 @@ unsafe fn register(
         nic.regions.resize_with(nic.regions.len().max(slot + 1), || None);
         let domain = pd as usize;
         let posted = Vec::new();
-        nic.regions[slot] = Some(Region { domain, address, iova, len, access, on_gpu, posted });
+        nic.regions[slot] =
+            Some(Region { domain, address, iova, len, pages, access, on_gpu, posted });
         Ok(slot as u32 + 1)
     });
     match key {
@@ -260,6 +300,7 @@ unsafe extern "C" fn reg_dmabuf_mr(
 }
 
 unsafe extern "C" fn dereg_mr(region: *mut Mr) -> c_int {
+    slowly((*region).context, Call::Deregister);
     with((*region).context, |fabric, nic| {
         let key = (*region).lkey;
         let posted =
@@ -292,6 +333,7 @@ unsafe extern "C" fn create_cq(
     channel: *mut CompChannel,
     vector: c_int,
 ) -> *mut Cq {
+    slowly(context, Call::CreateCq);
     if size > with(context, |fabric, nic| fabric.nics[nic].traits.max_cqe) || vector >= 4 {
         return failing(libc::EINVAL, null_mut());
     }
@@ -305,6 +347,7 @@ unsafe extern "C" fn create_cq(
 }
 
 unsafe extern "C" fn destroy_cq(cq: *mut Cq) -> c_int {
+    slowly((*cq).context, Call::DestroyCq);
     with((*cq).context, |fabric, _| {
         let in_use = fabric.pairs.values().any(|pair| pair.completions == cq as usize);
         fabric.require(!in_use, "a completion queue was freed before its queue pair");
@@ -325,6 +368,7 @@ unsafe extern "C" fn ack_cq_events(_: *mut Cq, _: c_uint) {}
 
 unsafe extern "C" fn create_qp(pd: *mut Pd, wanted: *mut QpInitAttr) -> *mut Qp {
     let context = (*pd).context;
+    slowly(context, Call::CreateQp);
     let wanted = &*wanted;
     let traits = with(context, |fabric, nic| fabric.nics[nic].traits.clone());
     let capacity = wanted.cap;
@@ -340,12 +384,16 @@ unsafe extern "C" fn create_qp(pd: *mut Pd, wanted: *mut QpInitAttr) -> *mut Qp 
     }
     let qp = make(context, Qp { context, qp_context: wanted.qp_context, ..Qp::default() });
     with(context, |fabric, nic| {
+        // `mlx5dv_create_qp(3)`: that scatters small reads by way of the completion, to the I/O address.
+        fabric.require(wanted.sq_sig_all == 0, "a queue pair signals every request");
         (*qp).qp_num = (17..).find(|number| !fabric.pairs.contains_key(number)).unwrap();
         let object = qp as usize;
         let domain = pd as usize;
         let completions = wanted.send_cq as usize;
         let reliable = wanted.qp_type == QPT_RC;
-        let pair = Pair { nic, object, domain, completions, reliable, capacity, ..Pair::default() };
+        let ece = traits.ece;
+        let pair =
+            Pair { nic, object, domain, completions, reliable, capacity, ece, ..Pair::default() };
         fabric.pairs.insert((*qp).qp_num, pair);
     });
     qp
@@ -367,15 +415,46 @@ unsafe extern "C" fn modify_qp(qp: *mut Qp, given: *mut QpAttr, _mask: c_int) ->
         let QpAttr { pkey_index, qp_access_flags, .. } =
             if given.qp_state == QPS_INIT { given } else { *known };
         *known = QpAttr { pkey_index, qp_access_flags, ..given };
+        if given.qp_state == QPS_RTR {
+            let pair = fabric.pair((*qp).qp_num);
+            pair.ece &= pair.wanted_ece.unwrap_or(0);
+        }
+        0
+    })
+}
+
+unsafe extern "C" fn query_ece(qp: *mut Qp, out: *mut Ece) -> c_int {
+    *out = with((*qp).context, |fabric, nic| {
+        let options = fabric.pair((*qp).qp_num).ece;
+        Ece { vendor_id: fabric.nics[nic].traits.vendor, options, comp_mask: 0 }
+    });
+    0
+}
+
+/// As libmlx5's.
+unsafe extern "C" fn set_ece(qp: *mut Qp, wanted: *mut Ece) -> c_int {
+    with((*qp).context, |fabric, nic| {
+        let traits = &fabric.nics[nic].traits;
+        if (*wanted).comp_mask != 0 || (*wanted).vendor_id != traits.vendor {
+            return libc::EINVAL;
+        } else if traits.ece == 0 {
+            return libc::EOPNOTSUPP;
+        }
+        fabric.pair((*qp).qp_num).wanted_ece = Some((*wanted).options);
         0
     })
 }
 
 unsafe extern "C" fn destroy_qp(qp: *mut Qp) -> c_int {
-    with((*qp).context, |fabric, nic| {
-        fabric.pairs.remove(&(*qp).qp_num);
+    slowly((*qp).context, Call::DestroyQp);
+    // It waits until every event that was read has been acknowledged.
+    let try_destroying = |fabric: &mut Fabric, nic: usize| {
         fabric.nics[nic].events.retain(|&(_, element)| element != qp as usize);
-    });
+        fabric.pair((*qp).qp_num).open_events == 0 && fabric.pairs.remove(&(*qp).qp_num).is_some()
+    };
+    while !with((*qp).context, try_destroying) {
+        std::thread::yield_now();
+    }
     free((*qp).context, qp)
 }
 
@@ -395,8 +474,10 @@ unsafe extern "C" fn post_send(
             let inline = (header.send_flags & SEND_INLINE != 0)
                 .then(|| segments.iter().flat_map(read).copied().collect::<Vec<u8>>());
             let reading = header.opcode == WR_RDMA_READ;
-            let most_segments =
-                if reading { fabric.nics[nic].traits.max_sge_rd.max(1) } else { c_int::MAX };
+            let traits = &fabric.nics[nic].traits;
+            let most_segments = if reading { traits.max_sge_rd.max(1) } else { c_int::MAX };
+            let most_segments = most_segments.min(traits.working_segments());
+            fabric.counts.fenced += usize::from(header.send_flags & SEND_FENCE != 0);
             fabric.counts.requests += 1;
             fabric.counts.reads += usize::from(reading);
             fabric.counts.inline += usize::from(inline.is_some());

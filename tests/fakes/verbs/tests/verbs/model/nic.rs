@@ -5,61 +5,18 @@ use std::ops::Range;
 
 use ferrywire_transport::verbs::sys::*;
 
-/// A NIC's limits and quirks.
-#[derive(Clone)]
-pub struct Traits {
-    pub infiniband: bool,
-    /// `None` is a software device, as Soft-RoCE is.
-    pub driver: Option<&'static str>,
-    pub has_provider: bool,
-    pub connects: bool,
-    pub numa_node: u32,
-    pub mtu: u32,
-    pub max_message: u32,
-    pub max_mr_size: u64,
-    pub max_qp_wr: i32,
-    pub max_cqe: i32,
-    pub max_sge: i32,
-    pub max_sge_rd: i32,
-    pub reads: i32,
-    pub inline: u32,
-    pub atomics: bool,
-    /// Access flags that fail a registration.
-    pub rejected: u32,
-    pub lockable: u64,
-}
-
-impl Default for Traits {
-    fn default() -> Self {
-        Self {
-            infiniband: false,
-            driver: Some("mlx5_core"),
-            has_provider: true,
-            connects: true,
-            numa_node: 0,
-            mtu: MTU_4096,
-            max_message: 1 << 30,
-            max_mr_size: u64::MAX,
-            max_qp_wr: 32768,
-            max_cqe: 1 << 22,
-            max_sge: 30,
-            max_sge_rd: 30,
-            reads: 16,
-            inline: 828,
-            atomics: true,
-            rejected: 0,
-            lockable: u64::MAX,
-        }
-    }
-}
+use super::traits::Traits;
 
 pub struct Nic {
     pub name: String,
     pub traits: Traits,
     pub active: bool,
-    pub gid: (u8, Gid),
+    /// By slot.
+    pub gids: BTreeMap<u8, Gid>,
     /// Each event's type and element.
     pub events: VecDeque<(u32, usize)>,
+    /// The event descriptor of each open context.
+    pub listeners: Vec<i32>,
     pub locked: u64,
     /// By key, less one.
     pub regions: Vec<Option<Region>>,
@@ -67,10 +24,29 @@ pub struct Nic {
 
 impl Nic {
     pub fn new(name: String, traits: &Traits) -> Self {
-        let traits = traits.clone();
-        let gid = Default::default();
-        let events = VecDeque::new();
-        Self { name, traits, active: true, gid, events, locked: 0, regions: Vec::new() }
+        Self {
+            name,
+            traits: traits.clone(),
+            active: true,
+            gids: BTreeMap::new(),
+            events: VecDeque::new(),
+            listeners: Vec::new(),
+            locked: 0,
+            regions: Vec::new(),
+        }
+    }
+
+    pub fn raise(&mut self, event: u32, element: usize) {
+        self.events.push_back((event, element));
+        for &descriptor in &self.listeners {
+            // SAFETY: a context is taken off the list before it closes.
+            unsafe { libc::eventfd_write(descriptor, 1) };
+        }
+    }
+
+    /// The LID by which routers reach it from other subnets.
+    pub fn floating_lid(&self) -> Option<u16> {
+        self.traits.subnet.map(|subnet| 0xb000 + subnet)
     }
 }
 
@@ -79,6 +55,7 @@ pub struct Region {
     pub address: usize,
     pub iova: u64,
     pub len: u64,
+    pub pages: u64,
     pub access: u32,
     pub on_gpu: bool,
     /// Writes that are acknowledged, and still on the PCI bus.
@@ -120,6 +97,11 @@ pub struct Pair {
     pub capacity: QpCap,
     pub attributes: QpAttr,
     pub failed: bool,
+    /// The features that it has, and those asked for before it connects.
+    pub ece: u32,
+    pub wanted_ece: Option<u32>,
+    /// Events that have been read and not acknowledged.
+    pub open_events: usize,
     /// Send queue entries in use, and how many of them no completion covers yet.
     pub outstanding: u32,
     pub unsignalled: u32,
@@ -133,6 +115,7 @@ pub struct Counts {
     pub requests: usize,
     pub signalled: usize,
     pub reads: usize,
+    pub fenced: usize,
     pub inline: usize,
     pub receives: usize,
     pub longest: usize,
@@ -158,6 +141,10 @@ pub struct Fabric {
     pub gpu: Range<usize>,
     pub peer_memory: bool,
     pub is_gpu_amd: bool,
+    /// The size of the host's pages, as a power of two, if they are huge.
+    pub huge_pages: Option<u32>,
+    /// How often a message may have arrived before an earlier write had reached the GPU.
+    pub overtakings: usize,
 }
 
 impl Fabric {
@@ -179,23 +166,57 @@ impl Fabric {
     }
 
     pub fn run(&mut self, number: u32) {
-        while !self.paused
-            && let Some(request) = self.pair(number).sends.pop_front()
+        while !self.paused && self.step(number) {}
+    }
+
+    /// Carries out the next request. False if there is none.
+    fn step(&mut self, number: u32) -> bool {
+        let Some(request) = self.pair(number).sends.pop_front() else { return false };
+        // A responder may take a message before it has served the read ahead, unless it is fenced.
+        let passes = |next: &Request| {
+            next.header.opcode == WR_SEND && next.header.send_flags & SEND_FENCE == 0
+        };
+        if request.header.opcode == WR_RDMA_READ
+            && self.pair(number).sends.front().is_some_and(passes)
+            && let Some(peer) = self.peer_of(number)
         {
-            let status = match self.pair(number).failed {
-                true => WC_WR_FLUSH_ERR,
-                false => self.execute(number, &request).err().unwrap_or(WC_SUCCESS),
-            };
-            if status != WC_SUCCESS {
-                // Its receives are flushed first, to hide the cause behind them.
-                self.fail(number);
-            }
-            self.pair(number).unsignalled += 1;
-            if status != WC_SUCCESS || request.header.send_flags & SEND_SIGNALED != 0 {
-                let frees = std::mem::take(&mut self.pair(number).unsignalled);
-                self.complete(number, request.header.wr_id, status, 0, frees);
+            self.overtakings += self.gpu_writes_pending(peer);
+        }
+        let status = match self.pair(number).failed {
+            true => WC_WR_FLUSH_ERR,
+            false => self.execute(number, &request).err().unwrap_or(WC_SUCCESS),
+        };
+        if status != WC_SUCCESS {
+            // Its receives are flushed first, to hide the cause behind them.
+            self.fail(number);
+        }
+        self.pair(number).unsignalled += 1;
+        if status != WC_SUCCESS || request.header.send_flags & SEND_SIGNALED != 0 {
+            let frees = std::mem::take(&mut self.pair(number).unsignalled);
+            self.complete(number, request.header.wr_id, status, 0, frees);
+        }
+        true
+    }
+
+    /// While paused, does one round trip's work on a NIC, and gives the bytes moved. Its queue
+    /// pairs take turns at its rate, and each has only its depth of reads in flight.
+    pub fn round_trip(&mut self, nic: usize, microseconds: u64) -> u64 {
+        let most = u64::from(self.nics[nic].traits.gigabits) * 125 * microseconds;
+        let own = self.pairs.iter().filter(|(_, pair)| pair.nic == nic);
+        let mut turns: VecDeque<_> =
+            own.map(|(&number, pair)| (number, pair.attributes.max_rd_atomic)).collect();
+        let mut moved = 0;
+        while let Some((number, reads)) = turns.pop_front() {
+            let Some(next) = self.pair(number).sends.front() else { continue };
+            let len: u64 = next.segments.iter().map(|segment| u64::from(segment.length)).sum();
+            let reads = reads.checked_sub((next.header.opcode == WR_RDMA_READ).into());
+            if let Some(reads) = reads.filter(|_| moved + len <= most) {
+                self.step(number);
+                moved += len;
+                turns.push_back((number, reads));
             }
         }
+        moved
     }
 
     pub fn pair(&mut self, number: u32) -> &mut Pair {
@@ -298,13 +319,18 @@ impl Fabric {
         let path = &own.attributes.ah_attr;
         let peer = self.pairs.get(&own.attributes.dest_qp_num)?;
         let (from, to) = (&self.nics[own.nic], &self.nics[peer.nic]);
+        let has_gids = path.is_global == 1
+            && from.gids.contains_key(&path.grh.sgid_index)
+            && to.gids.values().any(|gid| *gid == path.grh.dgid);
         let addressed = match from.traits.infiniband {
-            true => usize::from(path.dlid) == peer.nic + 1,
-            false => {
-                path.is_global == 1
-                    && path.grh.sgid_index == from.gid.0
-                    && path.grh.dgid == to.gid.1
+            true if from.traits.subnet == to.traits.subnet => {
+                usize::from(path.dlid) == peer.nic + 1 && (has_gids || path.is_global == 0)
             }
+            true => {
+                let are_routable = path.grh.sgid_index == 1 && to.gids[&1] == path.grh.dgid;
+                has_gids && are_routable && Some(path.dlid) == to.floating_lid()
+            }
+            false => has_gids,
         };
         let listening = peer.attributes.qp_state >= QPS_RTR
             && !peer.failed
@@ -317,7 +343,7 @@ impl Fabric {
         let Request { header, segments, inline } = request;
         let own = &self.pairs[&number];
         let reading = matches!(header.opcode, WR_RDMA_READ | WR_ATOMIC_FETCH_AND_ADD);
-        let (reliable, attributes) = (own.reliable, own.attributes);
+        let (reliable, attributes, own_ece) = (own.reliable, own.attributes, own.ece);
         let len: usize = segments.iter().map(|segment| segment.length as usize).sum();
         self.counts.longest = self.counts.longest.max(len);
         if len > self.nics[own.nic].traits.max_message as usize {
@@ -335,7 +361,12 @@ impl Fabric {
             && len > 128 << far.attributes.path_mtu.min(attributes.path_mtu);
         let too_many_reads =
             reading && attributes.max_rd_atomic > far.attributes.max_dest_rd_atomic;
-        if mismatched || too_many_reads || len > self.nics[far.nic].traits.max_message as usize {
+        let disagree = far.ece != own_ece;
+        if mismatched
+            || disagree
+            || too_many_reads
+            || len > self.nics[far.nic].traits.max_message as usize
+        {
             return Err(WC_REM_INV_REQ_ERR);
         }
         let remote = Sge { addr: header.remote_addr, length: len as u32, lkey: header.rkey };
@@ -371,12 +402,24 @@ impl Fabric {
 
     fn refuse(&mut self, number: u32) -> u32 {
         let pair = &self.pairs[&number];
-        self.nics[pair.nic].events.push_back((EVENT_QP_ACCESS_ERR, pair.object));
+        self.nics[pair.nic].raise(EVENT_QP_ACCESS_ERR, pair.object);
         self.fail(number);
         WC_REM_ACCESS_ERR
     }
 
+    /// The writes from a queue pair's NIC that have yet to reach the GPU.
+    fn gpu_writes_pending(&self, number: u32) -> usize {
+        let regions = self.nics[self.pairs[&number].nic].regions.iter().flatten();
+        regions.filter(|region| region.on_gpu).map(|region| region.posted.len()).sum()
+    }
+
     fn deliver(&mut self, number: u32, bytes: &[u8], reliable: bool) {
+        // As `ibv_reg_mr` promises, a completion follows even relaxed writes into host memory.
+        let nic = &mut self.nics[self.pairs[&number].nic];
+        for region in nic.regions.iter_mut().flatten().filter(|region| !region.on_gpu) {
+            region.posted.drain(..).for_each(|write| place(write.address, &write.bytes));
+        }
+        self.overtakings += self.gpu_writes_pending(number);
         let impairment = self.impairment.as_mut().filter(|_| !reliable);
         for _ in 0..impairment.map_or(1, |copies| copies(bytes)) {
             let Some((id, at)) = self.pair(number).receives.pop_front() else {

@@ -375,13 +375,14 @@ impl Network {
         is_reported.then_some((at + RETRIES_EXCEEDED, false))
     }
 
-    /// The engines have nothing to do at a packet's turn, so those are taken on the way.
-    pub fn next_event(&mut self, mut limit: Duration) -> Duration {
-        limit = self.next_arrival().map_or(limit, |at| at.min(limit));
-        while let Some((id, from)) = self.take_turn(limit) {
-            limit = self.due(&self.cables[&id], from).map_or(limit, |(at, _)| at.min(limit));
+    /// The time of the next arrival, within these bounds. The engines have nothing to do at a
+    /// packet's turn, so those are taken on the way.
+    pub fn next_event(&mut self, earliest: Duration, latest: Duration) -> Duration {
+        let mut next = self.next_arrival().map_or(latest, |at| at.min(latest));
+        while let Some((id, from)) = self.take_turn(next.max(earliest)) {
+            next = self.due(&self.cables[&id], from).map_or(next, |(at, _)| at.min(next));
         }
-        limit.max(self.now)
+        next.max(earliest).max(self.now)
     }
 
     fn next_arrival(&self) -> Option<Duration> {

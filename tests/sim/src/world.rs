@@ -32,6 +32,8 @@ pub struct Layout {
     pub distances: [Vec<u8>; 2],
     /// The longest wait for the next task or step of a copy. With none, they run at once.
     pub task_delay: Duration,
+    /// The least time between the engines' turns. With none, they see each packet as it arrives.
+    pub turn_every: Duration,
 }
 
 impl Layout {
@@ -53,6 +55,7 @@ impl Layout {
             rdma_streams: true,
             distances: Default::default(),
             task_delay: Duration::ZERO,
+            turn_every: Duration::ZERO,
         }
     }
 }
@@ -85,6 +88,7 @@ pub struct World {
     /// A second connection's ends, and its first cable.
     bystanders: Option<([Peer; 2], u64)>,
     task_delay: Duration,
+    turn_every: Duration,
     next_task: Option<Duration>,
     random: Random,
     network: Shared,
@@ -143,6 +147,7 @@ impl World {
             tasks: 0,
             bystanders: None,
             task_delay: layout.task_delay,
+            turn_every: layout.turn_every,
             next_task: None,
             random: Random(!seed),
             network,
@@ -258,7 +263,8 @@ impl World {
             }
             let mut network = self.network.lock();
             let limit = self.next_task.into_iter().fold(end.min(self.next_tick), Duration::min);
-            network.now = network.next_event(limit);
+            let earliest = limit.min(network.now + self.turn_every);
+            network.now = network.next_event(earliest, limit);
             self.clock.store(network.now.as_nanos() as u64, Ordering::Relaxed);
         }
     }

@@ -136,6 +136,7 @@ fn a_hundred_gigabits_fill_a_path_of_ten_milliseconds() {
     let mut layout = hosts(Path { delay: Duration::from_millis(5), ..Path::default() });
     // Linux's default buffer of 4 MiB for each round trip. The model frees its own after one way.
     layout.limits.stream_buffer = 2 << 20;
+    layout.turn_every = Duration::from_micros(250);
     let mut bench = Bench::new(layout, SIZE);
     let whole = [Block::new(0, 0, SIZE)];
     let mut running: VecDeque<_> = (0..8).map(|_| bench.start(&whole)).collect();
@@ -148,7 +149,8 @@ fn a_hundred_gigabits_fill_a_path_of_ten_milliseconds() {
         }
         (arrived(&bench.world) - before) as f64 / (bench.world.now() - start).as_secs_f64()
     };
-    rate_of(48);
+    // Until the trial of twice as many flows is over.
+    rate_of(80);
     let share = rate_of(16) / 12.5e9;
     println!("10 ms round trip: {share:.3} of the link, on {} flows", flows(&bench));
     bench.check(&whole);

@@ -78,10 +78,11 @@ impl Peer {
     }
 
     /// Ends the connection, and waits for nothing. Until [`close`](Self::close) has returned, a
-    /// copy that is under way may still land.
+    /// copy that is under way may still land. Unlike that, it logs no warning about the transfers
+    /// that it cuts short.
     pub fn disconnect(&self) {
         if !self.connection.node.is_inherited() {
-            let _ = close_peer(&self.connection, false);
+            self.connection.with(|session| session.close_by_choice());
         }
     }
 

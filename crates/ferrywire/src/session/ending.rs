@@ -28,6 +28,12 @@ impl Session {
         unobserved
     }
 
+    /// As [`Self::close`], for a caller who closes this one connection.
+    pub fn close_by_choice(&mut self) -> u64 {
+        self.handle_late_acks();
+        self.close(Error::closed(format!("the connection to peer {} is closed", self.peer)))
+    }
+
     #[cold]
     pub fn handle_violation(&mut self, violation: Violation) {
         self.lose(Cause::Protocol, &format!("it broke the protocol by sending {violation}"));

@@ -1,4 +1,4 @@
-//! The end that refuses a connection has no caller to tell, so it says why through `tracing`.
+//! What no caller can be told goes through `tracing`.
 
 use std::sync::Mutex;
 
@@ -49,4 +49,25 @@ role!(REFUSER, |_| {
 #[test]
 fn a_listener_logs_why_it_refused_a_version_a_token_or_a_transport() {
     REFUSER.spawn().finish();
+}
+
+role!(LEAVER, |_| {
+    tracing_subscriber::fmt().with_ansi(false).with_writer(|| Recorder).init();
+    let [owner, near] = [(); 2].map(|()| side(&[("transports", "tcp")]));
+    // A large message runs until it is received, and nobody holds its handle.
+    let with_unwatched_send = || {
+        let peer = near.engine.connect(owner.engine.address()).unwrap();
+        drop(peer.send_bytes(1, &[0; 1 << 20]).unwrap());
+        peer
+    };
+    with_unwatched_send().disconnect();
+    assert!(!String::from_utf8_lossy(&LOG.lock().unwrap()).contains("WARN"));
+    with_unwatched_send().close().unwrap();
+    await_warning(&["cut short 1 running"]);
+});
+
+/// A job that is ending hangs up in the middle of whatever its ranks were doing.
+#[test]
+fn closing_warns_of_the_transfers_that_it_cuts_short_and_disconnecting_does_not() {
+    LEAVER.spawn().finish();
 }

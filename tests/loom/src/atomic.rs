@@ -72,6 +72,15 @@ macro_rules! word {
                 self.atomic().fetch_sub(value, order)
             }
 
+            pub fn fetch_update(
+                &self,
+                success: Ordering,
+                failure: Ordering,
+                update: impl FnMut($integer) -> Option<$integer>,
+            ) -> Result<$integer, $integer> {
+                self.atomic().fetch_update(success, failure, update)
+            }
+
             pub fn compare_exchange(
                 &self,
                 current: $integer,

@@ -19,6 +19,8 @@ mod node;
 mod placement;
 mod poller;
 mod providers;
+#[cfg(test)]
+mod tests;
 pub(crate) mod wait;
 mod wakers;
 mod worker;

@@ -13,6 +13,8 @@ use super::duty::Helper;
 const PERIOD: Duration = Duration::from_millis(4);
 /// A longer gap in the bulk is a pause between transfers.
 pub const PAUSE: Duration = Duration::from_millis(2);
+/// So much idleness, whatever its length. A trickle of short transfers then loses its helpers.
+const PAUSE_COUNTS_AS: Duration = Duration::from_micros(250);
 /// A rail that has moved no bulk for this long gets no thread.
 const IDLE: Duration = Duration::from_millis(20);
 /// Threads double when links take this share of their time, as the session needs some too.
@@ -58,8 +60,9 @@ impl Plan {
         }
         let gap = self.last_bulk.replace(now).map_or(Duration::MAX, |last| now - last);
         self.rails.iter_mut().for_each(|last| _ = last.take_if(|last| now - *last > IDLE));
-        self.busy += busy;
-        self.period += gap.min(busy + PAUSE);
+        let is_after_pause = gap > busy + PAUSE;
+        self.busy += if is_after_pause { Duration::ZERO } else { busy };
+        self.period += if is_after_pause { PAUSE_COUNTS_AS } else { gap };
         if self.period < PERIOD {
             return;
         }
@@ -150,6 +153,17 @@ mod tests {
             assert_eq!(bench.run(1, &[1.0; 8]), 4);
             assert_eq!(bench.run(4, &[1.0; 8]), 4);
         }
+    }
+
+    #[test]
+    fn a_trickle_loses_them() {
+        let mut bench = Bench::new(4);
+        assert_eq!(bench.run(30, &[1.0; 8]), 4);
+        for _ in 0..40 {
+            bench.now += Duration::from_millis(10);
+            bench.plan.record(bench.now, [Duration::from_micros(20); 8].into_iter(), 4);
+        }
+        assert_eq!(bench.plan.helpers_wanted(), 0);
     }
 
     #[test]

@@ -1,6 +1,12 @@
 // All that device code needs from its compiler. Each platform defines the same names:
 //
 //   FERRYWIRE_DEVICE                  goes before a device function
+//   FERRYWIRE_OUT_OF_LINE             before a large one, which would bloat every kernel that calls it
+//   FERRYWIRE_HOST_DEVICE             before a function of both sides
+//   FERRYWIRE_EITHER(device, host)    in such a function, the expression for the side that runs it
+//   FERRYWIRE_SHARED                  before a variable of the workgroup
+//   FERRYWIRE_VARIABLE                before one in a header, which the host sets and kernels read
+//   FERRYWIRE_CONSTANT                before an object in a header, which both sides use
 //   thread_index(), workgroup_size()  over all three dimensions
 //   lane(), wave_size()
 //   active_lanes()                    those that happen to be here together, the caller among them

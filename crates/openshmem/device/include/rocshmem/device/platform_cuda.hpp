@@ -2,6 +2,24 @@
 #pragma once
 
 #define FERRYWIRE_DEVICE __device__ inline
+#define FERRYWIRE_OUT_OF_LINE __device__ __noinline__ inline
+#define FERRYWIRE_HOST_DEVICE __host__ __device__ inline
+#define FERRYWIRE_SHARED __shared__
+
+// Without relocatable device code, nvcc keeps a device variable to its own translation unit.
+#ifdef __CUDACC_RDC__
+#define FERRYWIRE_VARIABLE inline __constant__
+#else
+#define FERRYWIRE_VARIABLE __constant__
+#endif
+
+#ifdef __CUDA_ARCH__
+#define FERRYWIRE_CONSTANT __device__ constexpr
+#define FERRYWIRE_EITHER(device, host) (device)
+#else
+#define FERRYWIRE_CONSTANT constexpr
+#define FERRYWIRE_EITHER(device, host) (host)
+#endif
 
 namespace ferrywire::device {
 

@@ -3,10 +3,21 @@
 #pragma once
 
 #define FERRYWIRE_DEVICE inline
+#define FERRYWIRE_OUT_OF_LINE inline
+#define FERRYWIRE_HOST_DEVICE inline
+#define FERRYWIRE_SHARED static thread_local
+#define FERRYWIRE_VARIABLE inline
+#define FERRYWIRE_CONSTANT constexpr
+
+#ifdef FERRYWIRE_CPU_KERNELS
+#define FERRYWIRE_EITHER(in_kernel, on_host) (::ferrywire::device::is_in_kernel() ? (in_kernel) : (on_host))
+#else
+#define FERRYWIRE_EITHER(device, host) (host)
+#endif
 
 namespace ferrywire::device {
 
-// Returns when every thread has ended.
+// Returns when every thread has ended. Each workgroup needs a CPU thread, for its shared variables.
 void launch(u32 workgroups, u32 threads, void (*kernel)(void *), void *argument);
 bool is_in_kernel();
 u32 thread_index();

@@ -2,6 +2,17 @@
 #pragma once
 
 #define FERRYWIRE_DEVICE __attribute__((device)) inline
+#define FERRYWIRE_OUT_OF_LINE __attribute__((device, noinline)) inline
+#define FERRYWIRE_HOST_DEVICE __attribute__((host, device)) inline
+#define FERRYWIRE_SHARED __attribute__((shared))
+#define FERRYWIRE_VARIABLE __attribute__((constant, used)) inline
+#define FERRYWIRE_CONSTANT constexpr
+
+#ifdef __HIP_DEVICE_COMPILE__
+#define FERRYWIRE_EITHER(device, host) (device)
+#else
+#define FERRYWIRE_EITHER(device, host) (host)
+#endif
 
 namespace ferrywire::device {
 
@@ -53,9 +64,10 @@ FERRYWIRE_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 template <Scope scope>
 constexpr int HIP_SCOPE = scope == System ? __HIP_MEMORY_SCOPE_SYSTEM : __HIP_MEMORY_SCOPE_AGENT;
 
-template <Order order, Scope scope> FERRYWIRE_DEVICE void fence() {
-    if constexpr (scope == System) __builtin_amdgcn_fence(order, "");
-    else __builtin_amdgcn_fence(order, "agent");
+// The built-in takes no template argument, so every fence both acquires and releases, as CUDA's do.
+template <Order, Scope scope> FERRYWIRE_DEVICE void fence() {
+    if constexpr (scope == System) __builtin_amdgcn_fence(AcquireRelease, "");
+    else __builtin_amdgcn_fence(AcquireRelease, "agent");
 }
 
 template <Order order, Scope scope, class T> FERRYWIRE_DEVICE T load(const T *word) {

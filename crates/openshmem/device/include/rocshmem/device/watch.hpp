@@ -7,8 +7,11 @@ namespace ferrywire::device {
 
 FERRYWIRE_DEVICE bool has_stopped(State *state) { return load<Relaxed, System>(&state->status->stop); }
 
+// Whether any wait on this GPU has ended early. Unlike `has_stopped`, it stays off PCIe.
+FERRYWIRE_DEVICE bool has_failed(State *state) { return load<Relaxed, Device>(&state->reporting); }
+
 // Reports the fault unless another came first, and returns once the program knows.
-FERRYWIRE_DEVICE void fail(State *state, Cause cause, int pe, u64 first = 0, u64 second = 0) {
+FERRYWIRE_OUT_OF_LINE void fail(State *state, Cause cause, int pe, u64 first = 0, u64 second = 0) {
     Report *report = &state->status->report;
     if (exchange<Relaxed, Device>(&state->reporting, 1) == 0) {
         report->pe = pe;
@@ -35,7 +38,10 @@ class Watch {
     FERRYWIRE_DEVICE bool keep_waiting() {
         pause();
         if (++polls % POLLS_FOR_EACH_LOOK) return true;
-        if (has_stopped(state)) return false;
+        if (has_stopped(state)) {
+            store<Relaxed, Device>(&state->reporting, 1);  // Later faults only follow from this one.
+            return false;
+        }
         u64 now_ms = load<Relaxed, System>(&state->status->now_ms);
         if (polls == POLLS_FOR_EACH_LOOK) started_ms = now_ms;
         if (state->timeout_ms == 0 || now_ms - started_ms <= state->timeout_ms) return true;

@@ -49,6 +49,7 @@ class Engine:
         devices: _Names | None = None,
         token: str | None = None,
         insecure: bool | None = None,
+        encrypt: bool | None = None,
         timeout: float | None = None,
         notifications: bool | None = None,
         **settings: str | int | None,

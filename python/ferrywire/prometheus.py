@@ -42,11 +42,17 @@ class Collector(prometheus_client.registry.Collector):
             "ferrywire_peers", "Open connections.", labels=["engine", "transport"]
         )
         down = GaugeMetricFamily("ferrywire_rails_down", "Rails that are down.", labels=["engine"])
+        flows = GaugeMetricFamily(
+            "ferrywire_flows", "Sockets that are up.", labels=["engine", "encrypted"]
+        )
         for engine in engines:
             address = engine["address"]
             running.add_metric([address], engine["in_flight"])
             for transport, count in Counter(peer["transport"] for peer in engine["peers"]).items():
                 peers.add_metric([address, transport], count)
-            rails = (rail for peer in engine["peers"] for rail in peer["rails"])
+            rails = [rail for peer in engine["peers"] for rail in peer["rails"]]
             down.add_metric([address], sum(not rail["up"] for rail in rails))
-        yield from (running, peers, down)
+            sockets = Counter(r["encrypted"] for r in rails if r["up"] and r["transport"] == "tcp")
+            flows.add_metric([address, "true"], sockets[True])
+            flows.add_metric([address, "false"], sockets[False])
+        yield from (running, peers, down, flows)

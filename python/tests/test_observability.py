@@ -49,6 +49,23 @@ def test_counters_reach_stats_and_prometheus(pair):
     assert registry.get_sample_value("ferrywire_in_flight", labels) == 0
 
 
+@pytest.mark.parametrize("encrypt", [None, False])
+def test_flows_and_their_encryption_reach_stats_and_prometheus(encrypt):
+    client = pytest.importorskip("prometheus_client")
+    from ferrywire.prometheus import Collector
+
+    registry, encrypted = client.CollectorRegistry(), encrypt is None
+    registry.register(Collector())
+    with ferrywire.Engine(transports="tcp", encrypt=encrypt, encrypt_local=True) as engine:
+        stats = engine.connect(engine.address).stats()
+        assert (stats["flows"], stats["encrypted"]) == (1, encrypted)
+        assert [rail["encrypted"] for rail in stats["rails"]] == [encrypted]
+        labels = {"engine": engine.address, "encrypted": str(not encrypted).lower()}
+        assert registry.get_sample_value("ferrywire_flows", labels) == 0
+        labels["encrypted"] = str(encrypted).lower()
+        assert registry.get_sample_value("ferrywire_flows", labels) >= 1
+
+
 def test_an_exception_carries_the_errno_of_the_system(engine):
     with pytest.raises(ferrywire.Error) as caught:
         ferrywire.Engine(listen=engine.address)

@@ -42,6 +42,8 @@ pub(crate) struct Config {
     pub transports: Option<Vec<&'static str>>,
     pub token: Option<String>,
     pub insecure: bool,
+    pub encrypt: bool,
+    pub encrypt_local: bool,
     pub timeout: Duration,
     pub workers: usize,
     pub options: Options,
@@ -103,6 +105,12 @@ impl Settings {
         self.set("insecure", yes)
     }
 
+    /// Whether sockets between hosts are encrypted and signed, as they are by default. Both ends
+    /// must agree. What a NIC carries by RDMA is never encrypted.
+    pub fn encrypt(self, on: bool) -> Self {
+        self.set("encrypt", on)
+    }
+
     /// How long a peer may be silent before it is lost. The default is 10 seconds.
     pub fn timeout(self, limit: Duration) -> Self {
         self.set("timeout", limit.as_secs_f64())
@@ -158,6 +166,11 @@ impl Settings {
     /// Whether [`insecure`](Self::insecure) is in force. It fails if any setting is wrong.
     pub fn is_insecure(&self) -> Result<bool> {
         Ok(self.check()?.insecure)
+    }
+
+    /// Whether [`encrypt`](Self::encrypt) is in force. It fails if that setting is wrong.
+    pub fn encrypts(&self) -> Result<bool> {
+        Ok(self.read("encrypt", Value::flag)?.unwrap_or(true))
     }
 
     fn entry(&self, name: &str) -> Option<Entry> {
@@ -249,6 +262,8 @@ impl Settings {
             transports: self.transport_names()?,
             token: self.value("token"),
             insecure: self.read("insecure", Value::flag)?.unwrap_or(false),
+            encrypt: self.encrypts()?,
+            encrypt_local: self.read("encrypt_local", Value::flag)?.unwrap_or(false),
             timeout: timeout.unwrap_or(Duration::from_secs(10)).min(FOR_EVER),
             workers: self.number("workers")?.unwrap_or_else(default_workers),
             options: self.options()?,
@@ -332,6 +347,7 @@ mod tests {
             ("transports", "shm,rdma", "shm, tcp, rc"),
             ("retry_count", "8", "0 to 7"),
             ("insecure", "maybe", "true or false"),
+            ("encrypt", "tls", "true or false"),
             ("listen", "host:port", "[::1]:0"),
             ("advertise", "0.0.0.0", "not a wildcard"),
             ("max_message", "1", "at least 1K"),

@@ -24,8 +24,9 @@ use crate::{deferred, logging, modules, process, stats, streams, text, waiting};
 ///
 /// A setting left at `None` comes from its `FERRYWIRE_*` variable, or else is the default:
 /// `listen="127.0.0.1:0"`, the fastest transport that works, `timeout=10.0` seconds without
-/// progress. Listening beyond loopback needs a `token`, or `insecure=True`. Further keywords are
-/// the other settings, such as `gid_index` and `socket_dir`.
+/// progress. Listening beyond loopback needs a `token`, or `insecure=True`. Sockets between hosts
+/// are encrypted unless both ends have `encrypt=False`. Further keywords are the other settings,
+/// such as `gid_index` and `socket_dir`.
 #[pyclass(frozen, weakref, module = "ferrywire")]
 pub struct Engine {
     pub inner: Arc<ferrywire::Engine>,
@@ -168,7 +169,7 @@ impl Engine {
     #[pyo3(
         signature = (**settings),
         text_signature = "(*, listen=None, advertise=None, transports=None, devices=None, \
-            token=None, insecure=None, timeout=None, notifications=None, **settings)"
+            token=None, insecure=None, encrypt=None, timeout=None, notifications=None, **settings)"
     )]
     fn new(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         Self::start(py, with_keywords(Settings::new(), settings, Settings::set)?)

@@ -24,6 +24,7 @@ fn counters<'py>(py: Python<'py>, counters: &Counters) -> PyResult<Bound<'py, Py
 fn rail<'py>(py: Python<'py>, rail: &RailStats) -> PyResult<Bound<'py, PyDict>> {
     let dict = [("name", rail.name.as_str()), ("transport", rail.transport)].into_py_dict(py)?;
     dict.set_item("up", rail.up)?;
+    dict.set_item("encrypted", rail.encrypted)?;
     dict.set_item("bytes", rail.bytes)?;
     dict.set_item("failures", rail.failures)?;
     Ok(dict)
@@ -33,6 +34,8 @@ pub fn peer<'py>(py: Python<'py>, peer: &PeerStats) -> PyResult<Bound<'py, PyDic
     let dict = counters(py, &peer.counters)?;
     dict.set_item("address", &peer.address)?;
     dict.set_item("transport", peer.transport)?;
+    dict.set_item("flows", peer.flows())?;
+    dict.set_item("encrypted", peer.is_encrypted())?;
     let rails: PyResult<Vec<_>> = peer.rails.iter().map(|stats| rail(py, stats)).collect();
     dict.set_item("rails", rails?)?;
     Ok(dict)

@@ -27,6 +27,10 @@ const FENCE: u8 = 14;
 const SELECTED: u8 = 15;
 const ASK_PORTS: u8 = 16;
 const PORTS: u8 = 17;
+const ASK_FLOWS: u8 = 22;
+const ASK_PAIR: u8 = 23;
+const WIDEN: u8 = 24;
+const WIDENED: u8 = 25;
 
 pub fn run(input: &[u8]) -> bool {
     play(input, CONTROL_STEPS)
@@ -60,7 +64,7 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
     let transport = random.pick(&["rc", "rc", "tcp", "shm"]);
     let yes = random.percent(50);
     let len = number(random, 2 * LEN as u64);
-    let variant = random.below(usize::from(PORTS) + 1) as u8;
+    let variant = random.pick(&(REGION..=PORTS).chain(ASK_FLOWS..=WIDENED).collect::<Vec<_>>());
     let fields = match variant {
         REGION => {
             let key = random.pick(&[None, Some(KEY), Some(b"")]);
@@ -68,7 +72,7 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
             let distances = vec![random.below(3) as u8; random.below(4)];
             encode((region, name, len, yes, number(random, 2) as u8, key, distances, ticket))
         }
-        REVOKE | RELEASED => encode(region),
+        REVOKE | RELEASED | WIDEN => encode(region),
         LOOKUP | LIST => encode((id, name)),
         FOUND => encode(random.percent(80).then_some(region)),
         NAMES => encode(vec![name; random.below(3)]),
@@ -89,6 +93,12 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
         SELECTED if random.percent(80) => return,
         SELECTED => encode(transport),
         ASK_PORTS => Vec::new(),
+        ASK_FLOWS => encode(number(random, 20) as u8),
+        ASK_PAIR => encode((number(random, 2), number(random, 2))),
+        WIDENED => {
+            let distances = vec![random.pick(&[0u8, 1, u8::MAX]); random.below(4)];
+            encode((region, yes.then_some((random.pick(&[KEY, b""]), distances))))
+        }
         _ => {
             let mut ports = ports(THEIRS);
             ports.truncate(random.below(3));

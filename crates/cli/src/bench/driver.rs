@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use ferrywire::{Engine, Peer};
 
 use super::case::{Case, Op};
+use super::cipher;
 use super::control::{self, Order};
 use super::end::{End, Role};
 use super::limits::Limits;
@@ -77,20 +78,26 @@ fn run_rounds(
     let mut limits = schedule.limits.then(|| Limits::new(&end, schedule.round)).transpose()?;
     let mut watch = Stopwatch::new(schedule.round, case.depth);
     let mut mismatch = None;
+    let mut flows = 0;
     for _ in 0..schedule.rounds {
         schedule.show(&case);
         if case.ping_pong || case.op == Op::Send {
             control::say(peer, &Order::Respond)?;
         }
         let round = traffic::drive(&end, &mut watch)?;
+        flows = flows.max(peer.stats().flows());
         let there = control::ask(engine, peer, &Order::Verify { requests: round.requests })?;
         mismatch = mismatch.or(round.mismatch).or(there).or(end.verify(round.requests));
         if let Some(limits) = &mut limits {
             limits.run_round(&end)?;
         }
     }
+    let encrypted = peer.stats().is_encrypted();
     Ok(Row {
         transport: peer.transport().into(),
+        flows,
+        encrypted,
+        cipher_gb_per_s: encrypted.then(cipher::gb_per_s),
         case,
         figures: watch.figures(case.size, case.batch, case.ping_pong),
         verified: mismatch.is_none(),

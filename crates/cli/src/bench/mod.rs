@@ -1,6 +1,7 @@
 //! `ferrywire bench`: moves data between two processes, verifies it, and says how fast it went.
 
 mod case;
+mod cipher;
 mod control;
 mod driver;
 mod end;

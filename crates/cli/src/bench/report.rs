@@ -21,6 +21,15 @@ pub struct Figures {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
     pub transport: String,
+    /// The most sockets that were up at the end of a round.
+    #[serde(default)]
+    pub flows: usize,
+    /// Whether the data was encrypted.
+    #[serde(default)]
+    pub encrypted: bool,
+    /// If it was, what one core here encrypts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cipher_gb_per_s: Option<f64>,
     #[serde(flatten)]
     pub case: Case,
     #[serde(flatten)]
@@ -44,6 +53,16 @@ pub struct LimitRow {
 impl Row {
     pub fn is_sound(&self) -> bool {
         self.verified && self.limits.iter().all(|limit| limit.verified)
+    }
+
+    /// A line on the sockets, if they carried the data.
+    fn sockets(&self) -> Option<String> {
+        let flows = format!("{} flow{}", self.flows, if self.flows == 1 { "" } else { "s" });
+        let how = match self.cipher_gb_per_s {
+            Some(rate) => format!("encrypted; the cipher does {} GB/s on one core", number(rate)),
+            None => "not encrypted".into(),
+        };
+        (self.transport == "tcp").then(|| format!("{flows}, {how}"))
     }
 }
 
@@ -82,6 +101,9 @@ impl Table {
         let size = size_text(size);
         let work = format!("{transport:<10} {memory:<11} {op:<9} {size:>7} {batch:>8}");
         output::line(format_args!("{work} {}", cells(row.figures, row.verified)))?;
+        if let Some(sockets) = row.sockets() {
+            output::line(format_args!("  {sockets}"))?;
+        }
         for limit in &row.limits {
             let ratio = row.figures.gb_per_s / limit.figures.gb_per_s;
             let label = format!("  {ratio:.2}x the rate of: {}", limit.name);

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::findings::{self, Finding, Severity};
 use super::gpus;
-use super::pairs::{Matrix, Pair};
+use super::pairs::{Matrix, Pair, Sockets};
 use super::survey::Survey;
 use super::transports::Transport;
 use super::variables::name_in;
@@ -20,10 +20,14 @@ pub struct Report {
     /// The transport to a process on this host, and to one elsewhere.
     pub within_host: Option<&'static str>,
     pub between_hosts: Option<&'static str>,
+    /// Whether sockets between hosts are to be encrypted.
+    pub encrypt: bool,
     pub lists: Vec<List>,
     pub variables: Vec<Variable>,
     pub findings: Vec<Finding>,
     pub pairs: Vec<Pair>,
+    /// To the other host of `--listen` or `--connect`.
+    pub sockets: Option<Sockets>,
 }
 
 #[derive(Serialize)]
@@ -83,9 +87,11 @@ impl Report {
             transports: survey.transports.all.clone(),
             within_host: survey.transports.within_host().filter(|_| starts),
             between_hosts: survey.transports.between_hosts().filter(|_| starts),
+            encrypt: survey.settings.encrypts().unwrap_or(true),
             lists: lists(survey),
             variables: variables(survey),
             findings: findings::all(survey, matrix.as_ref()),
+            sockets: matrix.iter().flatten().next().map(|matrix| matrix.sockets),
             pairs: matrix.and_then(Result::ok).map(|matrix| matrix.pairs).unwrap_or_default(),
         }
     }

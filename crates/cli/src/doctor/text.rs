@@ -3,6 +3,7 @@
 use ferrywire_host::text::printable;
 
 use super::findings::Severity;
+use super::pairs::Sockets;
 use super::report::{Report, Variable};
 
 const WIDTH: usize = 80;
@@ -16,6 +17,7 @@ pub fn render(report: &Report) -> Vec<String> {
     lists(report, &mut page);
     variables(report, &mut page);
     transports(report, &mut page);
+    sockets(report, &mut page);
     pairs(report, &mut page);
     findings(report, &mut page);
     verdict(report, &mut page);
@@ -103,6 +105,20 @@ fn transports(report: &Report, page: &mut Page) {
             (false, _) => format!("no: {}", transport.reason),
         };
         page.wrap(&format!("  {:<11}", transport.name), &words);
+    }
+}
+
+fn sockets(report: &Report, page: &mut Page) {
+    let state = |encrypted| if encrypted { "encrypted" } else { "not encrypted" };
+    page.heading("Sockets");
+    let between = state(report.encrypt);
+    page.wrap("  ", &format!("Between hosts they are {between}. RDMA traffic is always in clear."));
+    if let Some(Sockets { flows, encrypted }) = report.sockets {
+        let plural = if flows == 1 { "" } else { "s" };
+        page.wrap(
+            "  ",
+            &format!("To the other doctor: {flows} flow{plural}, {}.", state(encrypted)),
+        );
     }
 }
 

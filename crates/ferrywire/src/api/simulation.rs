@@ -13,7 +13,7 @@ use crate::runtime::{
     introduce, start_dialled,
 };
 use crate::settings::Settings;
-use crate::wire::handshake::{Handshake, Side, VERSIONS};
+use crate::wire::handshake::{Event, Fresh, Handshake, Place, Privacy, Side, VERSIONS};
 use crate::wire::hello::{self, Hello, Welcome};
 
 /// An engine whose time is `nanoseconds`, and whose providers come from `open`.
@@ -93,15 +93,17 @@ pub fn socket_joined(peer: &Peer, rail: u32, link: std::result::Result<Box<dyn L
 }
 
 /// Gives `bytes` to one side of a handshake as the other side's. Says whether that side was
-/// trusted, and gives its message if all of it came.
+/// trusted, and gives its message if all of it came. This side's random bytes and place are zeros.
 pub fn shake_hands(
     is_listener: bool,
     token: Option<&str>,
+    (encrypts, is_local): (bool, bool),
     mut bytes: &[u8],
 ) -> (bool, Option<Vec<u8>>) {
-    use crate::wire::handshake::Event;
     let side = if is_listener { Side::Listener } else { Side::Dialler };
-    let mut handshake = Handshake::new(side, token.map(str::to_owned), VERSIONS, [0; 32]);
+    let privacy = Privacy { encrypts, place: is_local.then_some(Place([0; 16])) };
+    let fresh = Fresh { nonce: [0; 32], secret: [0; 32] };
+    let mut handshake = Handshake::new(side, token.map(str::to_owned), VERSIONS, privacy, fresh);
     let mut is_trusted = false;
     while handshake.wanted() > 0 && !bytes.is_empty() {
         let (now, later) = bytes.split_at(handshake.wanted().min(bytes.len()));

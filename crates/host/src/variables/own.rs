@@ -23,6 +23,10 @@ pub static ENGINE: Ecosystem = Ecosystem {
             .feeds("token"),
         Variable::new("FERRYWIRE_INSECURE", Flag, "Admit anyone, with no token. Off by default.")
             .feeds("insecure"),
+        Variable::new("FERRYWIRE_ENCRYPT", Flag, "On by default: sockets between hosts are [encrypted and signed](../SECURITY.md). Both ends must agree.")
+            .feeds("encrypt"),
+        Variable::new("FERRYWIRE_ENCRYPT_LOCAL", Flag, "Treat sockets within this host as if they left it, and so encrypt them too. Off by default.")
+            .feeds("encrypt_local"),
         Variable::new("FERRYWIRE_TIMEOUT", Duration, "How long a peer may be silent, and how long `connect` tries: 10 seconds by default.")
             .feeds("timeout"),
         Variable::new("FERRYWIRE_NOTIFICATIONS", Flag, "On by default. When off, the engine takes none and posts no RDMA receives. Its atomics and messages then use the handshake socket.")

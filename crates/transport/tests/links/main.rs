@@ -1,6 +1,7 @@
 //! The `shm` and `tcp` links, below the engine.
 
 mod forks;
+mod records;
 mod setup;
 mod socket_files;
 mod streams;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 
 use ferrywire_sys::Fd;
 use ferrywire_transport::shm::{Grant, Segment, Window};
-use ferrywire_transport::tcp::TcpLink;
-use ferrywire_transport::{ErrorKind, Link, Memory, Options, PortPair, Sleep, Transport};
+use ferrywire_transport::tcp::{EncryptedLink, KeyExchange, TcpLink};
+use ferrywire_transport::{ErrorKind, Link, Memory, Options, PortPair, Sleep, Span, Transport};
 
 type Pair = (Box<dyn Link>, Box<dyn Link>);
 
@@ -41,6 +42,24 @@ fn tcp_pair() -> Pair {
     let link = |socket: Fd| Box::new(TcpLink::new(socket).unwrap());
     let dialled = Fd::open(|| Ok(TcpStream::connect(listener.local_addr()?)?.into())).unwrap();
     (link(dialled), link(Fd::open(|| Ok(listener.accept()?.0.into())).unwrap()))
+}
+
+fn encrypted((dialled, accepted): Pair) -> Pair {
+    let start = |is_dialler| KeyExchange::new(is_dialler, &[1; 32], b"", [is_dialler.into(); 32]);
+    let mut ends = [true, false].map(|is_dialler| start(is_dialler).unwrap());
+    for from in 0..2 {
+        let mut share = Vec::new();
+        ends[from].send_share(&mut share).unwrap();
+        ends[1 - from].receive_share(&share).unwrap();
+    }
+    let [ours, theirs] = ends.map(|end| end.finish().unwrap());
+    (Box::new(EncryptedLink::new(dialled, ours)), Box::new(EncryptedLink::new(accepted, theirs)))
+}
+
+/// Up to 3,000 spans of `step` bytes: more than one system call takes.
+fn spans(bytes: &mut [u8], step: usize) -> Vec<Span> {
+    let span = |part: &mut [u8]| Span { address: part.as_mut_ptr(), len: part.len() };
+    bytes.chunks_mut(step).take(3000).map(span).collect()
 }
 
 fn allocated(len: u64, writable: bool) -> Memory {

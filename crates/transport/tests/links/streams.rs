@@ -2,15 +2,9 @@ use ferrywire_transport::Span;
 
 use super::*;
 
-/// Up to 3,000 spans of `step` bytes: more than one system call takes.
-fn spans(bytes: &mut [u8], step: usize) -> Vec<Span> {
-    let span = |part: &mut [u8]| Span { address: part.as_mut_ptr(), len: part.len() };
-    bytes.chunks_mut(step).take(3000).map(span).collect()
-}
-
 #[test]
 fn scattered_bytes_arrive_in_order_between_ends_that_sleep() {
-    for (mut sender, mut receiver) in [shm_pair(), tcp_pair()] {
+    for (mut sender, mut receiver) in [shm_pair(), tcp_pair(), encrypted(tcp_pair())] {
         let payload: Vec<u8> = (0..24 << 20).map(|i: u32| (i % 251) as u8).collect();
         let mut source = payload.clone();
         let mut target = vec![0; payload.len()];
@@ -51,7 +45,7 @@ fn scattered_bytes_arrive_in_order_between_ends_that_sleep() {
 
 #[test]
 fn a_hang_up_is_reported_only_after_the_last_byte() {
-    for (mut leaving, mut staying) in [shm_pair(), tcp_pair()] {
+    for (mut leaving, mut staying) in [shm_pair(), tcp_pair(), encrypted(tcp_pair())] {
         assert_eq!(send(&mut *leaving, &[7; 1000]).unwrap(), 1000);
         drop(leaving);
         assert_eq!(read_to_end(&mut *staying), [7; 1000]);
@@ -62,7 +56,7 @@ fn a_hang_up_is_reported_only_after_the_last_byte() {
 
 #[test]
 fn receiving_into_nothing_is_no_hang_up() {
-    for (mut one, _other) in [shm_pair(), tcp_pair()] {
+    for (mut one, _other) in [shm_pair(), tcp_pair(), encrypted(tcp_pair())] {
         let nothing = [Span { address: std::ptr::dangling_mut(), len: 0 }];
         // SAFETY: the span is empty.
         assert_eq!(unsafe { one.receive(&nothing, &mut []) }.unwrap(), 0);

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod containers;
+mod encryption;
 mod errors;
 mod futures;
 mod hosts;
@@ -23,6 +24,7 @@ use ferrywire_conformance::{Bed, Memory, Provider, Side, Stage, suite, vm_suite}
 suite!(shm_registered, Provider::new("shm"));
 suite!(shm_allocated, Provider::new("shm").memory(Memory::Allocated));
 suite!(tcp, Provider::new("tcp"));
+suite!(tcp_encrypted, Provider::new("tcp").set("encrypt_local", true));
 
 vm_suite!(rc, Provider::new("rc").devices("rxe0", "rxe1"));
 vm_suite!(

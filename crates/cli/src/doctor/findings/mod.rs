@@ -56,7 +56,8 @@ pub fn all(survey: &Survey, matrix: Option<&Result<Matrix, Failure>>) -> Vec<Fin
         Some(Ok(matrix)) => pairs::check(matrix, &mut found),
         Some(Err(cause)) => {
             let fix = "run `--listen` with an address of its host that the other reaches, then \
-                       `--connect` to that, with the same `FERRYWIRE_TOKEN` on both";
+                       `--connect` to that, with the same `FERRYWIRE_TOKEN` and \
+                       `FERRYWIRE_ENCRYPT` on both";
             found.add(Severity::Error, format!("No pair was tried: {cause}."), fix);
         }
         None => {}

@@ -72,7 +72,8 @@ mod tests {
         let tcp = (local.is_empty() || remote.is_empty()).then_some(("tcp", "tcp"));
         let pairs = all.chain(tcp).map(pair).collect();
         let mut found = Findings::default();
-        check(&Matrix { local: offered(local), remote: offered(remote), pairs }, &mut found);
+        let (local, remote) = (offered(local), offered(remote));
+        check(&Matrix { local, remote, pairs, sockets: Default::default() }, &mut found);
         found.0.into_iter().map(|finding| (finding.severity, finding.message)).collect()
     }
 

@@ -35,6 +35,11 @@ fn own(survey: &Survey, found: &mut Findings) {
     if let Err(cause) = survey.settings.validate() {
         found.add(Error, format!("No engine can start: {cause}."), "correct or unset it");
     }
+    if survey.settings.encrypts().is_ok_and(|encrypts| !encrypts) {
+        let message = "Encryption is off: the network can read and change TCP transfers, and hosts \
+                       that have it on refuse this one.";
+        found.add(Note, message, "unset `FERRYWIRE_ENCRYPT` on every host");
+    }
     let fix = "name devices of this host in `--devices` or `FERRYWIRE_DEVICES`, or unset it";
     let absent = survey.devices.absent(&survey.host).join(", ");
     match survey.devices.check(&survey.host) {

@@ -6,7 +6,7 @@
 mod talk;
 mod trial;
 
-use ferrywire::{Engine, Settings, split_address};
+use ferrywire::{Engine, Peer, Settings, split_address};
 use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
@@ -36,6 +36,21 @@ pub struct Matrix {
     pub remote: Vec<Offered>,
     /// Over TCP, and only one, if either host has no port.
     pub pairs: Vec<Pair>,
+    pub sockets: Sockets,
+}
+
+/// Those of the connection over which the two hosts talked.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Sockets {
+    pub flows: usize,
+    pub encrypted: bool,
+}
+
+impl Sockets {
+    fn of(peer: &Peer) -> Self {
+        let stats = peer.stats();
+        Self { flows: stats.flows(), encrypted: stats.is_encrypted() }
+    }
 }
 
 pub fn listen(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
@@ -52,6 +67,7 @@ pub fn listen(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
             _ => output::note("Ignoring a caller that is not this version's `doctor --connect`"),
         }
     };
+    let sockets = Sockets::of(&peer);
     let local = offered(survey);
     let start = |port: &Offered| {
         let engine = Engine::new(port_settings(survey, port).listen(&join(&host, 0)))?;
@@ -72,7 +88,7 @@ pub fn listen(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
     let turned = |pair: Pair| Pair { local: pair.remote, remote: pair.local, ..pair };
     let mut pairs: Vec<_> = theirs.into_iter().map(turned).collect();
     pairs.sort_by_key(|pair| local.iter().position(|port| port.name == pair.local));
-    Ok(Matrix { local, remote, pairs })
+    Ok(Matrix { local, remote, pairs, sockets })
 }
 
 pub fn connect(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
@@ -101,8 +117,9 @@ pub fn connect(survey: &Survey, address: &str) -> Result<Matrix, Failure> {
         let rows = trial::each_at_once(local.iter().enumerate(), row);
         rows.into_iter().flatten().collect()
     };
+    let sockets = Sockets::of(&peer);
     talk::say(&peer, &Message::Pairs(pairs.clone()))?;
-    Ok(Matrix { local, remote, pairs })
+    Ok(Matrix { local, remote, pairs, sockets })
 }
 
 /// Every usable port that the device list allows, not only the fastest.

@@ -1,4 +1,4 @@
-//! The TCP provider. A link is one socket, and moves blocks straight from and into their regions.
+//! One socket in clear. It moves blocks straight from and into their regions.
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,10 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use crate::{
-    Capabilities, Error, ErrorKind, Link, Offer, Port, PortPair, Result, Setup, Sleep, Span,
-    Standing, Transport,
-};
+use crate::{Capabilities, Error, ErrorKind, Link, Result, Sleep, Span, Standing};
 use ferrywire_sys::Fd;
 use ferrywire_sys::copy::prefetch;
 
@@ -34,38 +31,6 @@ const KERNEL_PATIENCE_MS: u32 = 30 * 60 * 1000;
 const ESTABLISHED: u8 = 1;
 
 const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
-
-pub struct Tcp;
-
-impl Transport for Tcp {
-    fn ports(&self) -> Vec<Port> {
-        Vec::new()
-    }
-
-    fn setup(&self) -> Setup {
-        Setup::Dialled
-    }
-
-    fn may_block(&self) -> bool {
-        false
-    }
-
-    fn offer(&self, _route: &PortPair) -> Result<(Box<dyn Offer>, Vec<u8>)> {
-        Err(no_ports())
-    }
-
-    fn answer(&self, _route: &PortPair, _offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
-        Err(no_ports())
-    }
-
-    fn adopt(&self, socket: Fd) -> Result<Box<dyn Link>> {
-        Ok(Box::new(TcpLink::new(socket)?))
-    }
-}
-
-fn no_ports() -> Error {
-    Error::failed("tcp has no ports; its links are dialled")
-}
 
 pub struct TcpLink {
     socket: Fd,

@@ -1,5 +1,7 @@
 //! Sockets that have not finished their handshake. None can hold up another.
 
+mod locality;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
@@ -9,12 +11,13 @@ use std::time::{Duration, Instant};
 use ferrywire_host::text::printable;
 use ferrywire_sys::Fd;
 use ferrywire_sys::owner::{self, Owner};
-use ferrywire_transport::Transport;
-use ferrywire_transport::tcp::Tcp;
+use ferrywire_transport::tcp::{EncryptedLink, Tcp};
+use ferrywire_transport::{Link, Transport};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
+use self::locality::privacy_of;
 use super::connection::{Connection, Node};
 use super::introduction::{Admitted, Terms, introduce, start_dialled};
 use super::listen::{SOCKET_FLAGS, socket_for};
@@ -25,7 +28,7 @@ use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::limits::MAX_LABEL;
 use crate::random::random;
 use crate::wire::control::{RailId, encode};
-use crate::wire::handshake::{Event, Handshake, Side, VERSIONS, not_own_user};
+use crate::wire::handshake::{Event, Fresh, Handshake, Side, VERSIONS, not_own_user};
 use crate::wire::hello::{Ends, Hello, Welcome, decode};
 
 type Attempt = super::dial::Attempt<Connection>;
@@ -201,8 +204,8 @@ impl Acceptor {
         since: Instant,
         poller: &Poller,
     ) {
-        let nonce = match random() {
-            Ok(nonce) => nonce,
+        let fresh = match random().and_then(|nonce| Ok(Fresh { nonce, secret: random()? })) {
+            Ok(fresh) => fresh,
             Err(error) => {
                 return dial.into_iter().for_each(|dial| dial.purpose.fail(error.clone()));
             }
@@ -212,7 +215,8 @@ impl Acceptor {
             Some(dial) => (Side::Dialler, dial.token.clone()),
             None => (Side::Listener, self.node.config.token.clone()),
         };
-        let handshake = Handshake::new(side, token, VERSIONS, nonce);
+        let privacy = privacy_of(&self.node.config, &socket, other_end);
+        let handshake = Handshake::new(side, token, VERSIONS, privacy, fresh);
         self.last_key += 1;
         self.pending.insert(
             self.last_key,
@@ -278,8 +282,9 @@ impl Acceptor {
         }
     }
 
-    fn conclude(&mut self, Pending { socket, other_end, since, dial, outcome, .. }: Pending) {
-        let link = Tcp.adopt(socket).map_err(|cause| cause.to_string());
+    fn conclude(&mut self, pending: Pending) {
+        let Pending { socket, other_end, handshake, since, dial, outcome, .. } = pending;
+        let link = link_of(socket, handshake);
         match (outcome, dial) {
             (Some(Outcome::Accept(admitted)), _) => {
                 drop(link.map(|link| admitted.start(&self.node, link)))
@@ -502,6 +507,14 @@ impl Pending {
         }
         Ok(true)
     }
+}
+
+fn link_of(socket: Fd, finished: Handshake) -> std::result::Result<Box<dyn Link>, String> {
+    let link = Tcp.adopt(socket).map_err(|cause| cause.to_string())?;
+    Ok(match finished.into_keys() {
+        Some(keys) => Box::new(EncryptedLink::new(link, keys)),
+        None => link,
+    })
 }
 
 fn admit(node: &Node, hello: Hello, terms: Terms, ends: Ends) -> Result<Outcome> {

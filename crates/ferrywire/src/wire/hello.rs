@@ -27,13 +27,16 @@ impl Features {
     pub const RAIL_REQUESTS: Self = Self(16);
     /// It knows that a region's key may cover only some ports, and asks for a wider one.
     pub const PARTIAL_KEYS: Self = Self(32);
+    /// It claims and grants leases.
+    pub const LEASES: Self = Self(64);
     pub const OURS: Self = Self(
         Self::PARTIAL_MAPPINGS.0
             | Self::ADDRESS_UPDATES.0
             | Self::DEVICE_REGIONS.0
             | Self::NIC_ATOMICS.0
             | Self::RAIL_REQUESTS.0
-            | Self::PARTIAL_KEYS.0,
+            | Self::PARTIAL_KEYS.0
+            | Self::LEASES.0,
     );
 
     pub fn shared_with(self, other: Self) -> Self {

@@ -8,8 +8,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use ferrywire::{
-    Access, Atomic, AtomicOp, Block, ErrorKind, Notification, Region, RemoteRegion, Result, Then,
-    Transfer,
+    Access, Atomic, AtomicOp, Block, ErrorKind, Lease, Notification, Region, RemoteRegion, Result,
+    Then, Transfer,
 };
 
 use super::memory::Backing;
@@ -52,6 +52,8 @@ struct Operation {
     after: After,
     blocks: Vec<Block>,
     transfer: Transfer,
+    /// At the other host, and whether that has closed it.
+    lease: Option<(Lease, bool)>,
     was_cancelled: bool,
     has_ended: bool,
     was_announced: bool,
@@ -183,6 +185,10 @@ impl Oracle {
             After::Notify => Then::notify(&note),
             After::Signal => Then::signal(far_words, number as u64 * 8, add),
         };
+        let takes_lease =
+            matches!(kind, Kind::Write | Kind::Read | Kind::Put) && random.percent(30);
+        let lease = takes_lease.then(|| world.engines[1 - host].lease().expect("it is open"));
+        let then = lease.as_ref().map_or(then, |lease| then.lease(lease.id()));
         let (transfer, after) = match kind {
             Kind::Write => (peer.write_then(source, far_target, &listed, then), after),
             Kind::Read => (peer.read_then(target, far_source, &reversed, then), after),
@@ -213,6 +219,25 @@ impl Oracle {
             return self.track(number, host, kind, after, Vec::new(), transfer);
         }
         self.track(number, host, kind, after, blocks, transfer);
+        if let Some(operation) = self.operations.last_mut().filter(|it| it.number == number) {
+            operation.lease = lease.map(|lease| (lease, false));
+        }
+    }
+
+    /// Closes the newest lease that is open, and reuses the memory that its write was for.
+    pub fn close_lease(&mut self, world: &World) {
+        let is_open =
+            |it: &Operation| matches!(it.lease, Some((_, false))) && !world.frozen[1 - it.host];
+        let Some(index) = self.operations.iter().rposition(is_open) else { return };
+        let operation = &mut self.operations[index];
+        if let Some((lease, is_closed)) = &mut operation.lease {
+            self.tally.recalled_leases += u64::from(lease.outcome().is_none());
+            lease.close().expect("close needs no answer");
+            *is_closed = true;
+        }
+        if operation.kind != Kind::Read {
+            self.reuse(index);
+        }
     }
 
     fn track(
@@ -234,6 +259,7 @@ impl Oracle {
                     after,
                     blocks,
                     transfer,
+                    lease: None,
                     was_cancelled,
                     has_ended,
                     was_announced,
@@ -298,6 +324,17 @@ impl Oracle {
                 && self.signal(operation) > 0
             {
                 self.announced(index);
+            }
+            let operation = &self.operations[index];
+            let is_leased_done = operation
+                .lease
+                .as_ref()
+                .is_some_and(|(lease, _)| matches!(lease.outcome(), Some(Ok(_))));
+            if is_leased_done
+                && !operation.has_ended
+                && !self.hosts[destination(operation)].reused.contains(&operation.number)
+            {
+                self.check_bytes(operation, "ended its lease");
             }
             // An outcome is judged only after its notification could have been seen.
             let operation = &self.operations[index];
@@ -388,7 +425,11 @@ impl Oracle {
                             || (kind == Kind::Send
                                 && (self.region_was_closed || self.may_lose_peer))
                     }
-                    ErrorKind::Closed => self.region_was_closed || self.may_lose_peer,
+                    ErrorKind::Closed => {
+                        self.region_was_closed
+                            || self.may_lose_peer
+                            || matches!(operation.lease, Some((_, true)))
+                    }
                     _ => error.kind() == ErrorKind::PeerLost && self.may_lose_peer,
                 };
                 assert!(
@@ -451,6 +492,18 @@ impl Oracle {
             assert!(
                 (certain..=certain + unknown).contains(&counter),
                 "{certain} atomics succeeded, and {counter} were applied"
+            );
+        }
+        for operation in
+            self.operations.iter().filter(|_| !self.may_lose_peer && !self.region_was_closed)
+        {
+            let Some((lease, false)) = &operation.lease else { continue };
+            let has_succeeded = matches!(operation.transfer.outcome(), Some(Ok(_)));
+            let outcome = lease.outcome().expect("a lease outlived its transfer");
+            assert!(
+                outcome.is_ok() || !has_succeeded,
+                "lease {} failed: {outcome:?}",
+                operation.number
             );
         }
         for operation in self.operations.iter().filter(|operation| operation.after == After::Signal)

@@ -21,6 +21,8 @@ pub struct Tally {
     pub interrupted_copies: u64,
     /// The copier's jobs for files, where nothing is mapped.
     pub staged_copies: u64,
+    /// Leases that were closed before their transfers had ended.
+    pub recalled_leases: u64,
 }
 
 impl std::ops::AddAssign for Tally {
@@ -30,6 +32,7 @@ impl std::ops::AddAssign for Tally {
         self.copy_steps += other.copy_steps;
         self.interrupted_copies += other.interrupted_copies;
         self.staged_copies += other.staged_copies;
+        self.recalled_leases += other.recalled_leases;
     }
 }
 
@@ -51,7 +54,7 @@ pub fn run_schedule(seed: u64) -> Tally {
         let spared = spared_paths(&layout, random);
         paths.retain(|path| !spared.contains(path));
     }
-    // A stale key ends its queue pair, which must not be the only path that is spared.
+    // A stale key or a closed lease ends its queue pair, which must not be the only path that is spared.
     let may_close_region =
         is_harsh || !layout.transports.contains("rc") || !paths.contains(&PathId::Socket(0));
     let mut world = World::new(seed, layout).expect("a sound network connects");
@@ -79,6 +82,7 @@ pub fn run_schedule(seed: u64) -> Tally {
             33..35 if is_harsh && !world.frozen[host] => oracle.close(&world, host, true),
             35..40 if is_harsh => world.frozen[host] = random.percent(50),
             40..46 => world.stalled[host] = random.percent(50),
+            46..60 if may_close_region => oracle.close_lease(&world),
             _ => {}
         }
         if random.percent(12) {

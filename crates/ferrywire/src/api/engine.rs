@@ -102,7 +102,7 @@ impl Engine {
     ///
     /// The engine's threads make progress without this. A loop that polls anyway is quicker with it.
     pub fn progress(&self) -> bool {
-        self.drive_peers(&mut self.node.peer_list(), Effort::Polling)
+        drive_peers(&self.node, &mut self.node.peer_list(), Effort::Polling)
     }
 
     /// Drives progress until `ready`, which watches something that no event announces, such as a
@@ -114,13 +114,13 @@ impl Engine {
     ) -> Result<()> {
         let mut pause = Duration::from_micros(20);
         let sleep = |left: Option<Duration>| {
-            self.hand_back();
+            hand_back(&self.node);
             std::thread::sleep(left.map_or(pause, |left| left.min(pause)));
             pause = (pause + pause / 4).min(Duration::from_millis(2));
         };
         let outcome = || if ready() { Some(Ok(())) } else { self.node.check_open().err().map(Err) };
         let mut peers = self.node.peer_list();
-        let turn = || self.drive_peers(&mut peers, Effort::Waiting);
+        let turn = || drive_peers(&self.node, &mut peers, Effort::Waiting);
         drive(timeout, IDLE_SPIN, outcome, turn, sleep).unwrap_or_else(|| {
             Err(Error::new(
                 ErrorKind::Timeout,
@@ -128,17 +128,19 @@ impl Engine {
             ))
         })
     }
+}
 
-    #[inline]
-    pub(super) fn drive_peers(&self, list: &mut PeerList<Connection>, effort: Effort) -> bool {
-        let peers = self.node.refresh(list);
-        let busy = peers.iter().filter(|peer| peers.len() <= FEW_PEERS || peer.is_hot());
-        busy.fold(false, |worked, peer| peer.progress(effort) | worked)
-    }
+/// Takes a turn on each connection that may have work. True if any had.
+#[inline]
+pub(super) fn drive_peers(node: &Node, list: &mut PeerList<Connection>, effort: Effort) -> bool {
+    let peers = node.refresh(list);
+    let busy = peers.iter().filter(|peer| peers.len() <= FEW_PEERS || peer.is_hot());
+    busy.fold(false, |worked, peer| peer.progress(effort) | worked)
+}
 
-    pub(super) fn hand_back(&self) {
-        self.node.peers().iter().for_each(|peer| peer.hand_back());
-    }
+/// Leaves the connections to the workers, as this thread is going to sleep.
+pub(super) fn hand_back(node: &Node) {
+    node.peers().iter().for_each(|peer| peer.hand_back());
 }
 
 impl Drop for Engine {

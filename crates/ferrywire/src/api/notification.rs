@@ -3,6 +3,7 @@
 use std::task::Poll;
 use std::time::Duration;
 
+use super::engine::{drive_peers, hand_back};
 use super::{Engine, Peer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::wait::{IDLE_SPIN, drive, park, thread_waker};
@@ -38,7 +39,7 @@ impl Engine {
         let mut sleeper = Sleeper::new(&self.node.inbox);
         let sleep = |left| {
             if sleeper.register(&thread_waker()) {
-                self.hand_back();
+                hand_back(&self.node);
                 park(left);
             }
         };
@@ -46,7 +47,7 @@ impl Engine {
             if timeout == Some(Duration::ZERO) { Effort::Polling } else { Effort::Waiting };
         let mut peers = self.node.peer_list();
         let ready = || self.take_notification().transpose();
-        let turn = || self.drive_peers(&mut peers, effort);
+        let turn = || drive_peers(&self.node, &mut peers, effort);
         drive(timeout, IDLE_SPIN, ready, turn, sleep).unwrap_or_else(|| {
             Err(Error::new(
                 ErrorKind::Timeout,
@@ -75,7 +76,7 @@ impl Engine {
                     return Poll::Ready(outcome);
                 }
                 if sleeper.register(context.waker()) {
-                    self.hand_back();
+                    hand_back(&self.node);
                     return Poll::Pending;
                 }
             }

@@ -10,7 +10,7 @@ use crate::copier::{Interruption, copy_blocks};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_NOTIFICATION;
 use crate::memory::{Batch, RegionCore, RemoteCore, measure, try_copy};
-use crate::session::{self, EAGER_BYTES, Facts, FollowUp, Route, Session, route};
+use crate::session::{self, EAGER_BYTES, Facts, FollowUp, Route, Session, Whole, route};
 use crate::wire::frame::Table;
 
 use super::Peer;
@@ -92,7 +92,7 @@ impl Peer {
         self.check_then(then)?;
         // SAFETY: `bytes` is readable, and the window checks the rest.
         let store = |window: &Window| unsafe { window.put(offset, bytes.as_ptr(), bytes.len()) };
-        if remote.window.as_deref().is_some_and(store) {
+        if then.lease.is_none() && remote.window.as_deref().is_some_and(store) {
             return self.after_direct(Direction::Write, total, then, false);
         }
         self.connection.expect_send();
@@ -120,19 +120,29 @@ impl Peer {
             is_same_host: false,
         };
         match follow_up {
-            Some(follow_up) if route(facts) == Route::Fused => self.submit(|session| {
-                session.check_open(None, Some(remote))?;
-                let mut write = begin_fused(session, remote, &[block], total);
-                write.extend_from_slice(bytes);
-                session.follow_up(total, follow_up, write)
-            }),
+            Some(follow_up) if route(facts) == Route::Fused && then.lease.is_none() => {
+                self.submit(|session| {
+                    session.check_open(None, Some(remote))?;
+                    let mut write = begin_fused(session, remote, &[block], total);
+                    write.extend_from_slice(bytes);
+                    session.follow_up(total, follow_up, write)
+                })
+            }
             follow_up => {
-                if total <= EAGER_BYTES {
+                // The copier needs a region to copy from, and a leased write goes through it.
+                if total <= EAGER_BYTES && then.lease.is_none() {
                     part.bytes = bytes.to_vec();
                 } else {
                     part.local = Some(RegionCore::copy_of(self.connection.node.next_id(), bytes)?);
                 }
-                self.submit(|session| session.transfer(part, follow_up))
+                self.submit(|session| match then.lease {
+                    None => session.transfer(part, follow_up),
+                    Some(lease) => {
+                        let (direction, parts) = (Direction::Write, vec![part]);
+                        let whole = Whole { direction, parts, copied: 0, follow_up, holds: 0 };
+                        session.leased_transfer(*lease.as_bytes(), whole)
+                    }
+                })
             }
         }
     }
@@ -182,7 +192,7 @@ impl Peer {
     #[inline]
     fn start(&self, checked: Checked<'_>, then: Then<'_>, is_timed: bool) -> Result<Transfer> {
         let Checked { direction, local, remote, blocks, total } = checked;
-        if self.stream.is_some() && local.memory.device.is_some() {
+        if then.lease.is_some() || (self.stream.is_some() && local.memory.device.is_some()) {
             return self.start_parts(direction, &[checked], then);
         }
         let route = checked.route(then.is_framed());
@@ -233,22 +243,27 @@ impl Peer {
     ) -> Result<Transfer> {
         let events = self.record(parts.iter().map(|part| &**part.local))?;
         let awaits_stream = !events.is_empty();
+        let may_copy = !awaits_stream && then.lease.is_none();
         let mut queued = Vec::new();
         let mut copied = 0;
         for part in parts {
-            if !awaits_stream && part.route(false) == Route::Direct && part.copy_directly()? {
+            if may_copy && part.route(false) == Route::Direct && part.copy_directly()? {
                 copied += part.total;
             } else {
                 queued.push(part.to_part()?);
             }
         }
-        if queued.is_empty() {
+        if queued.is_empty() && then.lease.is_none() {
             return self.after_direct(direction, copied, then, true);
         }
         let follow_up = then.to_follow_up()?;
         let ((id, completion), _) = self.connection.submit(|session| {
-            let ticket =
-                session.transfer_parts(direction, queued, copied, follow_up, awaits_stream)?;
+            let holds = u8::from(awaits_stream);
+            let whole = Whole { direction, parts: queued, copied, follow_up, holds };
+            let ticket = match then.lease {
+                Some(lease) => session.leased_transfer(*lease.as_bytes(), whole)?,
+                None => session.transfer_parts(whole)?,
+            };
             session.time(ticket.0);
             Ok(ticket)
         })?;
@@ -288,7 +303,7 @@ impl Peer {
         then: Then<'_>,
         is_timed: bool,
     ) -> Result<Transfer> {
-        let follow_up = match then.0 {
+        let follow_up = match then.next {
             Next::Signal(region, offset, atomic)
                 if region.core.apply_mapped(offset, atomic).is_some() =>
             {
@@ -315,7 +330,7 @@ impl Peer {
 
     #[inline]
     fn check_then(&self, then: Then<'_>) -> Result<()> {
-        match then.0 {
+        match then.next {
             Next::Nothing => Ok(()),
             Next::Signal(region, offset, atomic) => {
                 self.check_remote(region)?.check_word(offset, atomic)

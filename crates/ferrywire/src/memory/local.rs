@@ -106,6 +106,13 @@ impl RegionCore {
         Arc::new(Self { is_file_backed: self.is_file_backed, ..view })
     }
 
+    /// A view of all of it with the same rights, which can be withdrawn apart from it.
+    pub fn leased_view(self: &Arc<Self>, id: u64) -> Arc<Self> {
+        let view = Self::new(id, "", self.memory.clone(), Owner::Region(self.clone()));
+        let Self { is_file_backed, lands_in_order, .. } = **self;
+        Arc::new(Self { is_file_backed, lands_in_order, ..view })
+    }
+
     /// The region of which it is a view, or itself.
     #[inline]
     pub fn whole(&self) -> &Self {

@@ -15,14 +15,18 @@ use super::events::Subscribers;
 use super::inbox::{Inbox, Sender};
 use super::mailbox::Mailbox;
 use super::providers::Providers;
+use super::wakers::wake_all;
 use crate::budget::Budget;
 use crate::copier::Copier;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
-use crate::memory::{Allocations, BufferBudget, Coverage, Directory, Loans, RegionCore};
+use crate::memory::{
+    Allocations, BufferBudget, Coverage, Directory, LeaseCore, Loans, OpenLeases, RegionCore,
+};
 use crate::pool::{self, Pool};
 use crate::settings::Config;
 use crate::stats::Counters;
+use crate::wire::control::LeaseName;
 
 /// Calls that may block. Readying an RDMA queue pair, for one, waits for the neighbour's address:
 /// seconds, if nothing answers.
@@ -71,6 +75,7 @@ pub(crate) struct Shared<C> {
     pub unmatched: Arc<Budget>,
     pub allocations: Allocations,
     pub loans: Loans,
+    pub leases: OpenLeases<C>,
     gpu_buffers: BufferBudget,
     /// One for each worker that may run. The first is the main worker's.
     pub mailboxes: Box<[Mailbox<C>]>,
@@ -124,6 +129,7 @@ impl<C: Sender> Shared<C> {
             unmatched: Budget::new(UNMATCHED_LIMIT),
             allocations: Allocations::default(),
             loans: Loans::default(),
+            leases: OpenLeases::default(),
             gpu_buffers: BufferBudget::default(),
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
@@ -160,15 +166,30 @@ impl<C: Sender> Shared<C> {
         self.is_closed.load(Acquire)
     }
 
-    /// From now on it takes no new peer or region.
+    /// From now on it takes no new peer, region or claim.
     pub fn mark_closed(&self) {
         self.is_closed.store(true, Release);
+        wake_all(self.leases.close(&engine_closed()));
     }
 
     #[inline]
     pub fn check_open(&self) -> Result<()> {
         self.check_process()?;
         if self.is_closed() { Err(engine_closed()) } else { Ok(()) }
+    }
+
+    /// Lets no peer claim a lease from now on, and fails it unless it has ended.
+    pub fn end_lease(&self, name: &LeaseName, lease: &LeaseCore) {
+        self.leases.remove(name);
+        if lease.outcome().is_none() {
+            lease.end(Err(Error::closed("the lease is closed")));
+        }
+        wake_all(lease.take_wakers());
+    }
+
+    /// A simulated engine has no thread that would.
+    pub fn run_simulated_tasks(&self) {
+        while !self.clock.is_real() && (self.copier.pool.run_one() || self.blocking.run_one()) {}
     }
 
     pub fn next_id(&self) -> u64 {

@@ -11,8 +11,8 @@ use super::additions::Addition;
 use super::ids::RailIndex;
 use crate::atomic::Atomic;
 use crate::error::Error;
-use crate::memory::{Batch, RegionCore, RemoteCore};
-use crate::wire::control::{Description, OperationId, RailId};
+use crate::memory::{Batch, LeaseCore, RegionCore, RemoteCore};
+use crate::wire::control::{Bypass, Description, LeaseName, OperationId, RailId};
 
 pub type Actions = VecDeque<Action>;
 
@@ -67,6 +67,11 @@ pub enum Action {
     /// End the peer's mapping of such a buffer.
     TakeBufferBack(u64),
 
+    /// Find an open lease, and make its views: `handle_claimed`.
+    Claim(ClaimRequest),
+    /// Wake whoever waits for it.
+    LeaseEnded(Arc<LeaseCore>),
+
     /// Copy through the peer's mapping or its buffers: `handle_mapped_copy_ended`.
     StartCopy(MappedTransfer),
     StopCopy(OperationId, Error),
@@ -111,6 +116,14 @@ pub enum Disposal {
     Discard,
     /// As `Discard`, but only on `CloseParked`. The peer might take an earlier close for an exit.
     Park,
+}
+
+pub struct ClaimRequest {
+    pub claim: u64,
+    pub lease: LeaseName,
+    /// `None` if one of them has been closed.
+    pub regions: Option<Vec<Arc<RegionCore>>>,
+    pub bypass: Bypass,
 }
 
 /// A rail in the making, between two ports.

@@ -134,6 +134,7 @@ impl Additions {
         let at = Position::default();
         operations[operation].data = Some(Data {
             direction: Direction::Write,
+            addressed: addition.remote.description.id,
             remote: addition.remote,
             bytes: Vec::new(),
             blocks: Batch::Many(Vec::new()),

@@ -148,6 +148,8 @@ impl Session {
         let Some((kind, on_answer)) = self.ordered.answered() else { return };
         match on_answer {
             OnAnswer::Nothing | OnAnswer::Await(_) | OnAnswer::Received(_) => {}
+            OnAnswer::Claimed(claim) => self.claim_answered(claim),
+            OnAnswer::Settled(index) => self.settlement_answered(index, verdict),
             OnAnswer::Fenced(rail) => self.replay(rail),
             OnAnswer::Established => self.establish(),
             OnAnswer::Unreachable => self.give_up(),

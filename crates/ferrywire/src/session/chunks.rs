@@ -86,7 +86,12 @@ impl Session {
             return None;
         }
         let transport = self.transports.selected()?;
-        let ways = Ways { rails: &self.rails, transport, ordered: self.ordered.rail };
+        let ways = Ways {
+            rails: &self.rails,
+            transport,
+            ordered: self.ordered.rail,
+            is_behind_ordered: self.ordered.is_all_on_rail(),
+        };
         self.scheduler.next(&mut self.operations, ways)
     }
 

@@ -13,11 +13,11 @@ use super::state::Session;
 use crate::completion::Answer;
 use crate::memory::{RegionCore, RemoteCore};
 use crate::wire::control::{Control, Declined, Description, OperationId, RailId};
-use crate::wire::frame::Violation;
+use crate::wire::frame::{Verdict, Violation};
 use crate::wire::hello::escape_ports;
 
 impl Session {
-    pub(super) fn control_arrived(&mut self, message: Control) -> Result<(), Violation> {
+    pub(super) fn control_arrived(&mut self, message: Control) -> Result<Verdict, Violation> {
         match message {
             Control::Region(description) => {
                 self.regions.described(description, &mut self.actions)?
@@ -112,8 +112,14 @@ impl Session {
             }
             Control::Widen { region } => self.widening_asked(region),
             Control::Widened { region, key } => self.wider_key_arrived(region, key)?,
+            Control::Claim { claim, lease, regions, bypass } => {
+                self.claim_arrived(claim, lease, &regions, bypass)?
+            }
+            Control::Grant { claim } => self.grant_arrived(claim),
+            Control::Recall { claim } => self.recall_arrived(claim),
+            Control::Settle { claim, moved } => return Ok(self.settlement_arrived(claim, moved)),
         }
-        Ok(())
+        Ok(Ok(0))
     }
 
     pub fn find(&mut self, query: OperationId, name: String) {

@@ -117,6 +117,7 @@ impl Session {
         self.rails.active = active;
         self.ordered.close();
         self.regions.close(&mut self.actions);
+        self.end_grants(&why);
         self.messages.close(&mut self.ordered);
         self.scheduler = Scheduler::default();
         self.additions = Default::default();

@@ -45,6 +45,7 @@ impl Session {
             }
             Event::FollowUp(id, follow_up) => self.handle_signalled(id, Some(follow_up)),
             Event::Posted(id, rail) => self.send_rider(id, rail),
+            Event::Settle(id, claim) => self.settle_claim(id, claim),
             Event::Unqueue(class, key) => self.ordered.withdraw(class, key),
             Event::Unpost { tag, key } => {
                 self.messages.posted.remove(tag, key);

@@ -148,8 +148,8 @@ impl Session {
                 Err("requests without reading the answers")
             }
             Kind::Control => {
-                self.control_arrived(control::decode(inline)?)?;
-                Ok(self.conclude(Ok(0)))
+                let verdict = self.control_arrived(control::decode(inline)?)?;
+                Ok(self.conclude(verdict))
             }
             _ if self.pause.is_abandoned() => Ok(self.conclude(Err(Refusal::Closed))),
             Kind::Pack | Kind::Unpack => {

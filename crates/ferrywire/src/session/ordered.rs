@@ -41,6 +41,8 @@ pub enum OnAnswer {
     Await(OperationIndex),
     /// It says that this message was received. Until it is answered, a goodbye says so too.
     Received(OperationId),
+    Claimed(u64),
+    Settled(OperationIndex),
     Fenced(RailId),
     Established,
     Unreachable,
@@ -307,7 +309,9 @@ impl Ordered {
 
     /// Whether a caller's frame has been sent, and not answered yet.
     pub fn awaits_answer(&self) -> bool {
-        self.unanswered.iter().any(|entry| matches!(entry.on_answer, OnAnswer::Resolve(_)))
+        self.unanswered
+            .iter()
+            .any(|entry| matches!(entry.on_answer, OnAnswer::Resolve(_) | OnAnswer::Settled(_)))
     }
 
     /// Whether every frame has been put on a rail.

@@ -68,6 +68,15 @@ impl Regions {
         actions.push_back(Action::Withdraw(id));
     }
 
+    /// Lets the peer reach these views as `first`, `first + 1` and so on.
+    pub fn serve_aliases(&mut self, first: u64, views: Vec<Arc<RegionCore>>) {
+        self.served.extend((first..).zip(views));
+    }
+
+    pub fn withdraw_aliases(&mut self, first: u64, count: usize) {
+        (first..).take(count).for_each(|alias| drop(self.served.remove(&alias)));
+    }
+
     pub fn remote(&self, id: u64) -> Option<Arc<RemoteCore>> {
         self.remote.get(&id).cloned()
     }

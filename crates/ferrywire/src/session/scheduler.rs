@@ -66,6 +66,8 @@ pub struct Ways<'a> {
     pub transport: &'a Choice,
     /// The rail of the ordered frames.
     pub ordered: Option<RailIndex>,
+    /// Every ordered frame is on that rail, so a chunk there would follow them all.
+    pub is_behind_ordered: bool,
 }
 
 #[derive(Default)]
@@ -203,7 +205,7 @@ impl Scheduler {
         &mut self,
         operations: &Operations,
         index: OperationIndex,
-        Ways { rails, transport, ordered }: Ways<'_>,
+        Ways { rails, transport, ordered, is_behind_ordered }: Ways<'_>,
     ) -> Option<Assignment> {
         let data = operations[index].data.as_ref().filter(|_| rails.data_rails() > 0)?;
         let selection =
@@ -257,6 +259,14 @@ impl Scheduler {
             data.total <= room && rail.backlog + left <= room && has_room(rail)
         });
         let (rail, shared_by, rotation) = match (first_lane, &selection.bulk[..]) {
+            (_, all) if !selection.is_native && operations.awaits_claim(index) => {
+                let rail = ordered.filter(|&rail| {
+                    is_behind_ordered
+                        && all.iter().any(|it| it.index == rail)
+                        && has_room(&rails[rail])
+                });
+                (rail?, all.len(), self.rotation)
+            }
             (Some(rail), _) => (rail, 1, self.rotation),
             (None, [only]) => (has_room(&rails[only.index]).then_some(only.index)?, 1, 0),
             (None, all) => {

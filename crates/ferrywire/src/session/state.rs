@@ -6,9 +6,11 @@ use std::time::Duration;
 use super::action::Actions;
 use super::additions::Additions;
 use super::buffers::Buffers;
+use super::claims::Claims;
 use super::dialler::{Context, DialPlan, Dialler};
 use super::failover::Failover;
 use super::flows::Flows;
+use super::grants::Grants;
 use super::health::Health;
 use super::ids::RailIndex;
 use super::messages::Messages;
@@ -67,6 +69,8 @@ pub struct Session {
     pub(super) ordered: Ordered,
     pub(super) messages: Messages,
     pub(super) regions: Regions,
+    pub(super) claims: Claims,
+    pub(super) grants: Grants,
     pub(super) buffers: Buffers,
     pub(super) queries: Queries,
     pub(super) transports: Transports,
@@ -108,6 +112,8 @@ impl Session {
             ordered: Ordered::default(),
             messages: Messages::new(config.unmatched),
             regions: Regions::default(),
+            claims: Claims::default(),
+            grants: Grants::default(),
             buffers: Buffers::default(),
             queries: Queries::default(),
             transports: Transports { common: config.transports, ..Transports::default() },

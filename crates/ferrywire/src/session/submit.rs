@@ -9,7 +9,7 @@ use ferrywire_transport::{Direction, Position};
 use super::action::{Action, MappedTransfer};
 use super::additions::Addition;
 use super::ids::OperationIndex;
-use super::operations::{Data, FollowUp, RECORD, Role, Ticket};
+use super::operations::{Claim, Data, FollowUp, RECORD, Role, Ticket};
 use super::ordered::{Class, Entry, OnAnswer};
 use super::route::{AtomicRoute, Facts, Route, atomic_route, route};
 use super::state::Session;
@@ -38,6 +38,17 @@ impl Part {
         let is_copy = self.local.as_ref().is_some_and(|local| local.is_copy);
         self.blocks.footprint() + self.bytes.len() + if is_copy { self.total as usize } else { 0 }
     }
+}
+
+/// One transfer made of several parts.
+pub struct Whole {
+    pub direction: Direction,
+    pub parts: Vec<Part>,
+    /// The bytes that the caller has already moved.
+    pub copied: u64,
+    pub follow_up: Option<FollowUp>,
+    /// Nothing moves until so many calls of [`Session::release`].
+    pub holds: u8,
 }
 
 impl Session {
@@ -73,16 +84,12 @@ impl Session {
         Ok(ticket)
     }
 
-    /// One transfer made of several parts, and of `copied` bytes that the caller has already moved.
-    /// If it `awaits_stream`, nothing moves until [`Self::release`].
-    pub fn transfer_parts(
-        &mut self,
-        direction: Direction,
-        parts: Vec<Part>,
-        copied: u64,
-        follow_up: Option<FollowUp>,
-        awaits_stream: bool,
-    ) -> Result<Ticket> {
+    pub fn transfer_parts(&mut self, whole: Whole) -> Result<Ticket> {
+        self.start_whole(whole, None)
+    }
+
+    pub(super) fn start_whole(&mut self, whole: Whole, claim: Option<Claim>) -> Result<Ticket> {
+        let Whole { direction, parts, copied, follow_up, holds } = whole;
         parts
             .iter()
             .try_for_each(|part| self.check_open(part.local.as_deref(), Some(&part.remote)))?;
@@ -95,14 +102,17 @@ impl Session {
         operation.value = copied;
         operation.counts_as = Some(direction);
         operation.follow_up = follow_up;
+        operation.claim = claim;
+        operation.holds = holds;
         let mut ids = Vec::with_capacity(parts.len());
-        for part in parts {
+        for (place, part) in (0..).zip(parts) {
             let (index, (id, _)) = self.operations.begin_uncharged(Role::Part);
             self.operations[index].parent = Some(whole);
             self.operations[index].value = part.total;
             ids.push(id);
-            self.attach(index, part);
-            if !awaits_stream {
+            let addressed = claim.map_or(part.remote.description.id, |it| it.number + place);
+            self.attach(index, part, addressed);
+            if holds == 0 {
                 self.launch(index);
             }
         }
@@ -118,11 +128,17 @@ impl Session {
         }
     }
 
-    /// The GPU stream that a transfer was waiting for has passed, or has failed.
+    /// Something that a transfer was waiting for has passed, or has failed.
     pub fn release(&mut self, id: OperationId, waited: Result<()>) {
         let Some(whole) = self.operations.find(id) else { return };
-        let Role::Whole(parts) = &self.operations[whole].role else { return };
-        for part in parts.clone() {
+        let operation = &mut self.operations[whole];
+        let (Role::Whole(parts), 1..) = (&operation.role, operation.holds) else { return };
+        let parts = parts.clone();
+        operation.holds = if waited.is_ok() { operation.holds - 1 } else { 0 };
+        if operation.holds > 0 {
+            return;
+        }
+        for part in parts {
             let Some(index) = self.operations.find(part) else { continue };
             self.operations[index].failure = waited.clone().err();
             self.launch(index);
@@ -131,18 +147,28 @@ impl Session {
 
     #[inline(always)]
     pub(super) fn start(&mut self, index: OperationIndex, part: Part) {
-        self.attach(index, part);
+        let addressed = part.remote.description.id;
+        self.attach(index, part, addressed);
         self.launch(index);
     }
 
     #[inline(always)]
-    fn attach(&mut self, index: OperationIndex, part: Part) {
+    fn attach(&mut self, index: OperationIndex, part: Part, addressed: u64) {
         let Part { direction, local, bytes, remote, blocks, total } = part;
         let (next, replays) = (Position::default(), Vec::new());
         let operation = &mut self.operations[index];
         operation.local = local;
-        operation.data =
-            Some(Data { direction, remote, bytes, blocks, total, next, left: total, replays });
+        operation.data = Some(Data {
+            direction,
+            remote,
+            addressed,
+            bytes,
+            blocks,
+            total,
+            next,
+            left: total,
+            replays,
+        });
     }
 
     /// Sets an operation's data moving: by the copier if it has a route for it, else over the rails.
@@ -185,12 +211,16 @@ impl Session {
             Route::Packed => Route::Packed,
             _ => return,
         };
+        let remote = match route == Route::Packed && data.addressed != data.remote.description.id {
+            true => data.remote.alias(data.addressed),
+            false => data.remote.clone(),
+        };
         self.actions.push_back(Action::StartCopy(MappedTransfer {
             operation: id,
             route,
             direction: data.direction,
             local: local.clone(),
-            remote: data.remote.clone(),
+            remote,
             blocks: std::mem::replace(&mut data.blocks, Batch::Many(Vec::new())),
             total: data.total,
         }));

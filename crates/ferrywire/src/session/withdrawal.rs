@@ -18,6 +18,7 @@ impl Session {
         if users.is_empty() && !self.serves(region.id) {
             return 0;
         }
+        self.recall_users_of(region);
         let why = region.closed_error();
         for user in users {
             let view =

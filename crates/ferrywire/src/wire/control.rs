@@ -20,6 +20,25 @@ pub struct OperationId {
 /// How a goodbye's reason starts when the program closed the connection.
 pub const CLOSED_BY_CHOICE: &str = "it closed the connection";
 
+/// A lease's secret name.
+pub type LeaseName = [u8; 16];
+
+/// Regions' own ids stay below this, and their aliases start here.
+pub const FIRST_ALIAS: u64 = 1 << 63;
+
+/// How a leased transfer may write without the owner's engine seeing it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bypass {
+    pub by_nic: bool,
+    pub by_mapping: bool,
+}
+
+impl Bypass {
+    pub fn is_any(self) -> bool {
+        self.by_nic || self.by_mapping
+    }
+}
+
 /// The distance of a port that a region's key does not cover.
 pub const UNCOVERED: u8 = u8::MAX;
 
@@ -200,6 +219,29 @@ pub enum Control {
     Widened {
         region: u64,
         key: Option<WiderKey>,
+    },
+
+    /// Takes a lease for one transfer, whose frames name these regions as `claim`, `claim + 1` and
+    /// so on. Each claim's aliases lie above the last one's.
+    Claim {
+        claim: u64,
+        lease: LeaseName,
+        regions: Vec<u64>,
+        bypass: Bypass,
+    },
+    /// A transfer that bypasses the owner may start.
+    Grant {
+        claim: u64,
+    },
+    /// The lease is closed, or was never open.
+    Recall {
+        claim: u64,
+    },
+    /// The transfer moves nothing more, and gives its length if all of it arrived. The verdict is
+    /// a refusal unless that ends the lease in success.
+    Settle {
+        claim: u64,
+        moved: Option<u64>,
     },
 }
 

@@ -9,7 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::control::{
-    self, Control, Declined, Description, Goodbye, OperationId, UNCOVERED, WiderKey,
+    self, Bypass, Control, Declined, Description, FIRST_ALIAS, Goodbye, OperationId, UNCOVERED,
+    WiderKey,
 };
 use super::frame::{self, Header, Kind, Refusal, Table, Word};
 use super::hello::{self, Appendix, Features, Hello, Introduction, Welcome};
@@ -235,6 +236,15 @@ fn every_control_message_keeps_its_bytes() {
             region: 7,
             key: Some(WiderKey { key: vec![0xaa], distances: vec![0, UNCOVERED] }),
         },
+        Claim {
+            claim: FIRST_ALIAS,
+            lease: [0xaa; 16],
+            regions: vec![7, 8],
+            bypass: Bypass { by_nic: true, by_mapping: false },
+        },
+        Grant { claim: 300 },
+        Recall { claim: 300 },
+        Settle { claim: 300, moved: Some(4096) },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -266,6 +276,10 @@ fn every_control_message_keeps_its_bytes() {
             AskFlows { .. } => "16 10",
             AskPair { .. } => "17 02 ac02",
             Widen { .. } => "18 07",
+            Claim { .. } => "1a 80*9 01 aa*16 020708 01 00",
+            Grant { .. } => "1b ac02",
+            Recall { .. } => "1c ac02",
+            Settle { .. } => "1d ac02 01 8020",
             Widened { .. } => "19 07 01 01aa 0200ff",
         };
         words.to_owned()
@@ -340,6 +354,7 @@ fn the_appendix_and_each_feature_bit_keep_their_bytes() {
     assert_pinned(&Features::NIC_ATOMICS, "08");
     assert_pinned(&Features::RAIL_REQUESTS, "10");
     assert_pinned(&Features::PARTIAL_KEYS, "20");
+    assert_pinned(&Features::LEASES, "40");
     assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::NIC_ATOMICS }, "0a ac02 08");
 }
 
@@ -363,7 +378,7 @@ fn a_message_of_the_first_release_has_no_appendix() {
 
 #[test]
 fn bytes_after_the_known_appendix_are_ignored() {
-    for tail in ["0a ac02 3f", "0a ac02 0f ff*40"] {
+    for tail in ["0a ac02 7f", "0a ac02 7f ff*40"] {
         assert_eq!(appendices(tail), [Some((TIMEOUT, Features::OURS)); 5]);
     }
 }

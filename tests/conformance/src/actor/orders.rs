@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ferrywire::{Access, Error, Peer, Region, Result};
+use ferrywire::{Access, Error, LeaseId, Peer, Region, Result, Then};
 use ferrywire_test_support::process::{PATIENCE, Parent};
 use ferrywire_verify::{Landing, Pattern};
 
 use super::forks::{assert_succeeds, fork, fork_heir};
 use super::stream::{self, Stream};
+use crate::cases::endless;
 use crate::{Memory, Side, all_blank, whole};
 
 /// Writes that a flood keeps in flight, so that some are under way whenever it is interrupted.
@@ -79,6 +80,14 @@ impl State<'_> {
             }
             ["flood", region] => self.flood = Some(self.start_flood(region)?),
             ["flood-error"] => return Ok(describe(&self.flood.take().unwrap().join().unwrap())),
+            ["flood-leased", region, lease] => {
+                let lease = LeaseId::from_bytes(&lease.parse::<u128>().unwrap().to_le_bytes())?;
+                let target = self.peer().region(region)?;
+                let source = self.side.painted(Pattern::new(1), target.len());
+                let (blocks, then) = (endless(target.len()), Then::nothing().lease(lease));
+                let write = self.peer().write_then(&source, &target, &blocks, then)?;
+                self.flood = Some(thread::spawn(move || write.wait().unwrap_err()));
+            }
             ["peers"] => return Ok(engine.peers().len().to_string()),
             ["await-notification"] => {
                 return Ok(String::from_utf8_lossy(engine.notification(None)?.data()).into());

@@ -2,6 +2,7 @@
 
 pub mod atomics;
 pub mod endings;
+pub mod leases;
 pub mod messages;
 pub mod notifications;
 pub mod processes;
@@ -83,6 +84,12 @@ macro_rules! with_cases {
                 a_peer_closed_under_load_lands_no_more_and_spares_the_others,
                 closing_an_engine_ends_every_wait_at_both_ends,
             ]
+            leases: [
+                a_lease_ends_with_its_write_or_read_and_serves_only_one,
+                a_lease_closed_under_load_takes_no_more_and_spares_the_others,
+                a_read_whose_lease_is_closed_never_succeeds_with_later_bytes,
+                a_frozen_writer_whose_lease_is_closed_lands_nothing_on_waking,
+            ]
             processes: [
                 a_killed_peer_fails_its_transfers_promptly_and_may_restart,
                 a_frozen_peer_is_lost_after_the_timeout_and_a_busy_one_is_not,
@@ -99,7 +106,7 @@ macro_rules! with_cases {
 with_cases!(list_all);
 
 /// The first `len` bytes so many times over that the transfer outlasts any case.
-fn endless(len: u64) -> Vec<Block> {
+pub(crate) fn endless(len: u64) -> Vec<Block> {
     vec![whole(len)[0]; (len / 8).clamp(200_000, 400_000) as usize]
 }
 

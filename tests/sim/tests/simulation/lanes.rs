@@ -154,3 +154,15 @@ fn such_a_write_succeeds_though_its_reader_leaves_before_the_nic_has_answered() 
     bench.world.peers[1].close().unwrap();
     assert_eq!(bench.world.wait(&write).unwrap(), 64 << 10);
 }
+
+#[test]
+fn a_plan_whose_notification_is_riding_ends_with_the_connection() {
+    let Bench { mut world, source, remote, .. } = Bench::new(connectx(1), 64 << 10);
+    let other = world.engines[0].allocate("other", 8, ferrywire::Access::Local).unwrap();
+    let mut plan = ferrywire::Plan::new();
+    plan.extend(&other, &remote, &[]).unwrap();
+    plan.extend(&source, &remote, &[Block::new(0, 0, 64 << 10)]).unwrap();
+    let write = world.peers[0].write_plan(&plan, Then::notify(b"note")).unwrap();
+    world.peers[0].close().unwrap();
+    assert_eq!(world.wait(&write).unwrap_err().kind(), ferrywire::ErrorKind::Closed);
+}

@@ -3,6 +3,7 @@
 mod copies;
 mod flows;
 mod lanes;
+mod leases;
 mod nic_atomics;
 mod panics;
 mod patience;
@@ -46,6 +47,7 @@ fn the_guarantees_hold_on_every_schedule() {
     assert!(tally.copy_steps >= 10 * hundreds, "there are hardly any long mapped copies");
     assert!(tally.interrupted_copies >= hundreds / 2, "those are hardly ever interrupted");
     assert!(tally.staged_copies >= 50 * hundreds, "hardly anything is staged");
+    assert!(tally.recalled_leases >= 50 * hundreds, "leases are hardly ever closed in time");
 }
 
 #[test]

@@ -10,13 +10,13 @@ use super::locked::Locked;
 use super::state::Input;
 use crate::copier::{self, Interruption, Job, Unmapping};
 use crate::error::Error;
-use crate::memory::{CopyFailure, Coverage, Loan, RegionCore, RemoteCore, Scope};
+use crate::memory::{CopyFailure, Coverage, Holder, Loan, RegionCore, RemoteCore, Scope};
 use crate::runtime::dial::{Dial, Purpose};
 use crate::runtime::events::Change;
 use crate::runtime::mailbox::Mail;
 use crate::runtime::node::Queue;
 use crate::session::{
-    Action, Addition, Choice, Disposal, Fault, FollowUp, Linking, RailIndex, Session,
+    Action, Addition, Choice, ClaimRequest, Disposal, Fault, FollowUp, Linking, RailIndex, Session,
 };
 use crate::wire::control::{Declined, Description, OperationId, RailId, WiderKey};
 use crate::wire::frame::{Header, Kind};
@@ -87,6 +87,9 @@ impl Locked<'_> {
             Action::Unmap(remote) => self.unmap(remote),
             Action::MakeBuffer { query, beside, len } => self.make_buffer(query, beside, len),
             Action::TakeBufferBack(buffer) => self.take_buffer_back(buffer),
+
+            Action::Claim(request) => self.claim(request),
+            Action::LeaseEnded(lease) => self.wake_later(lease.take_wakers()),
 
             Action::StartCopy(transfer) => self.start_copy(transfer),
             Action::StopCopy(id, why) => {
@@ -185,6 +188,22 @@ impl Locked<'_> {
         } else {
             self.close_link(rail);
         }
+    }
+
+    fn claim(&mut self, ClaimRequest { claim, lease, regions, bypass }: ClaimRequest) {
+        let connection = self.connection;
+        let mut views = Vec::new();
+        let lease = connection.node.leases.claim(&lease, |lease| {
+            views.extend(regions.iter().flatten().map(|region| region.leased_view(lease.serial)));
+            Holder {
+                connection: Arc::downgrade(connection),
+                connection_id: connection.identity.id,
+                claim,
+                bypass,
+                views: views.iter().map(Arc::downgrade).collect(),
+            }
+        });
+        self.core.session.handle_claimed(claim, bypass, lease, regions.map(|_| views));
     }
 
     fn find(&mut self, query: OperationId, name: String) {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use ferrywire_transport::Direction;
-pub use record::{Data, FollowUp, Operation, Rider, Role};
+pub use record::{Claim, Data, FollowUp, Operation, Rider, Role};
 pub use table::RegionId;
 
 use self::table::Table;
@@ -26,7 +26,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::QUEUED_LIMIT;
 use crate::memory::CopyFailure;
 use crate::stats::Counters;
-use crate::wire::control::OperationId;
+use crate::wire::control::{FIRST_ALIAS, OperationId};
 use crate::wire::frame::Refusal;
 
 /// What the smallest operation takes: its record, its outcome and its place in a queue.
@@ -46,6 +46,8 @@ pub enum Event {
     FollowUp(OperationId, FollowUp),
     /// Its last chunk has been posted on this rail, where its follow-up may ride behind.
     Posted(OperationId, RailIndex),
+    /// It moves nothing more, and waits for its lease to be settled.
+    Settle(OperationId, Claim),
     /// Its frame, which has not been sent, is to be taken back.
     Unqueue(Class, u64),
     Unpost {
@@ -191,6 +193,10 @@ impl Operations {
         if operation.outstanding > 0 {
             return;
         }
+        if let Some(claim) = operation.claim.take() {
+            operation.outstanding += 1;
+            return self.events.push_back(Event::Settle(self.id(index), claim));
+        }
         if let Some(failure) = operation.failure.take() {
             return self.finish(index, Err(failure));
         }
@@ -300,6 +306,12 @@ impl Operations {
         for index in std::mem::take(&mut self.ready) {
             self.finish(index, Err(why.clone()));
         }
+        for id in
+            self.table.matching(|it| matches!(it.role, Role::Whole(_)) && it.rider == Rider::Sent)
+        {
+            // Its frame will have no answer, though its last part may still have to end.
+            self.resolve(OperationIndex(id.index), Some(why.clone()));
+        }
         // Flushes and wholes end with what they wait for, unless that is a frame behind the parts.
         let leaves = self.table.matching(|operation| match &operation.role {
             Role::Flush => false,
@@ -380,10 +392,18 @@ impl Operations {
         let is_sound = |it: &Operation| it.stopped.is_none() && it.failure.is_none();
         whole.follow_up.as_ref().is_some_and(|it| it.footprint() <= LARGEST_RIDER)
             && whole.rider == Rider::Untried
+            && whole.claim.is_none()
             && (operation.parent.is_none() || whole.outstanding == 1)
             && operation.direction() == Some(Direction::Write)
             && is_sound(operation)
             && is_sound(whole)
+    }
+
+    /// Whether the owner of its lease may not know its aliases yet.
+    #[inline]
+    pub fn awaits_claim(&self, index: OperationIndex) -> bool {
+        let claim = self[index].parent.and_then(|parent| self[parent].claim);
+        claim.is_some_and(|claim| !claim.is_known)
     }
 
     /// Whether the peer has applied a frame that rode behind the last of its data.
@@ -432,6 +452,9 @@ impl Operations {
     pub fn refused(&self, index: OperationIndex, refusal: Refusal) -> Error {
         let peer = &self.peer;
         let region = match &self[index].data {
+            Some(data) if data.addressed >= FIRST_ALIAS && refusal == Refusal::Closed => {
+                format!("the lease, or else the region {:?}", data.remote.description.name)
+            }
             Some(data) => format!("the region {:?}", data.remote.description.name),
             None => "the region".to_owned(),
         };

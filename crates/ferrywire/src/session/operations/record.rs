@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::memory::{Batch, RegionCore, RemoteCore};
 use crate::session::ids::OperationIndex;
 use crate::session::ordered::Class;
-use crate::wire::control::OperationId;
+use crate::wire::control::{Bypass, OperationId};
 
 /// What is sent once an operation's data has all landed.
 #[derive(Clone)]
@@ -37,6 +37,15 @@ pub enum Rider {
     /// So the write has landed, whatever becomes of its rail.
     Applied,
     Refused,
+}
+
+/// A lease that a transfer has claimed, and has yet to settle.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    pub number: u64,
+    pub bypass: Bypass,
+    /// The owner has answered the claim.
+    pub is_known: bool,
 }
 
 /// What an operation is, beyond its data.
@@ -84,6 +93,8 @@ impl Role {
 pub struct Data {
     pub direction: Direction,
     pub remote: Arc<RemoteCore>,
+    /// How frames name that region: by its id, or by an alias under a lease.
+    pub addressed: u64,
     /// The source of a small write that has no local region.
     pub bytes: Vec<u8>,
     pub blocks: Batch,
@@ -134,6 +145,9 @@ pub struct Operation {
     pub data: Option<Data>,
     pub follow_up: Option<FollowUp>,
     pub rider: Rider,
+    pub claim: Option<Claim>,
+    /// How many things its parts wait for before they start: a GPU stream, a lease's grant.
+    pub holds: u8,
     /// How many things it waits for: chunks, ordered frames, answers, copies, other operations.
     pub outstanding: usize,
     /// How many of those are copies, which outlast the connection.

@@ -175,6 +175,7 @@ impl Table {
         operation.data = None;
         operation.follow_up = None;
         operation.rider = Rider::Untried;
+        operation.claim = None;
         operation.stopped = None;
         operation.failure = None;
         operation.outstanding = 0;

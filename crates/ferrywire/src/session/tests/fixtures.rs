@@ -134,6 +134,7 @@ pub fn remote(description: Description) -> Arc<RemoteCore> {
 pub fn data(remote: Arc<RemoteCore>, total: u64) -> Data {
     Data {
         direction: Direction::Write,
+        addressed: remote.description.id,
         remote,
         bytes: Vec::new(),
         blocks: Batch::one(Block::new(0, 0, total)),

@@ -48,7 +48,8 @@ impl Bed {
 
     /// Starts the next chunk.
     fn start(&mut self) -> Option<Assignment> {
-        let ways = Ways { rails: &self.rails, transport: &rc(), ordered: None };
+        let ways =
+            Ways { rails: &self.rails, transport: &rc(), ordered: None, is_behind_ordered: false };
         let assignment = self.scheduler.next(&mut self.operations, ways)?;
         let Assignment { operation, rail, at, budget, .. } = assignment;
         let operation = &mut self.operations[operation];

@@ -1,0 +1,115 @@
+//! Leased transfers at the end that makes them: claim, move, settle.
+//!
+//! Frames follow the claim at once, as the owner checks each. A write that bypasses the owner
+//! waits for its grant. A read of that kind need not: it succeeds only if the lease is still open
+//! when it settles.
+
+use std::collections::BTreeMap;
+
+use ferrywire_transport::Direction;
+
+use super::ids::OperationIndex;
+use super::operations::{Claim, Ticket};
+use super::ordered::{Class, Entry, OnAnswer};
+use super::state::Session;
+use super::submit::{Part, Whole};
+use crate::error::{Error, ErrorKind, Result};
+use crate::wire::control::{Bypass, Control, FIRST_ALIAS, LeaseName, OperationId};
+use crate::wire::frame::Verdict;
+use crate::wire::hello::Features;
+
+/// Their ids have to fit one frame.
+const MOST_REGIONS: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Claims {
+    running: BTreeMap<u64, OperationId>,
+    aliases_used: u64,
+}
+
+impl Session {
+    pub fn leased_transfer(&mut self, lease: LeaseName, mut whole: Whole) -> Result<Ticket> {
+        if !self.features.has(Features::LEASES) {
+            let message = format!("peer {} is of a release that has no leases", self.peer);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if whole.parts.len() > MOST_REGIONS {
+            let count = whole.parts.len();
+            return Err(Error::invalid(format!(
+                "a leased transfer spans at most {MOST_REGIONS} pairs of regions, not {count}"
+            )));
+        }
+        let writes_where = |is: fn(&Part) -> bool| {
+            whole.direction == Direction::Write && whole.parts.iter().any(is)
+        };
+        let bypass = Bypass {
+            by_nic: writes_where(|part| part.remote.description.key.is_some()),
+            by_mapping: writes_where(|part| part.remote.window.is_some()),
+        };
+        let regions: Vec<_> = whole.parts.iter().map(|part| part.remote.description.id).collect();
+        let claim = FIRST_ALIAS + self.claims.aliases_used;
+        self.claims.aliases_used += regions.len() as u64 + 1;
+        whole.holds += u8::from(bypass.is_any());
+
+        let state = Claim { number: claim, bypass, is_known: false };
+        let ticket = self.start_whole(whole, Some(state))?;
+        self.claims.running.insert(claim, ticket.0);
+        self.ordered
+            .tell_then(&Control::Claim { claim, lease, regions, bypass }, OnAnswer::Claimed(claim));
+        Ok(ticket)
+    }
+
+    fn claimant(&self, claim: u64) -> Option<OperationIndex> {
+        self.operations.find(*self.claims.running.get(&claim)?)
+    }
+
+    /// The owner has seen the claim, so its frames may take any rail.
+    pub(super) fn claim_answered(&mut self, claim: u64) {
+        if let Some(index) = self.claimant(claim) {
+            self.operations[index].claim.iter_mut().for_each(|claim| claim.is_known = true);
+        }
+    }
+
+    pub(super) fn grant_arrived(&mut self, claim: u64) {
+        if let Some(&id) = self.claims.running.get(&claim) {
+            self.release(id, Ok(()));
+        }
+    }
+
+    pub(super) fn recall_arrived(&mut self, claim: u64) {
+        if let Some(&id) = self.claims.running.get(&claim) {
+            self.operations.stop(id, &self.lease_closed());
+        }
+    }
+
+    /// None of the transfer's data is on its way any more.
+    pub(super) fn settle_claim(&mut self, id: OperationId, claim: Claim) {
+        self.claims.running.remove(&claim.number);
+        let Some(index) = self.operations.find(id) else { return };
+        let operation = &self.operations[index];
+        let failure = operation.failure.clone().or_else(|| operation.stopped.clone());
+        let moved = failure.is_none().then_some(operation.value);
+        let message = Control::Settle { claim: claim.number, moved };
+        // A NIC's write has paid its round trip for the grant, and cannot have landed late.
+        if failure.is_some() || claim.bypass.by_nic {
+            self.ordered.tell(&message);
+            self.operations.resolve(index, failure);
+        } else if let Some(why) = self.error().cloned() {
+            self.operations.resolve(index, Some(why));
+        } else {
+            self.ordered
+                .enqueue(Class::Control, Entry::control(&message, 0, OnAnswer::Settled(index)));
+        }
+    }
+
+    pub(super) fn settlement_answered(&mut self, index: OperationIndex, verdict: Verdict) {
+        self.operations.resolve(index, verdict.err().map(|_| self.lease_closed()));
+    }
+
+    fn lease_closed(&self) -> Error {
+        Error::closed(format!(
+            "the lease is not open at peer {}: it has been closed or used, or is another engine's",
+            self.peer
+        ))
+    }
+}

@@ -68,7 +68,7 @@ def libfabric(flags: str, size: int, count: int, variables: Variables = None) ->
 def client_output(server: Command, client: Command, port: int, variables: Variables = None) -> str:
     with started(server, variables) as process:
         deadline = time.monotonic() + 30
-        while not is_listening(port):
+        while not is_listening(process.pid, port):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise MeasureError(f"{server[0]} does not listen")
             time.sleep(0.01)
@@ -81,8 +81,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def is_listening(port: int) -> bool:
+def is_listening(process: int, port: int) -> bool:
     """Asks the kernel, as these servers take the first connection for their client."""
-    tables = (path.read_text() for path in Path("/proc/self/net").glob("tcp*"))
+    try:
+        tables = [path.read_text() for path in Path(f"/proc/{process}/net").glob("tcp*")]
+    except OSError:
+        return False  # It has ended.
     rows = (line.split() for table in tables for line in table.splitlines())
     return any(row[1].endswith(f":{port:04X}") and row[3] == LISTENING for row in rows)

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from .cells import Cell, Figure, MeasureError, Race, Readings, best_of
 from .lab import FERRYWIRE, ROOT, Command, Lab, run
@@ -22,31 +23,38 @@ def python(lab: Lab) -> Iterator[Cell]:
         yield from python_cells(lab, op)
 
 
-def python_cells(lab: Lab, op: str) -> Iterator[Cell]:
-    report = lab.out / f"kv_peers_{op}.json"
+class KvPeers:
+    """One run of kv_peers.py."""
 
-    def measure() -> Readings:
-        flags = ["--op", op, "--json", str(report), "--rounds", str(3 * lab.repeats)]
+    def __init__(self, lab: Lab, op: str, paths: str, workloads: Sequence[str]) -> None:
+        self.errors: dict[str, MeasureError] = {}
+        flags = ["--op", op, "--paths", *paths.split(), "--workloads", *workloads]
+        report = lab.out / f"kv_peers_{op}_{paths.split()[0]}.json"
+        self.race = Race(1, {"kv_peers": partial(self.measure, lab, flags, report)})
+
+    def measure(self, lab: Lab, flags: list[str], report: Path) -> Readings:
+        flags += ["--json", str(report), "--rounds", str(3 * lab.repeats)]
         flags += ["--allow-exposed"] * lab.allow_exposed
         run([lab.python, ROOT / "bench/kv_peers.py", *flags], limit=3600)
         readings = {}
         for row in json.loads(report.read_text())["results"]:
             key = f"{row['engine']} {row['path']} {row['workload']}"
             if "error" in row:
-                errors[key] = MeasureError(row["error"])
+                self.errors[key] = MeasureError(row["error"])
             else:
                 readings[key] = row["median_us" if row["workload"] == "8B" else "gb_per_s"]
         return readings
 
-    def figure(engine: str, path: str, workload: str) -> Figure:
+    def figure(self, engine: str, path: str, workload: str) -> Figure:
         key = f"{engine} {path} {workload}"
-        found = race.median("kv_peers", key)
+        found = self.race.median("kv_peers", key)
         # A peer keeps its good runs; one bad run of ferrywire's spoils its cell.
         is_spoilt = engine not in PEERS or isinstance(found, MeasureError)
-        return errors.get(key, found) if is_spoilt else found
+        return self.errors.get(key, found) if is_spoilt else found
 
-    errors: dict[str, MeasureError] = {}
-    race = Race(1, {"kv_peers": measure})
+
+def python_cells(lab: Lab, op: str) -> Iterator[Cell]:
+    figure = KvPeers(lab, op, " ".join(PYTHON_TARGETS), WORKLOADS).figure
     for path, targets in PYTHON_TARGETS.items():
         for workload, target in zip(WORKLOADS, targets, strict=True):
             unit, ours = "us" if workload == "8B" else "GB/s", figure("ferrywire", path, workload)

@@ -21,6 +21,7 @@ FERRYWIRE = RELEASE / "ferrywire"
 PACKAGES = {
     "shm": ["libfabric-bin"],
     "tcp": ["libfabric-bin"],
+    "network": ["iperf3", "iproute2"],
     "libfabric": ["libfabric-bin"],
     "ucx": ["ucx-utils"],
     "shmem": ["openmpi-bin", "libopenmpi-dev"],
@@ -117,7 +118,7 @@ def install(lab: Lab, sections: list[str]) -> None:
         step(
             conda, "create", "-y", "-p", lab.ucx, "--override-channels", "-c", "conda-forge", "ucx"
         )
-    if "python" in sections:
+    if {"python", "network"} & set(sections):
         if not lab.python.exists():
             step(sys.executable, "-m", "venv", lab.python.parents[1])
         pip = (lab.python, "-m", "pip", "install", "--quiet", "--no-deps")

@@ -9,13 +9,14 @@ import os
 import sys
 from pathlib import Path
 
-from . import front_ends, middleware, native, report, softroce
+from . import front_ends, middleware, native, network, report, softroce
 from .isolation import isolate
 from .lab import RELEASE, Lab, install
 
 SECTIONS = {
     "shm": native.shm,
     "tcp": native.tcp,
+    "network": network.network,
     "fairness": native.fairness,
     "scaling": native.scaling,
     "sweep": native.sweep,

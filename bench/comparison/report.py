@@ -15,7 +15,8 @@ NOTES = (
     "Each figure is the median of interleaved runs, and a peer keeps its best setting. Advantage "
     "is how many times better ferrywire is. A ping-pong's time is half a round trip. "
     "`ucx_perftest` counts a put when it completes locally, and ferrywire when it is delivered. "
-    "`ucx_perftest` and `ib_write_bw` cannot check their bytes; every other contender does."
+    "`ucx_perftest`, `ib_write_bw` and `iperf3` cannot check their bytes; every other "
+    "contender does."
 )
 
 # How far the longest labels reach left of the chart's origin.

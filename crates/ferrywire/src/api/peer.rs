@@ -70,11 +70,7 @@ impl Peer {
     /// [`Timeout`](crate::ErrorKind::Timeout) if the peer maps this engine's memory and is frozen inside a
     /// copy. Call again once it has moved on or exited.
     pub fn close(&self) -> Result<()> {
-        if self.connection.node.is_inherited() {
-            Ok(())
-        } else {
-            close_peer(&self.connection, true)
-        }
+        if self.connection.node.is_inherited() { Ok(()) } else { close_peer(&self.connection) }
     }
 
     /// Ends the connection, and waits for nothing. Until [`close`](Self::close) has returned, a

@@ -42,7 +42,7 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     }
     for peer in peers.iter() {
         if !peer.has_dropped_its_links() {
-            run_simulated_tasks(node);
+            node.run_simulated_tasks();
             poll_until(Duration::MAX, || peer.has_dropped_its_links());
         }
     }
@@ -52,14 +52,9 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     region.unpin();
 }
 
-pub(crate) fn close_peer(peer: &Arc<Connection>, waits: bool) -> Result<()> {
-    let why = Error::closed(format!("the connection to peer {} is closed", peer.identity.address));
-    peer.with(Session::handle_late_acks);
-    let unobserved = peer.with(|session| session.close(why));
+pub(crate) fn close_peer(peer: &Arc<Connection>) -> Result<()> {
+    let unobserved = peer.with(Session::close_by_choice);
     warn_of_dropped("a connection", unobserved.unwrap_or(0), peer);
-    if !waits {
-        return Ok(());
-    }
     await_copies(peer);
     peer.node.loans.recall(Scope::Connection(peer.identity.id))
 }
@@ -67,15 +62,10 @@ pub(crate) fn close_peer(peer: &Arc<Connection>, waits: bool) -> Result<()> {
 /// The workers may have stopped, so the caller takes the copies' ends in itself.
 fn await_copies(peer: &Arc<Connection>) {
     poll_until(Duration::MAX, || {
-        run_simulated_tasks(&peer.node);
+        peer.node.run_simulated_tasks();
         peer.turn(false);
         !peer.is_copying()
     });
-}
-
-/// A simulated engine has no thread that would.
-fn run_simulated_tasks(node: &Node) {
-    while !node.clock.is_real() && (node.copier.pool.run_one() || node.blocking.run_one()) {}
 }
 
 pub(crate) fn stop_workers(node: &Node) {

@@ -194,7 +194,7 @@ impl Locked<'_> {
                     slices.clone().take(MAX_PIECES).map(|it| (it.local, it.len)).collect();
                 let mut table = Vec::new();
                 Table::encode(
-                    remote.id,
+                    data.addressed,
                     slices.by_ref().take(MAX_PIECES).map(|it| (it.remote, it.len)),
                     &mut table,
                 );
@@ -210,7 +210,8 @@ impl Locked<'_> {
             }
             // SAFETY: the blocks are in range, a write that needs staging has another route, and an
             // operation on a closing region is stopped.
-            _ => match unsafe { rail.request(data.direction, source, remote.id, &mut slices) } {
+            _ => match unsafe { rail.request(data.direction, source, data.addressed, &mut slices) }
+            {
                 Ok(pieces) => started(&slices, pieces, rail.outbox.end()),
                 Err(cause) => {
                     let failure = Error::system("cannot read the local region", cause);

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
+use super::import::Import;
 use super::sys::*;
 use crate::middleware::signals::keeping_signals;
 use crate::{Error, Result};
@@ -28,6 +29,9 @@ type GetInfo = unsafe extern "C" fn(
 pub struct Api {
     /// The interface version that is asked for.
     pub version: u32,
+    /// The library's own version.
+    pub release: u32,
+    pub getenv: Import,
     getinfo: GetInfo,
     dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -35,7 +39,7 @@ pub struct Api {
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-/// What to ask `fi_getinfo` for, besides tagged messages on reliable-datagram endpoints.
+/// What to ask `fi_getinfo` for, besides tagged messages from a named sender on reliable-datagram endpoints.
 #[derive(Clone, Copy, Default)]
 pub struct Hints<'a> {
     pub caps: u64,
@@ -54,7 +58,8 @@ impl Api {
         let library = keeping_signals(|| unsafe { Library::load("libfabric.so.1", REMEDY) })?;
         // SAFETY: each type is that of the function in rdma/fabric.h or rdma/fi_errno.h.
         unsafe {
-            let found = library.function::<unsafe extern "C" fn() -> u32>("fi_version")?();
+            let fi_version = library.function::<unsafe extern "C" fn() -> u32>("fi_version")?;
+            let found = fi_version();
             if found < OLDEST {
                 return Err(library.too_old(&format!(
                     "version {}.{}",
@@ -64,6 +69,9 @@ impl Api {
             }
             Ok(Self {
                 version: found.min(NEWEST),
+                release: found,
+                getenv: Import::find(fi_version as usize, c"getenv")
+                    .ok_or_else(|| Error::failed("libfabric.so.1 does not import getenv"))?,
                 getinfo: library.function("fi_getinfo")?,
                 dupinfo: library.function("fi_dupinfo")?,
                 freeinfo: library.function("fi_freeinfo")?,
@@ -91,7 +99,7 @@ impl Api {
         // SAFETY: the library made the hints with every part, and frees the name with them.
         unsafe {
             let raw = &mut *hints.as_ptr();
-            raw.caps = FI_TAGGED | wanted.caps;
+            raw.caps = FI_TAGGED | FI_DIRECTED_RECV | wanted.caps;
             raw.mode = FI_CONTEXT | FI_CONTEXT2;
             (*raw.ep_attr).r#type = FI_EP_RDM;
             if wanted.caps & FI_RMA != 0 {
@@ -175,12 +183,20 @@ impl Info {
         unsafe { (*self.get().tx_attr).inject_size }
     }
 
-    /// Providers size each endpoint's buffers by its queues, and a link needs few entries.
-    pub fn shorten_queues(&mut self, most: usize) {
+    /// The most entries of a send queue.
+    pub fn send_queue(&self) -> usize {
         // SAFETY: as above.
-        let (send, receive) = unsafe { (&mut *self.get().tx_attr, &mut *self.get().rx_attr) };
-        send.size = send.size.min(most);
-        receive.size = receive.size.min(most);
+        unsafe { (*self.get().tx_attr).size }
+    }
+
+    /// A copy with queues no longer than these. Providers size an endpoint's buffers by its queues.
+    pub fn with_queues(&self, sends: usize, receives: usize) -> Result<Self> {
+        let copy = self.api.copy(self.as_ptr())?;
+        // SAFETY: as above, and nothing else has the copy.
+        let (send, receive) = unsafe { (&mut *copy.get().tx_attr, &mut *copy.get().rx_attr) };
+        send.size = send.size.min(sends);
+        receive.size = receive.size.min(receives);
+        Ok(copy)
     }
 
     /// With any layers, as in `verbs;ofi_rxm`.
@@ -273,6 +289,25 @@ impl<T> Object<T> {
         let code =
             unsafe { ((*(*self.fid()).ops).control)(self.fid(), FI_GETWAIT, (&raw mut fd).cast()) };
         (code == 0 && fd >= 0).then_some(fd)
+    }
+}
+
+impl Object<fid_ep> {
+    /// Sets an option that is a bool. False if the provider refuses.
+    pub fn set_flag(&self, option: c_int, value: bool) -> bool {
+        let value = (&raw const value).cast();
+        // SAFETY: the endpoint is open, and the length is the value's.
+        unsafe { ((*self.get().ops).setopt)(self.fid(), FI_OPT_ENDPOINT, option, value, 1) == 0 }
+    }
+
+    pub fn flag(&self, option: c_int) -> Option<bool> {
+        let (mut value, mut len) = (0u8, 1);
+        // SAFETY: the endpoint is open, and the length is the value's.
+        let code = unsafe {
+            let get = (*self.get().ops).getopt;
+            get(self.fid(), FI_OPT_ENDPOINT, option, (&raw mut value).cast(), &mut len)
+        };
+        (code == 0).then_some(value != 0)
     }
 }
 

@@ -3,19 +3,21 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use rustix::mm::{self, MprotectFlags};
 
 use super::KEY_CHECKING;
 use super::api::{Api, Info, NEWEST, Object};
+use super::efa;
 use super::endpoint::FabricEndpoint;
 use super::handles::Handles;
 use super::sys::*;
-use crate::middleware::location::{PortLocation, registration_failed};
+use crate::coverage::Reach;
+use crate::middleware::location::{PortLocation, left_to_the_stream, registration_failed};
 use crate::middleware::signals::keeping_signals;
-use crate::middleware::{Keyed, Limits, Nic, Pool, Token};
+use crate::middleware::{Keyed, Limits, Nic, Pool};
 use crate::{DeviceMemory, DeviceRoute, Error, Memory, Port, Result, Span};
 use ferrywire_gpu::{self as gpu, Vendor};
 
@@ -29,8 +31,9 @@ pub struct Domain {
     location: PortLocation,
     /// Found by trial as the domain opens.
     native: OnceLock<Native>,
-    /// For a provider that lets the application choose: no key is ever used twice.
-    next_key: AtomicU64,
+    pub efa: OnceLock<efa::Abilities>,
+    /// How many are open on it.
+    pub endpoints: AtomicUsize,
 }
 
 /// Which regions peers may reach with the library's own writes and reads.
@@ -53,7 +56,8 @@ impl Registered {
     }
 }
 
-/// A peer's key.
+/// A region's key.
+#[derive(Clone, Copy)]
 pub struct Key {
     /// The address that the provider gives to the first byte: its own, or 0.
     pub base: u64,
@@ -72,8 +76,7 @@ impl Key {
 }
 
 impl Domain {
-    pub fn open(api: &'static Api, mut info: Info, location: PortLocation) -> Result<Arc<Self>> {
-        info.shorten_queues(Token::COUNT.next_power_of_two());
+    pub fn open(api: &'static Api, info: Info, location: PortLocation) -> Result<Arc<Self>> {
         let failed = |doing: &str, code| {
             Error::failed(format!("libfabric {}: {doing}: {}", location.name(), api.words(code)))
         };
@@ -89,7 +92,6 @@ impl Domain {
             Ok::<_, Error>((fabric, domain))
         })?;
         let core = info.core();
-        let next_key = AtomicU64::new(1);
         let this = Arc::new(Self {
             domain,
             fabric,
@@ -98,14 +100,19 @@ impl Domain {
             core,
             location,
             native: OnceLock::new(),
-            next_key,
+            efa: OnceLock::new(),
+            endpoints: AtomicUsize::new(0),
         });
+        if this.is_efa() {
+            let abilities = Handles::disabled(&this, None)?.configure_efa();
+            this.efa.get_or_init(|| abilities);
+        }
 
         let rma = this.info.get().caps & FI_RMA != 0
             && KEY_CHECKING.contains(&this.core.as_str())
             && !this.needs(FI_MR_ENDPOINT | FI_MR_RAW)
             && this.revokes_keys()?
-            && (this.core != "efa" || Handles::open(&this)?.has_device_rdma());
+            && this.efa.get().is_none_or(|efa| efa.rdma);
         let native = if rma { this.keeps_rights()? } else { Native::None };
         tracing::debug!(
             nic = this.name(),
@@ -119,6 +126,10 @@ impl Domain {
 
     pub fn name(&self) -> &str {
         self.location.name()
+    }
+
+    pub fn is_efa(&self) -> bool {
+        self.core == "efa"
     }
 
     pub fn check(&self, doing: &str, code: c_int) -> Result<()> {
@@ -136,7 +147,7 @@ impl Domain {
 
     /// A registration cache keeps a closed key alive, and shows itself by giving it out twice.
     fn revokes_keys(&self) -> Result<bool> {
-        let scratch = Pool::new(0)?;
+        let scratch = Pool::new(0, 16)?;
         let page = Span { len: 4096, ..scratch.whole() };
         let first = self.register_host(page, FI_REMOTE_READ)?;
         let second = self.register_host(page, FI_REMOTE_READ)?;
@@ -146,7 +157,7 @@ impl Domain {
     /// A provider that adds the right to write, as `verbs` does while its cache is on, cannot
     /// register a page that nobody may write.
     fn keeps_rights(&self) -> Result<Native> {
-        let scratch = Pool::new(0)?;
+        let scratch = Pool::new(0, 16)?;
         let Span { address, len } = scratch.whole();
         // SAFETY: the mapping is this function's.
         unsafe { mm::mprotect(address.cast(), len, MprotectFlags::READ) }
@@ -170,7 +181,9 @@ impl Domain {
         if self.core == "verbs" {
             flags |= OFI_MR_NOCACHE;
         }
-        let requested_key = self.next_key.fetch_add(1, Ordering::Relaxed);
+        // Where the provider lets the application choose, nobody is to guess the key.
+        let bits = 8 * self.info.domain().mr_key_size.clamp(1, 8);
+        let requested_key = u64::from_le_bytes(ferrywire_sys::random()?) >> (64 - bits);
         let attributes = fi_mr_attr { iov_count: 1, requested_key, ..attributes };
         // SAFETY: the domain is open, and the attributes point to one description of memory.
         unsafe {
@@ -178,7 +191,8 @@ impl Domain {
             Object::open(|out| register(self.domain.fid(), &attributes, flags, out))
         }
         .map_err(|code| {
-            registration_failed(&format!("libfabric {}", self.name()), len, &self.api.words(code))
+            let (nic, is_on_host) = (format!("libfabric {}", self.name()), attributes.iface == 0);
+            registration_failed(&nic, len, is_on_host, &self.api.words(code))
         })
     }
 
@@ -189,11 +203,15 @@ impl Domain {
         span: Span,
         offset: u64,
         access: u64,
-    ) -> Result<Option<Object<fid_mr>>> {
+    ) -> Result<Object<fid_mr>> {
+        let decline = |why| left_to_the_stream(self.name(), why);
         if self.info.get().caps & FI_HMEM == 0 {
-            return Ok(None);
+            return Err(decline("this build of libfabric takes no GPU memory"));
         }
-        let Some((iface, ordinal)) = interface_of(device) else { return Ok(None) };
+        let (iface, ordinal) = interface_of(device).ok_or_else(|| decline("the GPU is unknown"))?;
+        if iface == FI_HMEM_CUDA && self.efa.get().is_some_and(|efa| !efa.gpu_direct) {
+            return Err(decline("libfabric would copy the GPU's memory itself"));
+        }
         let mut registered = None;
         device.register(&mut |route| {
             let attributes = fi_mr_attr { access, iface, device: ordinal, ..Default::default() };
@@ -217,7 +235,7 @@ impl Domain {
             });
             Ok(())
         })?;
-        Ok(registered)
+        registered.ok_or_else(|| decline("the GPU offers no route"))
     }
 }
 
@@ -259,20 +277,15 @@ impl Nic for Domain {
         }
     }
 
-    fn distance(&self, memory: &Memory) -> u8 {
-        self.location.distance(memory)
+    fn reach(&self, memory: &Memory) -> Reach {
+        self.location.reach(memory)
     }
 
-    fn register(
-        self: &Arc<Self>,
-        memory: &Memory,
-        offset: u64,
-        len: usize,
-    ) -> Result<Option<Keyed<Self>>> {
+    fn register(self: &Arc<Self>, memory: &Memory, offset: u64, len: usize) -> Result<Keyed<Self>> {
         let span = Span { address: (memory.address + offset as usize) as *mut u8, len };
         if !(memory.writable && memory.locally_writable) && self.native.get() != Some(&Native::All)
         {
-            return Ok(None);
+            return Err(left_to_the_stream(self.name(), "every key lets its holder write"));
         }
         let access = FI_WRITE
             | FI_REMOTE_READ
@@ -280,16 +293,25 @@ impl Nic for Domain {
             | if memory.writable { FI_REMOTE_WRITE } else { 0 };
         let mr = match &memory.device {
             Some(device) => self.register_device(&**device, span, offset, access)?,
-            None => Some(self.register_host(span, access)?),
+            None => self.register_host(span, access)?,
         };
-        Ok(mr.map(|mr| {
-            let base = if self.needs(FI_MR_VIRT_ADDR) { span.address.addr() as u64 } else { 0 };
-            let key = Key { base, key: mr.get().key }.encode();
-            (Registered { mr, _domain: Arc::clone(self) }, key)
-        }))
+        let base = if self.needs(FI_MR_VIRT_ADDR) { span.address.addr() as u64 } else { 0 };
+        let key = Key { base, key: mr.get().key }.encode();
+        Ok((Registered { mr, _domain: Arc::clone(self) }, key))
     }
 
-    fn endpoint(self: &Arc<Self>) -> Result<FabricEndpoint> {
-        FabricEndpoint::open(self)
+    fn endpoint(self: &Arc<Self>, depth: Option<usize>) -> Result<FabricEndpoint> {
+        FabricEndpoint::open(self, depth)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    #[ignore = "needs the RDMA virtual machine"]
+    fn a_loopback_confirms_a_read_in_vm() {
+        let path = concat!(module_path!(), "::a_loopback_confirms_a_read_in_vm");
+        let choice = ("FI_PROVIDER", "verbs");
+        crate::middleware::loopback_test::run::<super::Registered>(path, "libfabric", choice);
     }
 }

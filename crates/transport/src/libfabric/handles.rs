@@ -4,14 +4,19 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::api::Object;
+use super::api::{Info, Object};
 use super::domain::Domain;
+use super::efa;
 use super::environment::tuned_for;
 use super::sys::*;
-use crate::Result;
 use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Nic, Pool, Token};
+use crate::{Error, Result};
+
+/// Native transfers under way, where the queue pair beneath is as deep as `ofi_rxm`'s.
+const DEPTH: usize = 128;
 
 pub struct Handles {
     // Closed in this order: the endpoint before anything that it refers to.
@@ -23,6 +28,8 @@ pub struct Handles {
     /// By token: the scratch space that `FI_CONTEXT` and `FI_CONTEXT2` providers demand.
     contexts: Box<[UnsafeCell<fi_context2>]>,
     pub wait: Option<c_int>,
+    /// Some providers keep a pointer to it.
+    _info: Info,
     pub domain: Arc<Domain>,
 }
 
@@ -30,19 +37,17 @@ pub struct Handles {
 unsafe impl Sync for Handles {}
 
 impl Handles {
-    pub fn open(domain: &Arc<Domain>) -> Result<Self> {
-        // The `shm` provider installs its signal handlers with its first endpoint.
-        let mut this = keeping_signals(|| Self::create(domain))?;
+    /// `depth` is how many native transfers the user wants under way.
+    pub fn open(domain: &Arc<Domain>, depth: Option<usize>) -> Result<Self> {
+        let mut this = Self::disabled(domain, depth)?;
         let endpoint = &this.endpoint;
-        domain.check("binding the address vector", endpoint.bind(&this.peers, 0))?;
-        domain
-            .check("binding the completion queue", endpoint.bind(&this.queue, FI_SEND | FI_RECV))?;
-        if domain.core == "efa" {
-            // It would reach same-host peers through `shm`, which revokes no key. A release that
-            // lacks this option also fails `has_device_rdma`.
-            this.forbid_shared_memory();
+        if domain.is_efa() {
+            this.configure_efa();
         }
-        domain.check("enabling an endpoint", endpoint.enable())?;
+        match endpoint.enable() {
+            code if code == -libc::ENOMEM => return Err(out_of_endpoints(domain)),
+            code => domain.check("enabling an endpoint", code)?,
+        }
 
         let limits = domain.limits();
         if domain.needs(FI_MR_LOCAL) || limits.rma {
@@ -57,7 +62,32 @@ impl Handles {
         Ok(this)
     }
 
-    fn create(domain: &Arc<Domain>) -> Result<Self> {
+    /// An endpoint that has no queue pair yet, and whose options can be tried.
+    pub fn disabled(domain: &Arc<Domain>, depth: Option<usize>) -> Result<Self> {
+        // The `shm` provider installs its signal handlers with its first endpoint.
+        let this = keeping_signals(|| Self::create(domain, depth))?;
+        let endpoint = &this.endpoint;
+        domain.check("binding the address vector", endpoint.bind(&this.peers, 0))?;
+        domain
+            .check("binding the completion queue", endpoint.bind(&this.queue, FI_SEND | FI_RECV))?;
+        Ok(this)
+    }
+
+    pub fn configure_efa(&self) -> efa::Abilities {
+        let takes_gpu_memory = self.domain.info.get().caps & FI_HMEM != 0;
+        efa::configure(&self.endpoint, self.domain.api.version, takes_gpu_memory)
+    }
+
+    fn create(domain: &Arc<Domain>, depth: Option<usize>) -> Result<Self> {
+        let depth = if domain.limits().rma { depth } else { Some(1) };
+        let (info, depth) = if domain.is_efa() {
+            let others = domain.endpoints.load(Ordering::Relaxed);
+            let (sends, depth) = efa::send_queue(domain.info.send_queue(), others, depth);
+            (domain.info.with_queues(sends, efa::RECEIVE_QUEUE)?, depth)
+        } else {
+            (domain.info.with_queues(512, 512)?, depth.map_or(DEPTH, |depth| depth.min(DEPTH)))
+        };
+        let tokens = Token::count(depth);
         let parent = domain.domain.fid();
         let none = ptr::null_mut();
         // SAFETY: the domain is open, and each call stores its object.
@@ -69,7 +99,7 @@ impl Handles {
                 .map_err(|code| domain.failed("opening an address vector", code))?;
 
             let open_queue = |wait_obj| {
-                let size = 2 * Token::COUNT;
+                let size = 2 * tokens;
                 let mut wanted =
                     fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
                 Object::open(|out| (calls.cq_open)(parent, &mut wanted, out, none))
@@ -86,12 +116,13 @@ impl Handles {
                 ),
             };
 
-            let pool = Pool::new(domain.limits().slot)?;
-            let open =
-                || Object::open(|out| (calls.endpoint)(parent, domain.info.as_ptr(), out, none));
-            let endpoint = tuned_for(&domain.info.provider(), open)
-                .map_err(|code| domain.failed("opening an endpoint", code))?;
-            let contexts = (0..Token::COUNT).map(|_| UnsafeCell::default()).collect();
+            let pool = Pool::new(domain.limits().slot, depth)?;
+            let endpoint = tuned_for(domain.api, &info.provider(), || {
+                Object::open(|out| (calls.endpoint)(parent, info.as_ptr(), out, none))
+                    .map_err(|code| domain.failed("opening an endpoint", code))
+            })?;
+            let contexts = (0..tokens).map(|_| UnsafeCell::default()).collect();
+            domain.endpoints.fetch_add(1, Ordering::Relaxed);
             let domain = Arc::clone(domain);
             Ok(Self {
                 endpoint,
@@ -101,45 +132,10 @@ impl Handles {
                 pool,
                 contexts,
                 wait,
+                _info: info,
                 domain,
             })
         }
-    }
-
-    fn forbid_shared_memory(&self) {
-        let (option, no) = (FI_OPT_SHARED_MEMORY_PERMITTED, false);
-        // SAFETY: the endpoint is open, and the option is a bool.
-        unsafe {
-            ((*self.endpoint.get().ops).setopt)(
-                self.endpoint.fid(),
-                FI_OPT_ENDPOINT,
-                option,
-                (&raw const no).cast(),
-                1,
-            );
-        }
-    }
-
-    /// Whether EFA's NIC itself writes and reads. Older ones leave that to the library, which goes
-    /// on with a write whose key has been closed.
-    pub fn has_device_rdma(&self) -> bool {
-        let is_off = |option| {
-            let (mut value, mut len) = (1u8, 1);
-            // SAFETY: the endpoint is open, and each option is a bool.
-            let code = unsafe {
-                ((*self.endpoint.get().ops).getopt)(
-                    self.endpoint.fid(),
-                    FI_OPT_ENDPOINT,
-                    option,
-                    (&raw mut value).cast(),
-                    &mut len,
-                )
-            };
-            code == 0 && value == 0
-        };
-        self.domain.api.version >= version(1, 19)
-            && is_off(FI_OPT_EFA_EMULATED_READ)
-            && is_off(FI_OPT_EFA_EMULATED_WRITE)
     }
 
     pub fn name(&self) -> Result<Vec<u8>> {
@@ -164,12 +160,22 @@ impl Handles {
 
     pub fn token(&self, context: usize) -> Option<Token> {
         let index = context.checked_sub(self.contexts.as_ptr().addr())? / size_of::<fi_context2>();
-        (index < Token::COUNT).then_some(Token(index))
+        (index < self.contexts.len()).then_some(Token(index))
     }
+}
+
+fn out_of_endpoints(domain: &Domain) -> Error {
+    let error = domain.failed("enabling an endpoint", libc::ENOMEM);
+    Error::failed(format!(
+        "{error}. The NIC has {} endpoints for all processes, and each takes one for each peer: \
+         give each process its own NICs with FERRYWIRE_DEVICES",
+        domain.info.domain().ep_cnt
+    ))
 }
 
 impl Drop for Handles {
     fn drop(&mut self) {
+        self.domain.endpoints.fetch_sub(1, Ordering::Relaxed);
         // An endpoint refuses to close while a registration is bound to it.
         if self.domain.needs(FI_MR_ENDPOINT) {
             self.pool_registration = None;

@@ -10,7 +10,7 @@ fn bindings_match_the_installed_headers() {
             fi_tx_attr { op_flags inject_size size }
             fi_rx_attr { size }
             fi_ep_attr { r#type protocol max_msg_size }
-            fi_domain_attr { name threading data_progress resource_mgmt av_type mr_mode }
+            fi_domain_attr { name threading data_progress resource_mgmt av_type mr_mode mr_key_size ep_cnt }
             fi_fabric_attr { prov_name }
             fid { ops }
             fi_ops { close bind control }
@@ -23,7 +23,7 @@ fn bindings_match_the_installed_headers() {
             fid_av { ops }
             fi_ops_av { insert }
             fid_cq { ops }
-            fi_ops_cq { read readerr strerror }
+            fi_ops_cq { read readerr sread strerror }
             fid_ep { ops cm rma tagged }
             fi_ops_ep { getopt setopt }
             fi_ops_cm { getname }
@@ -46,12 +46,14 @@ fn bindings_match_the_installed_headers() {
             FI_MR_ENDPOINT FI_MR_HMEM FI_SOCKADDR FI_SOCKADDR_IN6 FI_ADDR_STR FI_EP_RDM
             FI_THREAD_SAFE FI_RM_ENABLED FI_PROGRESS_MANUAL FI_CQ_FORMAT_MSG FI_WAIT_NONE
             FI_WAIT_FD FI_GETWAIT FI_ENABLE FI_OPT_ENDPOINT FI_HMEM_CUDA FI_HMEM_ROCR FI_EAVAIL
+            FI_MORE FI_REMOTE_COMM FI_DIRECTED_RECV
         },
         "#if FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION) >= FI_VERSION(1, 20)\n".into(),
         fields! { "struct "; fi_mr_dmabuf [>=] { fd offset len base_addr } },
         constants! {
             FI_MR_DMABUF FI_OPT_SHARED_MEMORY_PERMITTED FI_OPT_EFA_EMULATED_READ
-            FI_OPT_EFA_EMULATED_WRITE
+            FI_OPT_EFA_EMULATED_WRITE FI_OPT_CUDA_API_PERMITTED
+            FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES
         },
         "#endif\n".into(),
     ];

@@ -3,13 +3,16 @@
 
 mod api;
 mod domain;
+mod efa;
 mod endpoint;
 mod environment;
 mod handles;
+mod import;
 #[cfg(test)]
 mod layout;
 mod peer_lock;
 mod sys;
+mod waiting;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,7 +21,8 @@ use ferrywire_host::Host;
 
 use self::api::{Api, Hints, Info};
 use self::domain::Domain;
-use self::sys::{FI_HMEM, FI_RMA};
+use self::handles::Handles;
+use self::sys::{FI_HMEM, FI_REMOTE_COMM, FI_RMA};
 use crate::middleware::Provider;
 use crate::middleware::location::{self, PortLocation};
 use crate::{Error, ErrorKind, Options, Result, Transport};
@@ -33,13 +37,47 @@ const OVER_SOCKETS: [&str; 4] = ["tcp", "net", "sockets", "udp"];
 const KEY_CHECKING: [&str; 2] = ["efa", "verbs"];
 
 pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
+    Ok(Arc::new(Provider::new(open_domains(options)?, options)))
+}
+
+/// What a kernel that spins on NVIDIA's memory may expect of the NICs that write there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuWrites {
+    /// The library may call the GPU's driver, and so wait for that kernel.
+    NeedTheDriver,
+    /// The NIC alone moves the bytes, in no order.
+    Unordered,
+    /// The NIC alone moves them, each aligned 128 bytes in order.
+    InOrderedLines,
+}
+
+/// Tries the NICs that `options` select.
+pub fn gpu_writes(options: &Options) -> Result<GpuWrites> {
+    let mut writes = GpuWrites::InOrderedLines;
+    for domain in open_domains(options)? {
+        if !domain.efa.get().is_some_and(|efa| efa.gpu_direct) {
+            return Ok(GpuWrites::NeedTheDriver);
+        }
+        if !efa::keeps_lines_in_order(&Handles::disabled(&domain, Some(1))?.endpoint) {
+            writes = GpuWrites::Unordered;
+        }
+    }
+    Ok(writes)
+}
+
+fn open_domains(options: &Options) -> Result<Vec<Arc<Domain>>> {
     let absent = |why: &str| Error::new(ErrorKind::Absent, why);
-    if !options.named && !has_own_nic(options) {
+    let has_own_nic = has_own_nic(options);
+    if !options.named && !has_own_nic {
         return Err(absent("this host has no EFA, Slingshot or Omni-Path NIC"));
     }
     let api = Api::get()?;
-    let mut offers =
-        environment::starting(location::has_soft_roce(options), || api.offers(Hints::default()))?;
+    let discover = || api.offers(Hints::default());
+    let mut offers = if has_own_nic {
+        discover()?
+    } else {
+        environment::starting(api, location::has_soft_roce(options), discover)?
+    };
     offers.sort_by_key(rank);
     let Some(best) = offers.first() else { return Err(nothing_offered()) };
     if !options.named && rank(best).0 >= OWN_NICS {
@@ -49,12 +87,15 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     let (provider, core) = (best.provider(), best.core());
     let wanted = Hints { provider: Some(&provider), ..Hints::default() };
     let chosen = if OVER_SOCKETS.contains(&core.as_str()) {
-        environment::tuned_for(&provider, || on_interface(api, wanted, options))?
+        environment::tuned_for(api, &provider, || on_interface(api, wanted, options))?
     } else {
         if KEY_CHECKING.contains(&core.as_str()) {
-            for caps in [FI_RMA | FI_HMEM, FI_RMA] {
-                let richer =
-                    environment::tuned_for(&provider, || api.offers(Hints { caps, ..wanted }))?;
+            // While EFA may use shared memory for peers on this host, it has no descriptor to wait on.
+            let rma = FI_RMA | if core == "efa" { FI_REMOTE_COMM } else { 0 };
+            for caps in [rma | FI_HMEM, rma] {
+                let richer = environment::tuned_for(api, &provider, || {
+                    api.offers(Hints { caps, ..wanted })
+                })?;
                 if !richer.is_empty() {
                     offers = richer;
                     break;
@@ -73,8 +114,7 @@ pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
         )));
     }
     let domains = chosen.into_iter().map(|(info, location)| Domain::open(api, info, location));
-    let domains = environment::tuned_for(&provider, || domains.collect::<Result<_>>())?;
-    Ok(Arc::new(Provider::new(domains, options)))
+    environment::tuned_for(api, &provider, || domains.collect())
 }
 
 /// Asks sysfs, as loading the library takes far longer than the rest of an engine's start.
@@ -131,6 +171,8 @@ fn on_interface(
 fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, PortLocation)>> {
     let host = Host::read(&options.sysfs);
     let list = location::device_list(options)?;
+    let is_verbs = offers.iter().any(|info| info.core() == "verbs");
+    let selected = if is_verbs { location::selected_ports(options)? } else { Vec::new() };
     let mut chosen = Vec::new();
     for info in one_per_nic(offers) {
         let name = nic_name(&info);
@@ -140,12 +182,11 @@ fn on_nics(offers: Vec<Info>, options: &Options) -> Result<Vec<(Info, PortLocati
                 continue;
             }
             None
-        } else if info.core() == "verbs" {
-            let selected = location::selected_ports(options)?;
-            let Some(port) = selected.into_iter().find(|port| port.device.name == name) else {
+        } else if is_verbs {
+            let Some(port) = selected.iter().find(|port| port.device.name == name) else {
                 continue;
             };
-            Some(port)
+            Some(port.clone())
         } else {
             let Some(port) = ports.find(|port| list.allows(&name, port.number)) else { continue };
             Some(port.clone())

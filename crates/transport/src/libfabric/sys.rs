@@ -16,9 +16,12 @@ pub const FI_RECV: u64 = 1 << 10;
 pub const FI_SEND: u64 = 1 << 11;
 pub const FI_REMOTE_READ: u64 = 1 << 12;
 pub const FI_REMOTE_WRITE: u64 = 1 << 13;
+pub const FI_MORE: u64 = 1 << 18;
 pub const FI_COMPLETION: u64 = 1 << 24;
 pub const FI_DELIVERY_COMPLETE: u64 = 1 << 28;
 pub const FI_HMEM: u64 = 1 << 47;
+pub const FI_REMOTE_COMM: u64 = 1 << 52;
+pub const FI_DIRECTED_RECV: u64 = 1 << 59;
 pub const FI_CONTEXT2: u64 = 1 << 52;
 pub const FI_SOURCE: u64 = 1 << 57;
 pub const FI_CONTEXT: u64 = 1 << 59;
@@ -51,9 +54,11 @@ pub const FI_EAVAIL: c_int = 259;
 
 // Newer than the oldest supported headers: checked where the installed ones have them.
 pub const FI_MR_DMABUF: u64 = 1 << 40;
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 pub const FI_OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
 pub const FI_OPT_EFA_EMULATED_READ: c_int = 1 - (0xefa << 16);
 pub const FI_OPT_EFA_EMULATED_WRITE: c_int = 2 - (0xefa << 16);
+pub const FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = 6 - (0xefa << 16);
 /// In no public header, so a domain tests that it has the effect: see `Domain::revokes_keys`.
 pub const OFI_MR_NOCACHE: u64 = 1 << 60;
 
@@ -115,6 +120,9 @@ pub struct fi_domain_attr {
     pub resource_mgmt: c_int,
     pub av_type: c_int,
     pub mr_mode: c_int,
+    pub mr_key_size: usize,
+    _cq_data_size_and_count: [usize; 2],
+    pub ep_cnt: usize,
 }
 
 #[repr(C)]
@@ -250,7 +258,8 @@ pub struct fi_ops_cq {
     pub read: unsafe extern "C" fn(*mut fid, *mut fi_cq_msg_entry, usize) -> isize,
     readfrom: Unused,
     pub readerr: unsafe extern "C" fn(*mut fid, *mut fi_cq_err_entry, u64) -> isize,
-    _sread_to_signal: [Unused; 3],
+    pub sread: unsafe extern "C" fn(*mut fid, *mut fi_cq_msg_entry, usize, Unused, c_int) -> isize,
+    _sreadfrom_signal: [Unused; 2],
     pub strerror:
         unsafe extern "C" fn(*mut fid, c_int, *const c_void, *mut c_char, usize) -> *const c_char,
 }

@@ -25,20 +25,14 @@ pub struct TaggedLink<E: Endpoint> {
 }
 
 impl<E: Endpoint> TaggedLink<E> {
-    pub fn new(
-        mut endpoint: E,
-        limits: Limits,
-        name: u32,
-        depth: usize,
-        route: &PortPair,
-    ) -> Result<Self> {
+    pub fn new(mut endpoint: E, limits: Limits, name: u32, route: &PortPair) -> Result<Self> {
         // Numbers start just below their wrap, so that every link soon crosses it.
         let tags = Tags(name);
         let first = u32::MAX - 7;
         let mut inbound = Inbound::new(tags, limits.direct, first);
         inbound.post_slots(&mut endpoint)?;
         Ok(Self {
-            posts: Posts::new(limits, depth, route.local_port, route.remote_port),
+            posts: Posts::new(limits, endpoint.pool().depth(), route.local_port, route.remote_port),
             endpoint,
             inbound,
             outbound: Outbound::new(tags, limits, first),
@@ -62,6 +56,7 @@ impl<E: Endpoint> TaggedLink<E> {
                 TokenKind::SendPiece(_) => self.outbound.piece_sent(),
                 TokenKind::Transfer(operation) => self.posts.transferred(operation),
                 TokenKind::Confirmation => self.posts.proved(),
+                TokenKind::Doorbell => {}
             }
         }
         polled?;
@@ -164,6 +159,11 @@ unsafe impl<E: Endpoint> Link for TaggedLink<E> {
             sleep.at_most(RETRY);
         }
         self.endpoint.prepare_sleep(sleep)
+    }
+
+    fn closes_slowly(&self) -> bool {
+        // Only a NIC needs its memory registered, and only a NIC's queues are slow to close.
+        self.limits.rma || !self.limits.direct
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use ferrywire_host::{DeviceList, Host, Interface, Location, Subnet};
 
+use crate::coverage::{HUGE_PAGES, Reach};
 use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result};
 
 pub struct PortLocation {
@@ -49,20 +50,24 @@ impl PortLocation {
     /// The port in its present state.
     pub fn port(&self) -> Port {
         let mut port = self.port.clone();
-        if self.rdma.as_ref().is_some_and(|rdma| !rdma.reread().is_some_and(|now| now.is_active()))
-        {
+        if !self.is_up() {
             port.addresses.clear();
         }
         port
     }
 
-    pub fn distance(&self, memory: &Memory) -> u8 {
+    fn is_up(&self) -> bool {
+        self.rdma.as_ref().is_none_or(ferrywire_host::Port::is_active_now)
+    }
+
+    pub fn reach(&self, memory: &Memory) -> Reach {
         let location = match &memory.device {
             Some(device) => (device.pci_address())
                 .map_or_else(Location::default, |pci| Location::of_pci_device(&self.sysfs, &pci)),
             None => Location::of_memory(memory.address),
         };
-        self.rdma.as_ref().map_or(0, |rdma| location.distance(&rdma.device.location) as u8)
+        let distance = |rdma: &ferrywire_host::Port| location.distance(&rdma.device.location) as u8;
+        Reach { distance: self.rdma.as_ref().map_or(0, distance), is_up: self.is_up() }
     }
 }
 
@@ -102,11 +107,18 @@ pub fn interface_of(address: IpAddr) -> Option<(Interface, Subnet)> {
     })
 }
 
-/// The error for a failed registration, with the memlock limit where that may be the cause.
-pub fn registration_failed(nic: &str, len: usize, cause: &str) -> Error {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    let remedy = limit.map_or(String::new(), |limit| {
-        format!("; this process may lock {limit} bytes (raise that with `ulimit -l unlimited`)")
-    });
-    Error::failed(format!("{nic}: registering {len} bytes: {cause}{remedy}"))
+/// The error for a failed registration, with the limits that may be the cause.
+pub fn registration_failed(nic: &str, len: usize, is_on_host: bool, cause: &str) -> Error {
+    let mut message = format!("{nic}: registering {len} bytes: {cause}");
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Memlock).current {
+        message += &format!(
+            "; this process may lock {limit} bytes (raise that with `ulimit -l unlimited`)"
+        );
+    }
+    Error::failed(if is_on_host { format!("{message}. {HUGE_PAGES}") } else { message })
+}
+
+/// The error for memory that a library cannot register safely, and that the stream carries instead.
+pub fn left_to_the_stream(nic: &str, why: &str) -> Error {
+    Error::new(ErrorKind::Absent, format!("{nic}: {why}"))
 }

@@ -7,7 +7,10 @@
 mod cursor;
 mod inbound;
 mod link;
+pub mod listeners;
 pub mod location;
+#[cfg(test)]
+pub mod loopback_test;
 mod outbound;
 mod pool;
 mod posts;
@@ -24,6 +27,7 @@ pub use pool::Pool;
 pub use provider::Provider;
 pub use wire::MAX_PIECE;
 
+use crate::coverage::Reach;
 use crate::{Direction, Memory, Port, Result, Sleep, Span};
 
 /// Numbered messages that may be on their way unread.
@@ -33,8 +37,6 @@ pub const RECEIVE_SLOTS: usize = WINDOW + 2;
 const SEND_SLOTS: usize = WINDOW;
 /// The most uncopied pieces that one message announces.
 const PIECES: usize = 32;
-/// The most native writes and reads under way.
-const TRANSFERS: usize = 128;
 /// The longest native write from unregistered memory.
 const INLINE: usize = 256;
 
@@ -48,9 +50,11 @@ enum TokenKind {
     Transfer(usize),
     /// The flush or read that confirms that earlier writes are in memory.
     Confirmation,
+    /// An endpoint's own, which it does not report.
+    Doorbell,
 }
 
-/// A [`TokenKind`] as a number below [`Token::COUNT`].
+/// A [`TokenKind`] as a number below [`Token::count`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token(pub usize);
 
@@ -58,9 +62,14 @@ impl Token {
     const SEND_SLOT: usize = RECEIVE_SLOTS;
     const RECEIVE_PIECE: usize = Self::SEND_SLOT + SEND_SLOTS;
     const SEND_PIECE: usize = Self::RECEIVE_PIECE + PIECES;
-    const TRANSFER: usize = Self::SEND_PIECE + PIECES;
-    const PROOF: usize = Self::TRANSFER + TRANSFERS;
-    pub const COUNT: usize = Self::PROOF + 1;
+    const CONFIRMATION: usize = Self::SEND_PIECE + PIECES;
+    pub const DOORBELL: Self = Self(Self::CONFIRMATION + 1);
+    const TRANSFER: usize = Self::DOORBELL.0 + 1;
+
+    /// How many there are on a link with room for `depth` native writes and reads.
+    pub const fn count(depth: usize) -> usize {
+        Self::TRANSFER + depth
+    }
 
     fn of(purpose: TokenKind) -> Self {
         Self(match purpose {
@@ -69,7 +78,8 @@ impl Token {
             TokenKind::ReceivePiece(index) => Self::RECEIVE_PIECE + index,
             TokenKind::SendPiece(index) => Self::SEND_PIECE + index,
             TokenKind::Transfer(index) => Self::TRANSFER + index,
-            TokenKind::Confirmation => Self::PROOF,
+            TokenKind::Confirmation => Self::CONFIRMATION,
+            TokenKind::Doorbell => Self::DOORBELL.0,
         })
     }
 
@@ -78,9 +88,10 @@ impl Token {
             n @ ..Self::SEND_SLOT => TokenKind::ReceiveSlot(n),
             n @ ..Self::RECEIVE_PIECE => TokenKind::SendSlot(n - Self::SEND_SLOT),
             n @ ..Self::SEND_PIECE => TokenKind::ReceivePiece(n - Self::RECEIVE_PIECE),
-            n @ ..Self::TRANSFER => TokenKind::SendPiece(n - Self::SEND_PIECE),
-            n @ ..Self::PROOF => TokenKind::Transfer(n - Self::TRANSFER),
-            _ => TokenKind::Confirmation,
+            n @ ..Self::CONFIRMATION => TokenKind::SendPiece(n - Self::SEND_PIECE),
+            Self::CONFIRMATION => TokenKind::Confirmation,
+            n @ Self::TRANSFER.. => TokenKind::Transfer(n - Self::TRANSFER),
+            _ => TokenKind::Doorbell,
         }
     }
 
@@ -138,6 +149,17 @@ pub struct Transfer<'a, E: Endpoint + ?Sized> {
     pub key: &'a E::Key,
     /// From the start of what `key` opens.
     pub offset: u64,
+    /// Another is about to follow, so the NIC need not be told of this one yet. If none does, the
+    /// endpoint tells it when it is next polled.
+    pub has_successor: bool,
+}
+
+/// Which of the two messages that set up a link an address came in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Offer,
+    /// The peer has already connected its end.
+    Answer,
 }
 
 /// A library's handle on one NIC, shared by the links through it.
@@ -153,20 +175,15 @@ pub trait Nic: Send + Sync + 'static {
 
     fn limits(&self) -> Limits;
 
-    /// How far the NIC is from `memory`.
-    fn distance(&self, memory: &Memory) -> u8;
+    fn reach(&self, memory: &Memory) -> Reach;
 
-    /// Registers `len` bytes at `offset`, and gives the key to them. `None` when the library cannot
-    /// do so with exactly the memory's rights. The key's first 8 bytes are the address, little-endian,
-    /// by which a peer names the first byte.
-    fn register(
-        self: &Arc<Self>,
-        memory: &Memory,
-        offset: u64,
-        len: usize,
-    ) -> Result<Option<Keyed<Self>>>;
+    /// Registers `len` bytes at `offset`, and gives the key to them. The error is `Absent` when the
+    /// library cannot do so safely. The key's first 8 bytes are the address, little-endian, by which
+    /// a peer names the first byte.
+    fn register(self: &Arc<Self>, memory: &Memory, offset: u64, len: usize) -> Result<Keyed<Self>>;
 
-    fn endpoint(self: &Arc<Self>) -> Result<Self::Endpoint>;
+    /// `depth` is how many native writes and reads the user wants under way.
+    fn endpoint(self: &Arc<Self>, depth: Option<usize>) -> Result<Self::Endpoint>;
 }
 
 pub type Registered<N> = <<N as Nic>::Endpoint as Endpoint>::Registered;
@@ -185,7 +202,7 @@ pub trait Endpoint: Send + 'static {
     fn address(&self) -> &[u8];
 
     /// `address` comes from the peer.
-    fn connect(&mut self, address: &[u8]) -> Result<()>;
+    fn connect(&mut self, address: &[u8], step: Step) -> Result<()>;
 
     /// Whether native writes and reads to the connected peer really are the NIC's own.
     fn reaches_natively(&self) -> bool {
@@ -201,6 +218,9 @@ pub trait Endpoint: Send + 'static {
     unsafe fn receive(&mut self, tag: u64, into: Span, token: Token) -> Result<Started>;
 
     fn import(&mut self, key: &[u8]) -> Result<Self::Key>;
+
+    /// Unpacks a key of this endpoint's own NIC. Transfers with it go through that NIC and back.
+    fn import_own(&mut self, key: &[u8]) -> Result<Self::Key>;
 
     /// # Safety
     /// The local memory stays registered until the operation ends.

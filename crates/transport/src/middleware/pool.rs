@@ -1,6 +1,6 @@
 //! The memory through which one link copies.
 
-use super::{INLINE, RECEIVE_SLOTS, SEND_SLOTS, TRANSFERS};
+use super::{INLINE, RECEIVE_SLOTS, SEND_SLOTS};
 use crate::{Error, Result, Span};
 use ferrywire_sys::Pages;
 
@@ -10,15 +10,26 @@ pub struct Pool {
     pages: Pages,
     stride: usize,
     slot: usize,
+    depth: usize,
 }
 
 impl Pool {
-    pub fn new(slot: usize) -> Result<Self> {
+    pub fn new(slot: usize, depth: usize) -> Result<Self> {
         let stride = slot.next_multiple_of(64);
-        let len = stride * (RECEIVE_SLOTS + SEND_SLOTS) + INLINE * (TRANSFERS + 1);
+        let len = stride * (RECEIVE_SLOTS + SEND_SLOTS) + INLINE * (depth + 1);
         let pages =
             Pages::new(len).map_err(|cause| Error::os("mapping a link's buffers", cause))?;
-        Ok(Self { pages, stride, slot })
+        Ok(Self { pages, stride, slot, depth })
+    }
+
+    /// The most native writes and reads under way.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// Where reads go whose bytes nobody wants.
+    pub fn sink(&self) -> Span {
+        Span { len: 1, ..self.cell(self.depth) }
     }
 
     pub fn whole(&self) -> Span {

@@ -5,12 +5,17 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::region::{Region, RegionKey};
-use super::{Endpoint, INLINE, Limits, Started, TRANSFERS, Token, TokenKind, Transfer};
-use crate::{Direction, Error, ErrorKind, Local, Post, RemoteKey, Result, Slices, Span};
+use super::region::{OnNic, Region, RegionKey};
+use super::{Endpoint, INLINE, Limits, Started, Token, TokenKind, Transfer};
+use crate::{
+    Direction, Error, ErrorKind, Local, Post, Registration, RemoteKey, Result, Slices, Span,
+};
 
 /// An index into `Posts::imported`. That entry is kept while a clone of this lives.
 type Handle = Arc<usize>;
+
+/// A local region, and its registration with the link's NIC.
+type Covered<'a, R> = (&'a Region<R>, &'a OnNic<R>);
 
 struct Imported<K> {
     handle: Handle,
@@ -21,15 +26,23 @@ struct Imported<K> {
 }
 
 /// What a post still needs once its operations have completed.
+///
+/// A NIC reports bytes for a GPU while they are still on the PCI bus. Its next read of that GPU
+/// cannot pass them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Confirmation {
     Flush,
-    ReadBack,
+    /// A read of the peer's GPU, by the key that has this index.
+    ReadBack(usize),
+    /// A read of this GPU of our own.
+    Loopback(usize),
     Nothing,
 }
 
 struct Posted {
     key: Handle,
+    /// For a loopback: the keys of the local region.
+    own_keys: Option<Arc<[Vec<u8>]>>,
     outstanding: usize,
     needs: Confirmation,
     /// The confirmation under way covers it.
@@ -51,8 +64,12 @@ pub struct Posts<E: Endpoint> {
     /// The number of the front of `posted`.
     first: usize,
     /// By operation, the number of its post.
-    owners: [usize; TRANSFERS],
+    owners: Vec<usize>,
     free: Vec<usize>,
+    /// How many posts need a confirmation.
+    unconfirmed: usize,
+    /// The key of the last loopback.
+    own_key: Option<E::Key>,
     confirming: bool,
     stalled: bool,
 }
@@ -66,8 +83,10 @@ impl<E: Endpoint> Posts<E> {
             imported: Vec::new(),
             posted: VecDeque::new(),
             first: 0,
-            owners: [0; TRANSFERS],
-            free: (0..depth.clamp(1, TRANSFERS)).collect(),
+            owners: vec![0; depth],
+            free: (0..depth).collect(),
+            unconfirmed: 0,
+            own_key: None,
             confirming: false,
             stalled: false,
         }
@@ -92,6 +111,9 @@ impl<E: Endpoint> Posts<E> {
         let malformed = || Error::failed("the peer sent a malformed key");
         let key: RegionKey = postcard::from_bytes(key).map_err(|_| malformed())?;
         let keys = key.keys.get(self.remote_port).ok_or_else(malformed)?;
+        if keys.is_empty() && key.len > 0 {
+            return Err(Error::failed("the peer's region is not registered on this link's port"));
+        }
         if key.part == 0 || keys.len() as u64 != key.len.div_ceil(key.part) {
             return Err(malformed());
         }
@@ -135,7 +157,11 @@ impl<E: Endpoint> Posts<E> {
             let cell = endpoint.pool().cell(operation);
             let (local, registered) = self.locate(post.local, slice.local, most, cell)?;
             let key = &remote.parts[(slice.remote / remote.part) as usize];
-            let transfer = Transfer { direction: post.direction, local, registered, key, offset };
+            let mut rest = slices.clone();
+            rest.advance(local.len as u64);
+            let has_successor = rest.peek().is_some() && self.free.len() > 1;
+            let direction = post.direction;
+            let transfer = Transfer { direction, local, registered, key, offset, has_successor };
             // SAFETY: the caller keeps the memory registered; a cell is its operation's alone.
             match unsafe { endpoint.transfer(transfer, Token::of(TokenKind::Transfer(operation))) }?
             {
@@ -150,22 +176,35 @@ impl<E: Endpoint> Posts<E> {
                 }
                 Started::Done => {}
             }
-            slices.advance(local.len as u64);
+            *slices = rest;
         }
         if slices.budget() < budget {
-            let needs = match post.direction {
-                Direction::Write if self.limits.needs_flush => Confirmation::Flush,
-                Direction::Write if remote.on_device => Confirmation::ReadBack,
-                _ => Confirmation::Nothing,
+            let (needs, own_keys) = match (post.direction, post.local) {
+                (Direction::Write, _) if self.limits.needs_flush => (Confirmation::Flush, None),
+                (Direction::Write, _) if remote.on_device => {
+                    (Confirmation::ReadBack(**handle), None)
+                }
+                (Direction::Read, Local::Registered(registration)) => {
+                    let (region, nic) = self.on_nic(registration)?;
+                    let loopback = |gpu| (Confirmation::Loopback(gpu), Some(Arc::clone(&nic.keys)));
+                    region.gpu.map_or((Confirmation::Nothing, None), loopback)
+                }
+                _ => (Confirmation::Nothing, None),
             };
-            self.posted.push_back(Posted {
-                key: Arc::clone(handle),
-                outstanding,
-                needs,
-                confirming: false,
-            });
+            self.unconfirmed += usize::from(needs != Confirmation::Nothing);
+            let key = Arc::clone(handle);
+            self.posted.push_back(Posted { key, own_keys, outstanding, needs, confirming: false });
         }
         Ok(())
+    }
+
+    fn on_nic<'a>(&self, registration: &'a dyn Registration) -> Result<Covered<'a, E::Registered>> {
+        let region = (registration as &dyn Any).downcast_ref::<Region<E::Registered>>();
+        let region = region.ok_or_else(foreign)?;
+        let nic = (region.coverage.get(self.local_port)).ok_or_else(|| {
+            Error::failed("the local region is not registered on this link's port")
+        })?;
+        Ok((region, nic))
     }
 
     /// The longest run, up to `most`, that one operation can take at `offset`.
@@ -178,12 +217,11 @@ impl<E: Endpoint> Posts<E> {
     ) -> Result<(Span, Option<&'a E::Registered>)> {
         match local {
             Local::Registered(registration) => {
-                let region = (registration as &dyn Any).downcast_ref::<Region<E::Registered>>();
-                let region = region.ok_or_else(foreign)?;
-                let part = region.key.part;
+                let (region, nic) = self.on_nic(registration)?;
+                let part = region.part;
                 let len = most.min(part - offset % part) as usize;
                 let address = (region.address + offset as usize) as *mut u8;
-                let registered = &region.parts[self.local_port][(offset / part) as usize];
+                let registered = &nic.parts[(offset / part) as usize];
                 Ok((Span { address, len }, Some(registered)))
             }
             Local::Inline(bytes) => {
@@ -205,44 +243,39 @@ impl<E: Endpoint> Posts<E> {
         for post in self.posted.iter_mut().filter(|post| post.confirming) {
             let on_device = self.imported[*post.key].as_ref().is_some_and(|key| key.on_device);
             let read_back = post.needs == Confirmation::Flush && on_device;
-            post.needs = if read_back { Confirmation::ReadBack } else { Confirmation::Nothing };
+            post.needs =
+                if read_back { Confirmation::ReadBack(*post.key) } else { Confirmation::Nothing };
             post.confirming = false;
+            self.unconfirmed -= usize::from(!read_back);
         }
     }
 
-    /// Starts the flush or read-back for the oldest post. It also covers others that need the same.
+    /// Starts the confirmation of the oldest post. It also covers others that need the same.
     pub fn prove(&mut self, endpoint: &mut E) -> Result<()> {
         while !self.confirming
+            && self.unconfirmed > 0
             && let Some(oldest) =
                 self.posted.iter().find(|post| post.needs != Confirmation::Nothing)
             && oldest.outstanding == 0
         {
             let needs = oldest.needs;
-            let index = *oldest.key;
-            let token = Token::of(TokenKind::Confirmation);
-            let started = if needs == Confirmation::Flush {
-                endpoint.flush(token)?
-            } else {
-                let key = &self.imported[index].as_ref().ok_or_else(foreign)?.parts[0];
-                let local = Span { len: 1, ..endpoint.pool().cell(TRANSFERS) };
-                let read = Transfer {
-                    direction: Direction::Read,
-                    local,
-                    registered: None,
-                    key,
-                    offset: 0,
-                };
-                // SAFETY: the cell is the pool's, and nothing reads it.
-                unsafe { endpoint.transfer(read, token) }?
+            let started = match (needs, &oldest.own_keys) {
+                (Confirmation::ReadBack(index), _) => {
+                    let remote = self.imported[index].as_ref().ok_or_else(foreign)?;
+                    read_first_byte(endpoint, &remote.parts[0])?
+                }
+                (_, Some(keys)) => {
+                    let key = self.own_key.insert(endpoint.import_own(&keys[0])?);
+                    read_first_byte(endpoint, key)?
+                }
+                _ => endpoint.flush(Token::of(TokenKind::Confirmation))?,
             };
             self.stalled = started == Started::Busy;
             if self.stalled {
                 break;
             }
             for post in &mut self.posted {
-                let same =
-                    post.needs == needs && (needs == Confirmation::Flush || *post.key == index);
-                post.confirming = same && post.outstanding == 0;
+                post.confirming = post.needs == needs && post.outstanding == 0;
             }
             self.confirming = true;
             if started == Started::Done {
@@ -271,6 +304,14 @@ impl<E: Endpoint> Posts<E> {
         let kind = post.map_or(ErrorKind::Failed, |post| ErrorKind::Refused { post });
         Error::new(kind, error.to_string())
     }
+}
+
+fn read_first_byte<E: Endpoint>(endpoint: &mut E, key: &E::Key) -> Result<Started> {
+    let (direction, local) = (Direction::Read, endpoint.pool().sink());
+    let read =
+        Transfer { direction, local, registered: None, key, offset: 0, has_successor: false };
+    // SAFETY: the sink is the pool's, and nothing reads it.
+    unsafe { endpoint.transfer(read, Token::of(TokenKind::Confirmation)) }
 }
 
 fn foreign() -> Error {

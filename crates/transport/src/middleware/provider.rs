@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::link::TaggedLink;
 use super::region::{self, Retired};
 use super::wire::OVERHEAD;
-use super::{Endpoint, Limits, Nic, TRANSFERS};
+use super::{Endpoint, Limits, Nic, Step};
 use crate::{Error, Link, Memory, Offer, Options, Port, PortPair, Registration, Result, Transport};
 
 pub struct Provider<N> {
     nics: Vec<Arc<N>>,
-    /// Native access is used on every NIC or on none, as a region is registered on all.
+    /// Native access is used on every NIC or on none.
     rma: bool,
     max_message: usize,
     max_registration: u64,
-    depth: usize,
+    depth: Option<usize>,
     retired: Arc<Retired>,
 }
 
@@ -48,8 +48,8 @@ impl<'a> Introduction<'a> {
     }
 
     /// Connects, and gives what both ends can do.
-    fn accept(&self, endpoint: &mut impl Endpoint, ours: Limits) -> Result<Limits> {
-        endpoint.connect(self.address)?;
+    fn accept(&self, endpoint: &mut impl Endpoint, ours: Limits, step: Step) -> Result<Limits> {
+        endpoint.connect(self.address, step)?;
         Ok(Limits {
             slot: ours.slot.min(self.slot),
             message: ours.message.min(self.message),
@@ -70,7 +70,7 @@ impl<N: Nic> Provider<N> {
             max_registration: options
                 .max_registration
                 .map_or(u64::MAX, |most| crate::whole_lines(most).max(1)),
-            depth: options.queue_depth.map_or(TRANSFERS, |depth| depth as usize),
+            depth: options.queue_depth.map(|depth| depth.max(1) as usize),
             retired: Arc::default(),
         }
     }
@@ -82,13 +82,17 @@ impl<N: Nic> Provider<N> {
         let nic = nic.for_class(&route.local.class);
         let limits = nic.limits();
         let message = limits.message.min(self.max_message);
-        Ok((nic.endpoint()?, Limits { message, rma: self.rma, ..limits }))
+        Ok((nic.endpoint(self.depth)?, Limits { message, rma: self.rma, ..limits }))
     }
 }
 
 impl<N: Nic> Transport for Provider<N> {
     fn ports(&self) -> Vec<Port> {
         self.nics.iter().map(|nic| nic.port()).collect()
+    }
+
+    fn confirms_device_reads(&self) -> bool {
+        true
     }
 
     fn register(&self, memory: &Memory) -> Result<Option<Box<dyn Registration>>> {
@@ -102,25 +106,16 @@ impl<N: Nic> Transport for Provider<N> {
         let (endpoint, limits) = self.endpoint(route)?;
         let name = u32::from_le_bytes(ferrywire_sys::random()?);
         let offer = Introduction::encode(name, limits, &endpoint)?;
-        Ok((
-            Box::new(UnconnectedLink {
-                endpoint,
-                limits,
-                name,
-                depth: self.depth,
-                route: route.clone(),
-            }),
-            offer,
-        ))
+        Ok((Box::new(UnconnectedLink { endpoint, limits, name, route: route.clone() }), offer))
     }
 
     fn answer(&self, route: &PortPair, offer: &[u8]) -> Result<(Box<dyn Link>, Vec<u8>)> {
         let offer = Introduction::decode(offer)?;
         let (mut endpoint, limits) = self.endpoint(route)?;
-        let mut limits = offer.accept(&mut endpoint, limits)?;
+        let mut limits = offer.accept(&mut endpoint, limits, Step::Offer)?;
         limits.rma = limits.rma && endpoint.reaches_natively();
         let answer = Introduction::encode(offer.name, limits, &endpoint)?;
-        Ok((Box::new(TaggedLink::new(endpoint, limits, offer.name, self.depth, route)?), answer))
+        Ok((Box::new(TaggedLink::new(endpoint, limits, offer.name, route)?), answer))
     }
 }
 
@@ -128,7 +123,6 @@ struct UnconnectedLink<E> {
     endpoint: E,
     limits: Limits,
     name: u32,
-    depth: usize,
     route: PortPair,
 }
 
@@ -138,11 +132,11 @@ impl<E: Endpoint> Offer for UnconnectedLink<E> {
         if answer.name != self.name {
             return Err(Error::failed("the peer answered another offer"));
         }
-        let limits = answer.accept(&mut self.endpoint, self.limits)?;
+        let limits = answer.accept(&mut self.endpoint, self.limits, Step::Answer)?;
         if limits.rma && !self.endpoint.reaches_natively() {
             let link = self.endpoint.describe();
             return Err(Error::failed(format!("{link}: only the peer's end has native access")));
         }
-        Ok(Box::new(TaggedLink::new(self.endpoint, limits, self.name, self.depth, &self.route)?))
+        Ok(Box::new(TaggedLink::new(self.endpoint, limits, self.name, &self.route)?))
     }
 }

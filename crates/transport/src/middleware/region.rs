@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Keyed, Nic};
-use crate::{Memory, Registration, Result};
+use super::location::left_to_the_stream;
+use super::{Keyed, Nic, Registered};
+use crate::coverage::Coverage;
+use crate::{Error, ErrorKind, Memory, Registration, Result};
 use ferrywire_sys::sync::lock;
 
 #[derive(Serialize, Deserialize)]
@@ -18,15 +20,28 @@ pub struct RegionKey {
     pub part: u64,
     /// It is GPU memory, where a NIC's acknowledgement does not prove placement.
     pub on_device: bool,
-    /// The library's keys, by port and then by part.
+    /// The library's keys, by port and then by part. A port that lacks the region has none.
     pub keys: Vec<Vec<Vec<u8>>>,
 }
 
-pub struct Region<R> {
+/// A region on one NIC, part by part.
+pub struct OnNic<R> {
+    pub parts: Vec<R>,
+    pub keys: Arc<[Vec<u8>]>,
+}
+
+type Register<R> = Box<dyn Fn(usize) -> Result<OnNic<R>> + Send + Sync>;
+
+pub struct Region<R: Send + Sync> {
     pub address: usize,
-    pub key: RegionKey,
-    /// By port and then by part.
-    pub parts: Vec<Vec<R>>,
+    len: u64,
+    /// The length of every part but the last.
+    pub part: u64,
+    /// Which GPU it is on.
+    pub gpu: Option<usize>,
+    pub coverage: Coverage<OnNic<R>>,
+    /// Registers it on a port.
+    register: Register<R>,
     distances: Vec<u8>,
     retired: Arc<Retired>,
 }
@@ -37,33 +52,60 @@ pub fn register<N: Nic>(
     part: u64,
     retired: &Arc<Retired>,
 ) -> Result<Option<Box<dyn Registration>>> {
-    let (mut parts, mut keys) = (Vec::new(), Vec::new());
-    for (port, nic) in nics.iter().enumerate() {
-        let mut keyed = Vec::new();
-        for offset in (0..memory.len).step_by(part as usize) {
-            let len = part.min(memory.len - offset) as usize;
-            let attempt = || nic.register(memory, offset, len);
-            let Some(fresh) = retired.avoid::<N>(port, len as u64, attempt)? else {
-                return Ok(None);
-            };
-            keyed.push(fresh);
-        }
-        let (on_port, keys_on_port): (Vec<_>, Vec<_>) = keyed.into_iter().unzip();
-        parts.push(on_port);
-        keys.push(keys_on_port);
-    }
-    Ok(Some(Box::new(Region {
+    let reaches: Vec<_> = nics.iter().map(|nic| nic.reach(memory)).collect();
+    let register = {
+        let (nics, memory, retired) = (nics.to_vec(), memory.clone(), Arc::clone(retired));
+        Box::new(move |port: usize| register_on(&nics[port], port, &memory, part, &retired))
+    };
+    let region = Region {
         address: memory.address,
-        key: RegionKey { len: memory.len, part, on_device: memory.device.is_some(), keys },
-        parts,
-        distances: nics.iter().map(|nic| nic.distance(memory)).collect(),
+        len: memory.len,
+        part,
+        gpu: memory.device.as_ref().map(|device| device.gpu_id()),
+        coverage: Coverage::new(nics.len()),
+        register,
+        distances: reaches.iter().map(|reach| reach.distance).collect(),
         retired: Arc::clone(retired),
-    })))
+    };
+    match region.coverage.fill(memory, &reaches, &region.register) {
+        Ok(()) => Ok(Some(Box::new(region))),
+        Err(why) if why.kind() == ErrorKind::Absent => {
+            tracing::debug!("a region's transfers go as messages: {why}");
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn register_on<N: Nic>(
+    nic: &Arc<N>,
+    port: usize,
+    memory: &Memory,
+    part: u64,
+    retired: &Retired,
+) -> Result<OnNic<Registered<N>>> {
+    let keyed = (0..memory.len).step_by(part as usize).map(|offset| {
+        let len = part.min(memory.len - offset);
+        retired.avoid::<N>(port, len, || nic.register(memory, offset, len as usize))
+    });
+    let (parts, keys): (Vec<_>, Vec<_>) = keyed.collect::<std::result::Result<_, Error>>()?;
+    Ok(OnNic { parts, keys: keys.into() })
 }
 
 impl<R: Send + Sync + 'static> Registration for Region<R> {
     fn key(&self) -> Vec<u8> {
-        postcard::to_stdvec(&self.key).unwrap_or_default()
+        let keys = self.coverage.iter().map(|nic| nic.map_or(Vec::new(), |nic| nic.keys.to_vec()));
+        let (len, part, on_device) = (self.len, self.part, self.gpu.is_some());
+        let key = RegionKey { len, part, on_device, keys: keys.collect() };
+        postcard::to_stdvec(&key).unwrap_or_default()
+    }
+
+    fn covers(&self, port: usize) -> bool {
+        self.coverage.get(port).is_some()
+    }
+
+    fn extend(&self, port: usize) -> Result<()> {
+        self.coverage.extend(port, || (self.register)(port))
     }
 
     fn distances(&self) -> Vec<u8> {
@@ -71,12 +113,11 @@ impl<R: Send + Sync + 'static> Registration for Region<R> {
     }
 }
 
-impl<R> Drop for Region<R> {
+impl<R: Send + Sync> Drop for Region<R> {
     fn drop(&mut self) {
-        let (len, part) = (self.key.len, self.key.part);
-        for (port, keys) in self.key.keys.iter().enumerate() {
-            for (index, key) in keys.iter().enumerate() {
-                self.retired.add(port, key, part.min(len - index as u64 * part));
+        for (port, nic) in self.coverage.iter().enumerate() {
+            for (index, key) in nic.iter().flat_map(|nic| nic.keys.iter()).enumerate() {
+                self.retired.add(port, key, self.part.min(self.len - index as u64 * self.part));
             }
         }
     }
@@ -145,17 +186,17 @@ impl Retired {
         &self,
         port: usize,
         len: u64,
-        attempt: impl Fn() -> Result<Option<Keyed<N>>>,
-    ) -> Result<Option<Keyed<N>>> {
+        attempt: impl Fn() -> Result<Keyed<N>>,
+    ) -> Result<Keyed<N>> {
         let mut held = Vec::new();
         while held.len() < Self::ATTEMPTS {
-            let Some((registered, key)) = attempt()? else { break };
+            let (registered, key) = attempt()?;
             if !self.reopens(port, &key, len) {
-                return Ok(Some((registered, key)));
+                return Ok((registered, key));
             }
             held.push(registered);
         }
-        Ok(None)
+        Err(left_to_the_stream(&format!("port {port}"), "its NIC gives only closed regions' keys"))
     }
 }
 

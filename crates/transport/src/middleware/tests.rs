@@ -36,7 +36,7 @@ impl Endpoint for Scripted {
         &[]
     }
 
-    fn connect(&mut self, _: &[u8]) -> Result<()> {
+    fn connect(&mut self, _: &[u8], _: Step) -> Result<()> {
         Ok(())
     }
 
@@ -50,6 +50,10 @@ impl Endpoint for Scripted {
     }
 
     fn import(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn import_own(&mut self, _: &[u8]) -> Result<()> {
         Ok(())
     }
 
@@ -91,7 +95,7 @@ fn link(script: Vec<Vec<u8>>) -> TaggedLink<Scripted> {
 
 fn link_with(limits: Limits, script: Vec<Vec<u8>>) -> TaggedLink<Scripted> {
     let endpoint = Scripted {
-        pool: Pool::new(limits.slot).unwrap(),
+        pool: Pool::new(limits.slot, 8).unwrap(),
         script: script.into(),
         posted: Vec::new(),
     };
@@ -103,7 +107,7 @@ fn link_with(limits: Limits, script: Vec<Vec<u8>>) -> TaggedLink<Scripted> {
         remote: address,
         lane: 0,
     };
-    TaggedLink::new(endpoint, limits, NAME, 8, &route).unwrap()
+    TaggedLink::new(endpoint, limits, NAME, &route).unwrap()
 }
 
 fn read_all(script: Vec<Vec<u8>>) -> Result<Vec<u8>> {
@@ -210,7 +214,7 @@ proptest! {
         let script = script.iter().map(|(n, head, pieces, rest)| message(Header { head: *head, pieces: *pieces, ..header(*n) }, rest));
         prop_assert!(read_all(script.collect()).map_or(0, |read| read.len()) <= sent);
         if let Err(error) = link(Vec::new()).import_key(&key) {
-            prop_assert!(error.to_string().contains("malformed key"));
+            prop_assert!(error.to_string().starts_with("the peer"));
         }
     }
 }

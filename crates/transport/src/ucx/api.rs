@@ -20,13 +20,14 @@ type Stream = *mut libc::FILE;
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Api {
+            pub version: (c_uint, c_uint),
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Api {
-            fn bind(library: &Library) -> Result<Self> {
+            fn bind(library: &Library, version: (c_uint, c_uint)) -> Result<Self> {
                 // SAFETY: each type is that of the function in its header.
-                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
+                unsafe { Ok(Self { version, $($name: library.function(stringify!($name))?,)* }) }
             }
         }
     };
@@ -100,7 +101,7 @@ impl Api {
         if (major, minor) < OLDEST {
             return Err(library.too_old(&format!("version {major}.{minor}")));
         }
-        let api = Self::bind(&library)?;
+        let api = Self::bind(&library, (major, minor))?;
         if owns_log {
             // SAFETY: the handler has the type, and is never unloaded before UCX stops logging.
             unsafe { (api.ucs_log_push_handler)(log) };

@@ -4,10 +4,12 @@ use std::ffi::{CString, c_int};
 use std::ptr;
 use std::sync::Arc;
 
+use super::admission::Callers;
 use super::api::{Api, OLDEST};
 use super::endpoint::UcxEndpoint;
 use super::sys::*;
-use crate::middleware::location::{PortLocation, registration_failed};
+use crate::coverage::Reach;
+use crate::middleware::location::{PortLocation, left_to_the_stream, registration_failed};
 use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Keyed, Limits, Nic};
 use crate::{Error, ErrorKind, Memory, Port, Result, Span};
@@ -111,6 +113,8 @@ pub struct UcxPort {
     pub context: Context,
     pub location: PortLocation,
     pub limits: Limits,
+    /// Set if its workers listen on TCP ports.
+    pub callers: Option<Callers>,
     /// For peers that this context cannot reach: TCP, behind shared memory.
     pub farther: Option<Arc<UcxPort>>,
 }
@@ -136,7 +140,7 @@ impl Drop for Registered {
 
 impl UcxPort {
     /// Also says whether UCX registered exactly `span`, as it does unless a cache is in the way.
-    pub fn map(self: &Arc<Self>, span: Span) -> Result<(Registered, bool)> {
+    pub fn map(self: &Arc<Self>, span: Span, is_on_host: bool) -> Result<(Registered, bool)> {
         let api = self.context.api;
         let mut raw = ptr::null_mut();
         let params = ucp_mem_map_params_t {
@@ -151,6 +155,7 @@ impl UcxPort {
             return Err(registration_failed(
                 &format!("UCX {}", self.location.name()),
                 span.len,
+                is_on_host,
                 &api.words(status),
             ));
         }
@@ -184,9 +189,9 @@ impl UcxPort {
 
     /// A registration cache keeps a closed key alive, and shows itself by giving it out twice.
     pub fn revokes_keys(self: &Arc<Self>) -> Result<bool> {
-        let scratch = crate::middleware::Pool::new(0)?;
+        let scratch = crate::middleware::Pool::new(0, 16)?;
         let page = Span { len: 4096, ..scratch.whole() };
-        let (first, second) = (self.map(page)?.0, self.map(page)?.0);
+        let (first, second) = (self.map(page, true)?.0, self.map(page, true)?.0);
         Ok(self.pack(&first)? != self.pack(&second)?)
     }
 }
@@ -211,38 +216,44 @@ impl Nic for UcxPort {
         self.limits
     }
 
-    fn distance(&self, memory: &Memory) -> u8 {
-        self.location.distance(memory)
+    fn reach(&self, memory: &Memory) -> Reach {
+        self.location.reach(memory)
     }
 
-    fn register(
-        self: &Arc<Self>,
-        memory: &Memory,
-        offset: u64,
-        len: usize,
-    ) -> Result<Option<Keyed<Self>>> {
-        // Every key that UCX makes lets its holder write.
+    fn register(self: &Arc<Self>, memory: &Memory, offset: u64, len: usize) -> Result<Keyed<Self>> {
+        let decline = |why| Err(left_to_the_stream(self.location.name(), why));
         if !memory.writable || !memory.locally_writable {
-            return Ok(None);
+            return decline("every key that UCX makes lets its holder write");
         }
         let address = memory.address + offset as usize;
-        let (registered, is_exact) = self.map(Span { address: address as *mut u8, len })?;
-        // A build without support for this GPU would copy from it with the CPU.
-        if !is_exact || memory.device.is_some() && registered.memory_type == UCS_MEMORY_TYPE_HOST {
-            return Ok(None);
+        let span = Span { address: address as *mut u8, len };
+        let (registered, is_exact) = self.map(span, memory.device.is_none())?;
+        if !is_exact {
+            return decline("UCX has registered more than the region");
+        }
+        if memory.device.is_some() && registered.memory_type == UCS_MEMORY_TYPE_HOST {
+            return decline("this build of UCX would copy the GPU's memory with the CPU");
         }
         let key = [&(address as u64).to_le_bytes()[..], &self.pack(&registered)?].concat();
-        Ok(Some((registered, key)))
+        Ok((registered, key))
     }
 
-    fn endpoint(self: &Arc<Self>) -> Result<UcxEndpoint> {
-        UcxEndpoint::open(self)
+    fn endpoint(self: &Arc<Self>, depth: Option<usize>) -> Result<UcxEndpoint> {
+        // UCX's own send queue has this many entries, and it keeps a list of what does not fit.
+        UcxEndpoint::open(self, depth.unwrap_or(256))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the RDMA virtual machine"]
+    fn a_loopback_confirms_a_read_in_vm() {
+        let path = concat!(module_path!(), "::a_loopback_confirms_a_read_in_vm");
+        crate::middleware::loopback_test::run::<Registered>(path, "ucx", ("UCX_TLS", "rc_verbs"));
+    }
 
     #[test]
     fn a_setting_that_ucx_refuses_is_an_error() {
@@ -258,7 +269,6 @@ mod tests {
             ("SHM_DEVICES", ""),
             ("PREFER_OFFLOAD", "y"),
             ("KEEPALIVE_INTERVAL", "inf"),
-            ("IB_REG_METHODS", "direct"),
             ("UD_ETH_DGID_CHECK", "n"),
             ("IB_ASYNC_EVENTS", "n"),
         ] {

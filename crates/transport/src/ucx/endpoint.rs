@@ -1,10 +1,11 @@
-//! One link's worker, with its single endpoint.
+//! One link's worker, with its endpoint to the peer.
 
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::admission::Admission;
 use super::api::Api;
 use super::context::{Registered, UcxPort};
 use super::fork::EventThreadUser;
@@ -12,7 +13,7 @@ use super::is_reliable_rdma;
 use super::requests::{Requests, request_of};
 use super::sys::*;
 use crate::middleware::signals::keeping_signals;
-use crate::middleware::{Completion, Endpoint, Pool, Started, Token, Transfer};
+use crate::middleware::{Completion, Endpoint, Pool, Started, Step, Token, Transfer};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 
 /// UCX takes addresses and keys without a length, so a short one is padded by this much.
@@ -23,6 +24,10 @@ pub struct UcxEndpoint {
     worker: Handle,
     /// Null before `connect` and after `abort`.
     endpoint: Handle,
+    /// To this worker itself. Null until a read into a GPU needs it.
+    loopback: Handle,
+    /// Over TCP, until the worker may make progress.
+    admission: Option<Admission>,
     wait: c_int,
     address: Vec<u8>,
     /// Each lane's transport and device, and whether it carries puts.
@@ -42,6 +47,8 @@ pub struct Key {
     api: &'static Api,
     raw: Handle,
     base: u64,
+    /// The endpoint that it was unpacked for.
+    endpoint: Handle,
 }
 
 // SAFETY: it moves only with its endpoint.
@@ -69,50 +76,114 @@ fn lanes(printed: &str) -> Vec<(String, bool)> {
 }
 
 impl UcxEndpoint {
-    pub fn open(port: &Arc<UcxPort>) -> Result<Self> {
+    pub fn open(port: &Arc<UcxPort>, depth: usize) -> Result<Self> {
         let api = port.context.api;
-        let name = port.location.name();
         let user = EventThreadUser::new()?;
-        let pool = Pool::new(port.limits.slot)?;
+        let depth = if port.limits.rma { depth } else { 0 };
+        let pool = Pool::new(port.limits.slot, depth)?;
         let pool_registration =
-            if port.limits.direct { None } else { Some(port.map(pool.whole())?.0) };
+            if port.limits.direct { None } else { Some(port.map(pool.whole(), true)?.0) };
+        let mut this = Self {
+            api,
+            worker: ptr::null_mut(),
+            endpoint: ptr::null_mut(),
+            loopback: ptr::null_mut(),
+            admission: None,
+            wait: -1,
+            address: Vec::new(),
+            lanes: Vec::new(),
+            requests: Requests::new(api, Token::count(depth)),
+            pool_registration,
+            pool,
+            port: Arc::clone(port),
+            _user: user,
+        };
+        if let Some(callers) = port.callers {
+            let (admission, address) = Admission::new(callers, || this.make_worker())?;
+            (this.admission, this.address) = (Some(admission), address);
+        } else {
+            this.address = this.make_worker()?;
+        }
+        Ok(this)
+    }
+
+    /// Gives the worker's address.
+    fn make_worker(&mut self) -> Result<Vec<u8>> {
+        let (api, name) = (self.api, self.port.location.name());
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS,
             thread_mode: UCS_THREAD_MODE_SERIALIZED,
             flags: UCP_WORKER_FLAG_IGNORE_REQUEST_LEAK,
             ..Default::default()
         };
-        let mut worker = ptr::null_mut();
+        let (context, mut worker) = (self.port.context.raw, ptr::null_mut());
         // SAFETY: the context is open.
-        let create = || unsafe { (api.ucp_worker_create)(port.context.raw, &params, &mut worker) };
+        let create = || unsafe { (api.ucp_worker_create)(context, &params, &mut worker) };
         keeping_signals(|| api.check(name, "making a worker", create))?;
-        let mut this = Self {
-            api,
-            worker,
-            endpoint: ptr::null_mut(),
-            wait: -1,
-            address: Vec::new(),
-            lanes: Vec::new(),
-            requests: Requests::new(api),
-            pool_registration,
-            pool,
-            port: Arc::clone(port),
-            _user: user,
-        };
+        self.worker = worker;
         let mut address = ptr::null_mut();
         let mut len = 0;
         // SAFETY: the worker is open; its address is copied, then released.
         unsafe {
             api.check(name, "asking for a wake-up descriptor", || {
-                (api.ucp_worker_get_efd)(worker, &mut this.wait)
+                (api.ucp_worker_get_efd)(worker, &mut self.wait)
             })?;
             api.check(name, "naming a worker", || {
                 (api.ucp_worker_get_address)(worker, &mut address, &mut len)
             })?;
-            this.address = std::slice::from_raw_parts(address, len).to_vec();
+            let copy = std::slice::from_raw_parts(address, len).to_vec();
             (api.ucp_worker_release_address)(worker, address);
+            Ok(copy)
         }
-        Ok(this)
+    }
+
+    fn make_endpoint(&self, address: &[u8]) -> Result<Handle> {
+        let address = padded(address);
+        let params = ucp_ep_params_t {
+            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr(),
+            err_mode: UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: self.requests.error_handler(),
+            _rest: [0; 8],
+        };
+        let mut endpoint = ptr::null_mut();
+        // SAFETY: the worker is open, and the handler's argument outlives it.
+        let create = || unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
+        self.api.check(self.port.location.name(), "connecting", create)?;
+        Ok(endpoint)
+    }
+
+    /// Gives the number of lanes.
+    fn connect_to_peer(&mut self, address: &[u8]) -> Result<usize> {
+        self.endpoint = self.make_endpoint(address)?;
+        // SAFETY: the endpoint has just been made.
+        let print = |stream| unsafe { (self.api.ucp_ep_print_info)(self.endpoint, stream) };
+        self.lanes = lanes(&self.api.printed(print));
+        Ok(self.lanes.len())
+    }
+
+    fn unpack(&self, endpoint: Handle, key: &[u8]) -> Result<Key> {
+        let (base, packed) = key
+            .split_first_chunk()
+            .ok_or_else(|| Error::failed("the peer sent a malformed key"))?;
+        let api = self.api;
+        let packed = padded(packed);
+        let mut raw = ptr::null_mut();
+        // SAFETY: the endpoint is connected.
+        let unpack = || unsafe { (api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr(), &mut raw) };
+        api.check(self.port.location.name(), "unpacking a key", unpack)?;
+        Ok(Key { api, raw, base: u64::from_le_bytes(*base), endpoint })
+    }
+
+    fn may_progress(&mut self) -> Result<bool> {
+        if let Some(admission) = &mut self.admission
+            && admission.is_settled()?
+        {
+            self.admission = None;
+        }
+        Ok(self.admission.is_none())
     }
 
     fn error(&self, doing: &str, status: ucs_status_t) -> Error {
@@ -174,33 +245,18 @@ impl Endpoint for UcxEndpoint {
         &self.address
     }
 
-    fn connect(&mut self, address: &[u8]) -> Result<()> {
-        let api = self.api;
-        let name = self.port.location.name();
+    fn connect(&mut self, address: &[u8], step: Step) -> Result<()> {
         // The low bits give the address's version, and UCX aborts on one that it does not know.
         if address.len() < 8 || address[0] & 0xf > 1 {
+            let name = self.port.location.name();
             return Err(Error::failed(format!("UCX {name}: the peer's address is malformed")));
         }
-        let address = padded(address);
-        let params = ucp_ep_params_t {
-            field_mask: UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
-                | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
-                | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-            address: address.as_ptr(),
-            err_mode: UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: self.requests.error_handler(),
-            _rest: [0; 8],
+        let Some(mut admission) = self.admission.take() else {
+            return self.connect_to_peer(address).map(drop);
         };
-        let mut endpoint = ptr::null_mut();
-        // SAFETY: the worker is open, and the handler's argument outlives it.
-        unsafe {
-            api.check(name, "connecting", || {
-                (api.ucp_ep_create)(self.worker, &params, &mut endpoint)
-            })?;
-            self.lanes = lanes(&api.printed(|stream| (api.ucp_ep_print_info)(endpoint, stream)));
-        }
-        self.endpoint = endpoint;
-        Ok(())
+        let outcome = admission.connect(address, step, || self.connect_to_peer(address));
+        self.admission = Some(admission);
+        outcome
     }
 
     fn reaches_natively(&self) -> bool {
@@ -227,28 +283,25 @@ impl Endpoint for UcxEndpoint {
     }
 
     fn import(&mut self, key: &[u8]) -> Result<Key> {
-        let (base, packed) = key
-            .split_first_chunk()
-            .ok_or_else(|| Error::failed("the peer sent a malformed key"))?;
-        let api = self.api;
-        let packed = padded(packed);
-        let mut raw = ptr::null_mut();
-        // SAFETY: the endpoint is connected.
-        let unpack =
-            || unsafe { (api.ucp_ep_rkey_unpack)(self.endpoint, packed.as_ptr(), &mut raw) };
-        api.check(self.port.location.name(), "unpacking a key", unpack)?;
-        Ok(Key { api, raw, base: u64::from_le_bytes(*base) })
+        self.unpack(self.endpoint, key)
+    }
+
+    fn import_own(&mut self, key: &[u8]) -> Result<Key> {
+        if self.loopback.is_null() {
+            self.loopback = self.make_endpoint(&self.address)?;
+        }
+        self.unpack(self.loopback, key)
     }
 
     unsafe fn transfer(&mut self, transfer: Transfer<'_, Self>, token: Token) -> Result<Started> {
-        let Transfer { direction, local, registered, key, offset } = transfer;
+        let Transfer { direction, local, registered, key, offset, .. } = transfer;
         let params = self.params(token, local, registered);
         let start =
             if direction == Direction::Write { self.api.ucp_put_nbx } else { self.api.ucp_get_nbx };
         // SAFETY: the key is this endpoint's, and the caller vouches for the memory.
         let result = unsafe {
             start(
-                self.endpoint,
+                key.endpoint,
                 local.address,
                 local.len,
                 key.base.wrapping_add(offset),
@@ -267,11 +320,17 @@ impl Endpoint for UcxEndpoint {
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
-        self.progress();
+        if self.may_progress()? {
+            self.progress();
+        }
         self.requests.collect(completions).map_err(|status| self.error("the link failed", status))
     }
 
     fn prepare_sleep(&mut self, sleep: &mut Sleep) -> Result<()> {
+        if !self.may_progress()? {
+            sleep.at_most(Duration::from_micros(500));
+            return Ok(());
+        }
         let busy = self.progress() || self.requests.has_mail();
         // SAFETY: the worker is open.
         match if busy { UCS_ERR_BUSY } else { unsafe { (self.api.ucp_worker_arm)(self.worker) } } {
@@ -288,10 +347,6 @@ impl Endpoint for UcxEndpoint {
 
     fn abort(&mut self) {
         let api = self.api;
-        let endpoint = std::mem::take(&mut self.endpoint);
-        if endpoint.is_null() {
-            return;
-        }
         let force = ucp_request_param_t {
             op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS,
             flags: UCP_EP_CLOSE_FLAG_FORCE,
@@ -299,10 +354,13 @@ impl Endpoint for UcxEndpoint {
         };
         // No progress may follow: it would answer the peer's requests with a new endpoint, and UCX
         // 1.13 aborts when a worker is destroyed with such an answer unsent.
-        // SAFETY: the endpoint is open, and is not used again.
-        unsafe {
-            if let Ok(Some(request)) = request_of((api.ucp_ep_close_nbx)(endpoint, &force)) {
-                (api.ucp_request_free)(request);
+        let endpoints = [&mut self.endpoint, &mut self.loopback].map(std::mem::take);
+        for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.is_null()) {
+            // SAFETY: the endpoint is open, and is not used again.
+            unsafe {
+                if let Ok(Some(request)) = request_of((api.ucp_ep_close_nbx)(endpoint, &force)) {
+                    (api.ucp_request_free)(request);
+                }
             }
         }
     }
@@ -311,8 +369,10 @@ impl Endpoint for UcxEndpoint {
 impl Drop for UcxEndpoint {
     fn drop(&mut self) {
         self.abort();
-        // SAFETY: its endpoint and keys are gone. This closes its sockets and queue pairs, so
-        // whatever it could not cancel moves no further.
-        unsafe { (self.api.ucp_worker_destroy)(self.worker) }
+        if !self.worker.is_null() {
+            // SAFETY: its endpoints and keys are gone. This closes its sockets and queue pairs, so
+            // whatever it could not cancel moves no further.
+            unsafe { (self.api.ucp_worker_destroy)(self.worker) }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The UCX provider: a context for each RDMA port that UCX may use or, if there is none, one for
 //! shared memory and one for TCP.
 
+mod admission;
 mod api;
 mod context;
 mod endpoint;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use ferrywire_host::Host;
 
+use self::admission::Callers;
 use self::api::Api;
 use self::context::{Context, Resource, UcxPort};
 use self::sys::{UCP_FEATURE_RMA, UCP_FEATURE_TAG, UCP_FEATURE_WAKEUP};
@@ -108,11 +110,14 @@ fn open_nic(
         ("PREFER_OFFLOAD", "y".into()),
         // A cache would widen each registration, and keep it alive after it is closed.
         ("RCACHE_ENABLE", "n".into()),
-        ("IB_REG_METHODS", "direct".into()),
         // The engine has heartbeats of its own. UCX 1.13 would add a datagram lane for these, and
         // abort if the endpoint closed before that lane had connected.
         ("KEEPALIVE_INTERVAL", "inf".into()),
     ];
+    // Later releases have no such setting, as their NICs have no cache of their own.
+    if api.version < (1, 16) {
+        settings.push(("IB_REG_METHODS", "direct".into()));
+    }
     if location::has_soft_roce(options) {
         // This check reads a field that only ConnectX fills, and so drops every IPv4 datagram.
         settings.push(("UD_ETH_DGID_CHECK", "n".into()));
@@ -157,6 +162,7 @@ fn open_nic(
             options,
         ),
         limits: Limits { slot: 16_000, direct: false, rma, ..HOST_LIMITS },
+        callers: None,
         farther: None,
     });
     if rma
@@ -195,7 +201,8 @@ fn open_tcp(
     let class = format!("UCX TCP with segments of {}", format!("{send}/{receive}").to_uppercase());
     settings.extend([("TCP_TX_SEG_SIZE", send), ("TCP_RX_SEG_SIZE", receive)]);
     let interface = options.interface.to_canonical();
-    if !interface.is_unspecified() && !is_set("NET_DEVICES") {
+    // The variable may choose another network, but takes no engine off loopback.
+    if interface.is_loopback() || !interface.is_unspecified() && !is_set("NET_DEVICES") {
         let own = location::interface_of(interface).map(|(own, _)| own.name);
         devices = vec![own.ok_or_else(|| {
             Error::failed(format!("UCX: no interface has the address {interface}"))
@@ -210,12 +217,15 @@ fn open_tcp(
         ("RCACHE_ENABLE", "n".into()),
         // If a connection breaks while an uncopied message is half sent, UCX completes it twice.
         ("ZCOPY_THRESH", "inf".into()),
+        // `Admission` takes it that making an endpoint connects it.
+        ("TCP_CONN_NB", "n".into()),
     ]);
     let context = Context::open(api, MESSAGES, &settings)?;
     let location =
         PortLocation::new(format!("tcp/{}", devices.join(",")), class, None, None, options);
     let limits = Limits { eager: true, runs_ahead: true, ..HOST_LIMITS };
-    Ok(Some(Arc::new(UcxPort { context, location, limits, farther: None })))
+    let callers = Some(if options.own_user_only { Callers::OwnUser } else { Callers::Anyone });
+    Ok(Some(Arc::new(UcxPort { context, location, limits, callers, farther: None })))
 }
 
 fn open_shared_memory(
@@ -246,7 +256,7 @@ fn open_shared_memory(
         options,
     );
     let limits = Limits { reads_after_close: has(&CROSS_MEMORY), ..HOST_LIMITS };
-    Ok(Some(Arc::new(UcxPort { context, location, limits, farther })))
+    Ok(Some(Arc::new(UcxPort { context, location, limits, callers: None, farther })))
 }
 
 /// Alike for processes that can open each other's segments: one kernel, namespaces and user.

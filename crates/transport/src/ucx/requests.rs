@@ -47,6 +47,8 @@ pub struct Requests {
     senders: Vec<Sender>,
     /// By token; null where there is none.
     open: Vec<Handle>,
+    /// How many of those are not receives.
+    sending: usize,
 }
 
 unsafe extern "C" fn sent(_request: Handle, status: ucs_status_t, sender: *const Sender) {
@@ -81,12 +83,12 @@ pub fn request_of(result: Handle) -> Result<Option<Handle>, ucs_status_t> {
 }
 
 impl Requests {
-    pub fn new(api: &'static Api) -> Self {
+    pub fn new(api: &'static Api, tokens: usize) -> Self {
         let mailbox = Arc::<Mailbox>::default();
-        let senders = (0..Token::COUNT)
+        let senders = (0..tokens)
             .map(|n| Sender { mailbox: Arc::clone(&mailbox), token: Token(n) })
             .collect();
-        Self { api, mailbox, senders, open: vec![ptr::null_mut(); Token::COUNT] }
+        Self { api, mailbox, senders, open: vec![ptr::null_mut(); tokens], sending: 0 }
     }
 
     pub fn error_handler(&self) -> ucp_err_handler_t {
@@ -110,6 +112,7 @@ impl Requests {
     pub fn track(&mut self, token: Token, result: Handle) -> Result<Started, ucs_status_t> {
         let Some(request) = request_of(result)? else { return Ok(Started::Done) };
         self.open[token.0] = request;
+        self.sending += usize::from(!token.is_receive());
         Ok(Started::Pending)
     }
 
@@ -129,6 +132,7 @@ impl Requests {
             if !request.is_null() {
                 // SAFETY: the request has ended, and is freed once.
                 unsafe { (self.api.ucp_request_free)(request) };
+                self.sending -= usize::from(!token.is_receive());
             }
             match status {
                 UCS_OK => completions.push(Completion { token, len }),
@@ -140,9 +144,6 @@ impl Requests {
 
     /// Whether anything but a receive is under way.
     pub fn is_sending(&self) -> bool {
-        self.open
-            .iter()
-            .enumerate()
-            .any(|(n, request)| !request.is_null() && !Token(n).is_receive())
+        self.sending > 0
     }
 }

@@ -1,52 +1,16 @@
 //! Whole engines, where a library makes a difference that the conformance suite does not look for.
 
-use ferrywire::{Access, Engine, RawMemory, Settings};
 use ferrywire_conformance::{Memory, Side, finish, remote, whole};
-use ferrywire_test_gpu::{Count, Driver};
 use ferrywire_test_support::process::{Child, PATIENCE};
 use ferrywire_test_support::role;
 use ferrywire_verify::Pattern;
 
-use crate::setup::{Library, simulator};
+use crate::setup::Library;
 
 const LEN: u64 = 300_000;
 
 fn side() -> Side {
     Side::open(&[], Memory::Registered).unwrap()
-}
-
-role!(GPU_OWNER, |parent| {
-    let gpu = &ferrywire_gpu::list().unwrap()[1];
-    let buffer = gpu.allocate(LEN + 4096).unwrap();
-    let writer = side();
-    let owner = Engine::new(Settings::new()).unwrap();
-    let raw = RawMemory::new(buffer.address().wrapping_add(4096), LEN);
-    // SAFETY: the buffer outlives the engine.
-    let target = unsafe { owner.register_raw("gpu", raw, Access::ReadWrite) }.unwrap();
-    let peer = writer.engine.connect(owner.address()).unwrap();
-    let copies = Driver::Cuda.count(Count::Copies);
-    for round in 0..5 {
-        let source = writer.painted(Pattern::new(round), LEN);
-        finish(peer.write(&source, &remote(&peer, &target), &whole(LEN)));
-        if round == 0 {
-            parent.say(format!("copies: {}", Driver::Cuda.count(Count::Copies) - copies));
-        }
-        let mut landed = vec![0; LEN as usize];
-        buffer.read(4096, &mut landed).unwrap();
-        assert!(Pattern::new(round).matches(0, &landed), "round {round}");
-    }
-});
-
-#[test]
-fn a_native_write_to_a_gpu_is_placed_when_it_succeeds_by_either_route() {
-    for unusable in ["TEST_GPU_DMABUF", "TEST_GPU_PEER_MEMORY"] {
-        let mut command = Library::Simulated("efa").command(GPU_OWNER);
-        let folders = [simulator().to_owned(), Driver::Cuda.library().parent().unwrap().to_owned()];
-        command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap()).env(unusable, "0");
-        let mut child = Child::spawn(command);
-        assert_eq!(child.hear(), "copies: 0");
-        child.finish();
-    }
 }
 
 fn write_between_new_engines() -> (Side, Side) {

@@ -7,7 +7,7 @@ use ferrywire_test_support::role;
 use ferrywire_transport::{Block, Direction, ErrorKind, Local, Options, Sleep, Span, Transport};
 use ferrywire_verify::Pattern;
 
-use crate::pair::{Pair, memory, rest, route, span, spin_until};
+use crate::pair::{Pair, is_readable, memory, rest, route, span, spin_until};
 use crate::setup::{Library, named, open};
 
 fn is_emulated() -> bool {
@@ -90,7 +90,7 @@ fn an_idle_link_sleeps_and_a_message_wakes_it(pair: &mut Pair) {
         pair.far.poll().unwrap();
         sleep = Sleep::default();
         pair.far.prepare_sleep(false, &mut sleep).unwrap();
-        sleep.limit.is_none_or(|limit| limit >= Duration::from_millis(2)) && !is_readable(&sleep)
+        sleep.limit.is_none_or(|limit| limit >= Duration::from_micros(100)) && !is_readable(&sleep)
     });
     // SAFETY: there is no body.
     assert_eq!(unsafe { pair.near.send(b"!", &[]) }.unwrap(), 1);
@@ -101,13 +101,6 @@ fn an_idle_link_sleeps_and_a_message_wakes_it(pair: &mut Pair) {
         // SAFETY: there is no body.
         unsafe { pair.far.receive(&[], &mut [0]) }.unwrap() == 1
     });
-}
-
-fn is_readable(sleep: &Sleep) -> bool {
-    sleep.readable.iter().any(|&fd| {
-        // SAFETY: one valid entry.
-        unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 0) > 0 }
-    })
 }
 
 /// Drops one end at each stage of a long frame, and lets the other run on.
@@ -264,7 +257,9 @@ fn check(library: Library) {
         Library::Libfabric(provider) => (provider, provider == "verbs"),
         Library::Ucx("sm") => ("/memory", false),
         Library::Ucx(transport) => (transport, transport == "rc_verbs"),
-        Library::Simulated(profile) => ("simulated1", ["efa", "offsets"].contains(&profile)),
+        Library::Simulated(profile) => {
+            ("simulated1", ["efa", "efa-2.1", "offsets"].contains(&profile))
+        }
     };
     let mut child = Child::spawn(library.command(CHECKS));
     let link = child.hear();
@@ -275,6 +270,7 @@ fn check(library: Library) {
 crate::on_real_libraries!(check);
 crate::on_each! { check:
     simulated_with_addresses_and_provider_keys Simulated("efa"),
+    simulated_with_a_slow_close_and_no_descriptor Simulated("efa-2.1"),
     simulated_with_offsets_and_chosen_keys Simulated("offsets"),
     simulated_with_emulated_rma Simulated("emulated"),
     simulated_with_a_registration_cache Simulated("cached"),

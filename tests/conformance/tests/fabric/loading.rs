@@ -8,7 +8,7 @@ use ferrywire_test_support::process::Child;
 use ferrywire_test_support::role;
 use ferrywire_transport::Options;
 
-use crate::pair::Pair;
+use crate::pair::{Pair, listeners};
 use crate::setup::{Library, named, open};
 
 /// Every signal's handler, then the signal stack.
@@ -25,21 +25,6 @@ fn signal_state() -> Vec<usize> {
     }
 }
 
-/// The addresses on which this process listens, as /proc spells them.
-fn listeners() -> Vec<String> {
-    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
-    let own: Vec<_> = descriptors.filter_map(|fd| fd.path().read_link().ok()).collect();
-    let tables = ["tcp", "tcp6"]
-        .map(|table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default());
-    let rows = tables
-        .iter()
-        .flat_map(|table| table.lines())
-        .map(|row| row.split_whitespace().collect::<Vec<_>>());
-    rows.filter(|row| row[3] == "0A" && own.contains(&format!("socket:[{}]", row[9]).into()))
-        .map(|row| row[1].split(':').next().unwrap().to_owned())
-        .collect()
-}
-
 role!(GUEST, |parent| {
     extern "C" fn ignore(_: i32) {}
     // SAFETY: the handler does nothing.
@@ -50,7 +35,7 @@ role!(GUEST, |parent| {
     let mut pair = Pair::new(&*transport, &*transport);
     pair.carry(b"hello", &[], &[]);
     assert_eq!(signal_state(), before, "with a link");
-    parent.say(listeners().join(" "));
+    parent.say(listeners().iter().map(|port| port.ip().to_string()).collect::<Vec<_>>().join(" "));
 });
 
 mod a_library_keeps_signal_handlers_and_listens_only_on_loopback {
@@ -59,7 +44,7 @@ mod a_library_keeps_signal_handlers_and_listens_only_on_loopback {
     fn check(library: Library) {
         let mut child = Child::spawn(library.command(GUEST));
         let uses_tcp = matches!(library, Library::Libfabric("tcp") | Library::Ucx("tcp"));
-        assert_eq!(child.hear(), if uses_tcp { "0100007F 0100007F" } else { "" });
+        assert_eq!(child.hear(), if uses_tcp { "127.0.0.1 127.0.0.1" } else { "" });
         child.finish();
     }
 

@@ -1,11 +1,14 @@
 //! Both ends of a link in one process, driven by hand.
 
+use std::mem::ManuallyDrop;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::FromRawFd;
 use std::time::Instant;
 
 use ferrywire_test_support::process::PATIENCE;
 use ferrywire_transport::{
-    Block, Direction, Link, Local, Memory, PortPair, Position, Post, RemoteKey, Result, Slices,
-    Span, Transport,
+    Block, Direction, Link, Local, Memory, PortPair, Position, Post, RemoteKey, Result, Sleep,
+    Slices, Span, Transport,
 };
 
 pub fn route(transport: &dyn Transport, port: usize) -> PortPair {
@@ -48,6 +51,31 @@ pub fn rest(spans: &[Span], mut done: usize) -> Vec<Span> {
     spans.iter().filter_map(cut).collect()
 }
 
+/// The addresses on which this process listens.
+pub fn listeners() -> Vec<SocketAddr> {
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let address_of = |fd: i32| {
+        let (mut listens, mut len) = (0, 4);
+        let (level, option) = (libc::SOL_SOCKET, libc::SO_ACCEPTCONN);
+        // SAFETY: the option is an `int`. The listener only borrows the descriptor.
+        unsafe {
+            libc::getsockopt(fd, level, option, (&raw mut listens).cast(), &mut len);
+            (listens == 1)
+                .then(|| ManuallyDrop::new(TcpListener::from_raw_fd(fd)))?
+                .local_addr()
+                .ok()
+        }
+    };
+    descriptors.filter_map(|fd| address_of(fd.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+pub fn is_readable(sleep: &Sleep) -> bool {
+    sleep.readable.iter().any(|&fd| {
+        // SAFETY: one valid entry.
+        unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 0) > 0 }
+    })
+}
+
 #[track_caller]
 pub fn spin_until(mut done: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -63,7 +91,11 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(near: &dyn Transport, far: &dyn Transport) -> Self {
-        let route = route(near, near.ports().len() - 1);
+        Self::on_port(near, far, near.ports().len() - 1)
+    }
+
+    pub fn on_port(near: &dyn Transport, far: &dyn Transport, port: usize) -> Self {
+        let route = route(near, port);
         let (half, offer) = near.offer(&route).unwrap();
         let (far, answer) = far.answer(&route, &offer).unwrap();
         Self { near: half.complete(&answer).unwrap(), far }

@@ -1,10 +1,11 @@
 //! The libraries, real and simulated, and how a child is pointed at one.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use ferrywire_test_support::process::Role;
+use ferrywire_test_gpu::Driver;
+use ferrywire_test_libfabric as simulated;
+use ferrywire_test_support::process::{Child, Role};
 use ferrywire_transport::{Options, Result, Transport};
 
 #[derive(Clone, Copy)]
@@ -13,7 +14,7 @@ pub enum Library {
     Libfabric(&'static str),
     /// With this `UCX_TLS`.
     Ucx(&'static str),
-    /// With this profile of `simulated.c`.
+    /// With this profile of the simulated library.
     Simulated(&'static str),
 }
 
@@ -26,30 +27,47 @@ impl Library {
             Self::Libfabric(provider) => command.env("FI_PROVIDER", provider),
             Self::Ucx(transports) => command.env("UCX_TLS", transports),
             Self::Simulated(profile) => {
-                command.env("SIMULATED_FABRIC", profile).env("LD_LIBRARY_PATH", simulator())
+                command.env("SIMULATED_FABRIC", profile).env("LD_LIBRARY_PATH", simulated::folder())
             }
         };
         command
     }
 }
 
-/// The folder of the simulated library.
-pub fn simulator() -> &'static Path {
-    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
-    FOLDER.get_or_init(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-fabric");
-        std::fs::create_dir_all(&folder).unwrap();
-        // Renamed into place, as other test processes may be loading it.
-        let draft = folder.join(std::process::id().to_string());
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../fakes/libfabric/simulated.c");
-        let status = Command::new("cc")
-            .args(["-shared", "-fPIC", "-Wall", source, "-o"])
-            .arg(&draft)
-            .status();
-        assert!(status.unwrap().success(), "the simulated library needs libfabric-dev");
-        std::fs::rename(draft, folder.join("libfabric.so.1")).unwrap();
-        folder
-    })
+/// Runs the body of the test at `path` in a child that has eight simulated NICs and three GPUs.
+pub fn on_simulated_host(path: &'static str, profile: &'static str, body: impl FnOnce()) {
+    let role = Role::new(path);
+    if role.is_playing() {
+        return role.play(|parent| {
+            body();
+            parent.say("passed");
+        });
+    }
+    let mut command = Library::Simulated(profile).command(role);
+    let driver = Driver::Cuda.library();
+    let folders = std::env::join_paths([simulated::folder(), driver.parent().unwrap()]).unwrap();
+    command.env("LD_LIBRARY_PATH", folders).env("SIMULATED_NICS", "8");
+    command.env("FERRYWIRE_SYSFS", simulated::sysfs());
+    let mut child = Child::spawn(command);
+    assert_eq!(child.hear(), "passed");
+    child.finish();
+}
+
+/// Declares a test that runs [`on_simulated_host`].
+#[macro_export]
+macro_rules! simulated {
+    ($name:ident, $profile:literal, $body:expr) => {
+        #[test]
+        fn $name() {
+            let path = concat!(module_path!(), "::", stringify!($name));
+            $crate::setup::on_simulated_host(path, $profile, $body);
+        }
+    };
+}
+
+/// On a simulated host: the transport on these NICs.
+pub fn open_nics(devices: &str) -> Arc<dyn Transport> {
+    open(Options { devices: Some(devices.into()), sysfs: simulated::sysfs(), ..named() }).unwrap()
 }
 
 /// In a child: opens the transport that its parent chose.

@@ -2,8 +2,6 @@
 
 use ferrywire_conformance::{Budget, Case, Provider, cases, run, suite, vm_suite};
 
-use crate::setup::simulator;
-
 const BUDGET: Budget = Budget { blocks: 20_000, rounds: 50, cycles: 6, ..Budget::NATIVE };
 
 fn libfabric(provider: &str) -> Provider {
@@ -25,7 +23,7 @@ vm_suite!(ucx_rc_verbs, ucx("rc_verbs").devices("rxe0", "rxe1"));
 fn simulate(test: &'static str, profile: &str) {
     let provider = Provider::new("libfabric")
         .env("SIMULATED_FABRIC", profile)
-        .env("LD_LIBRARY_PATH", simulator().display())
+        .env("LD_LIBRARY_PATH", ferrywire_test_libfabric::folder().display())
         .budget(Budget { bytes: 1 << 20, rounds: 100, ..Budget::SMALL });
     let in_one_process = |(name, _): &&Case| !name.starts_with("processes::");
     run(test, provider, &cases::ALL.iter().filter(in_one_process).copied().collect::<Vec<_>>());

@@ -1,11 +1,12 @@
-//! What only an open NIC tells of itself: whether it has atomics, and Data Direct.
+//! What only an open NIC tells of itself: its atomics, Data Direct, and how it writes to a GPU.
 
 use std::fs;
 
 use ferrywire_host::Host;
+use ferrywire_transport::libfabric::{self, GpuWrites};
 use ferrywire_transport::verbs;
 
-use crate::{Medium, Result, Setup};
+use crate::{Device, Medium, Result, Setup};
 
 /// The transports whose links post a NIC's atomics.
 const WITH_ATOMICS: [&str; 2] = ["rc", "mlx5"];
@@ -31,6 +32,20 @@ impl Setup {
         Ok(())
     }
 
+    /// Fails, with the reason, unless NCCL's kernels may wait for what libfabric writes to an NVIDIA
+    /// GPU through `device`. `protocols` is `NCCL_PROTO`.
+    pub fn check_libfabric(&self, device: &Device, protocols: Option<&str>) -> Result<()> {
+        match libfabric::gpu_writes(
+            &self.settings_for(&[device], None).transports("libfabric").options()?,
+        )? {
+            GpuWrites::NeedTheDriver => Err("libfabric may call the GPU's driver".into()),
+            GpuWrites::Unordered if !protocols.is_some_and(is_simple_alone) => {
+                Err("its writes land in no order, which needs NCCL_PROTO=Simple".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// An allowed transport by which every device has atomics, or why there is none.
     pub fn transport_with_atomics(&self) -> Result<&'static str> {
         let mut transports = self.settings.transport_names()?.unwrap_or(vec!["rc"]);
@@ -43,4 +58,9 @@ impl Setup {
             None => Ok(transport),
         }
     }
+}
+
+/// Whether `NCCL_PROTO` rules out LL and LL128, whose kernels take a flag as proof of the bytes by it.
+fn is_simple_alone(protocols: &str) -> bool {
+    matches!(protocols.to_ascii_lowercase().as_str(), "simple" | "^ll,ll128" | "^ll128,ll")
 }

@@ -223,7 +223,8 @@ impl State {
             let path = GpuPath::NicOrStaged { allows_dma_buf: dma_buf != Some(false) };
             vec![path; setup.devices.len()]
         } else {
-            try_devices(&setup, &transports, self.protocol, dma_buf)
+            let nccl_protocols = environment.text("NCCL_PROTO");
+            try_devices(&setup, &transports, self.protocol, dma_buf, nccl_protocols.as_deref())
         };
         if family == Family::Nccl {
             rename_clashing(&mut setup.devices, &self.gpu_paths, environment);

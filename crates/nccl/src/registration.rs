@@ -122,6 +122,8 @@ impl Published {
         // SAFETY: whoever made the buffer keeps it valid until `drop` has closed the region.
         let region =
             unsafe { domain.engine.register_raw(&region_name(number), memory, Access::ReadWrite) }?;
+        // Registering calls the GPU's driver, so it cannot be left until a rail fails.
+        region.cover_every_port();
         Ok(Self { is_on_gpu: region.is_on_device(), region, number })
     }
 

@@ -1,4 +1,5 @@
 /* GPU memory, on the stand-in driver. DRIVER_COUNTS lists the driver's counters that a case reads. */
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -155,6 +156,31 @@ static void losing_every_rail_fails_and_stages_nothing(void) {
     net_finalize();
 }
 
+/* On the simulated libfabric, which joins the NICs of one process only. NIC 0 is beside the GPU. */
+static void a_fused_efa_has_gpu_memory_on_its_far_nic_and_spares_the_driver(void) {
+    enum { NEAR = 0, FAR = 4, REGIONS = 0, DRIVER_CALLS = 6, LEN = 40 * KiB };
+    OK(net_init());
+    uint64_t (*of_nic)(int, int) = dlsym(dlopen("libfabric.so.1", RTLD_NOW), "simulated_count");
+    OK(net_fuse(&device, 2, (int[]){NEAR, FAR}));
+    ring it = ring_open();
+    uint64_t regions = of_nic(FAR, REGIONS);
+    buffer own = net_buffer(it.send, 2 * LEN);
+    EQUAL(of_nic(FAR, REGIONS), regions + 1);
+
+    buffer_fill(&own, 0, LEN, 1);
+    uint64_t before = counted();
+    spin_kernel(true);
+    void *receive = post_recv(it.recv, &own, LEN, LEN, 0);
+    EQUAL(await_length(post_send(it.send, &own, 0, LEN, 0)), LEN);
+    EQUAL(await_length(receive), LEN);
+    EQUAL(counted() - before + of_nic(NEAR, DRIVER_CALLS) + of_nic(FAR, DRIVER_CALLS), 0);
+    spin_kernel(false);
+    CHECK(buffer_holds(&own, LEN, LEN, 1));
+    net_buffer_free(it.send, &own);
+    ring_close(it);
+    net_finalize();
+}
+
 /* Prints the kinds of pointer that the device takes, and what registering GPU memory gives. With
  * LOSE_ROUTES, no NIC reaches the GPU any more by then. */
 static void describe_gpu_support(void) {
@@ -190,6 +216,7 @@ const test_case gpu_cases[] = {
     CASE(messages_pass_while_a_kernel_spins),
     CASE(a_peer_without_gpu_support_spares_the_driver),
     CASE(losing_every_rail_fails_and_stages_nothing),
+    CASE(a_fused_efa_has_gpu_memory_on_its_far_nic_and_spares_the_driver),
     CASE(describe_gpu_support),
     CASE(another_chips_memory_is_declined),
     {0},

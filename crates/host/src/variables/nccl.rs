@@ -51,6 +51,12 @@ pub static NCCL: Ecosystem = Ecosystem {
             "0 keeps [GPU memory](nccl.md#gpu-memory) from dma-buf; anything else tries that first.",
         ),
         Variable::new(
+            "NCCL_PROTO",
+            Text,
+            "`Simple` lets an EFA that writes in no order take [GPU memory](nccl.md#gpu-memory).",
+        )
+        .taking("a list of protocols"),
+        Variable::new(
             "NCCL_NET_FORCE_MERGE",
             Text,
             "If it is set, [devices](nccl.md#devices) keep their plain names.",

@@ -10,13 +10,14 @@ use crate::net::Protocol;
 /// One of the driver's blocks, so that the trial shares none with the program's memory.
 const TRIAL_BYTES: u64 = 2 << 20;
 
-/// libfabric and UCX have native writes too, but may call the GPU's driver themselves.
+/// UCX has native writes too, but may call the GPU's driver itself. So may libfabric, unless it agrees
+/// not to, which it can only for CUDA.
 const DRIVER_FREE: [&str; 2] = ["rc", "mlx5"];
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The path of each of `setup`'s devices. `transports` are those that open on this host, and
-/// `dma_buf` is what `NCCL_DMABUF_ENABLE` says.
+/// `dma_buf` is what `NCCL_DMABUF_ENABLE` says, and `nccl_protocols` is `NCCL_PROTO`.
 ///
 /// Freeing GPU memory waits for running kernels, so call this only while no communicator is open.
 pub fn try_devices(
@@ -24,6 +25,7 @@ pub fn try_devices(
     transports: &[&'static str],
     protocol: Option<Protocol>,
     dma_buf: Option<bool>,
+    nccl_protocols: Option<&str>,
 ) -> Vec<GpuPath> {
     let Some(gpu) = gpu::in_use() else { return vec![GpuPath::Unneeded; setup.devices.len()] };
     let refuse_all = |cause: &str| {
@@ -32,11 +34,20 @@ pub fn try_devices(
     };
     // The one that a peer on another host would get.
     let transport = transports.iter().find(|&&name| name != "shm");
-    let Some(&transport) = transport.filter(|&&name| DRIVER_FREE.contains(&name)) else {
-        return refuse_all("the transport is neither rc nor mlx5");
+    let may_suit = |&&name: &&&str| {
+        DRIVER_FREE.contains(&name) || name == "libfabric" && gpu.vendor() == Vendor::Nvidia
+    };
+    let Some(&transport) = transport.filter(may_suit) else {
+        return refuse_all("the transport is not rc, mlx5 or, for NVIDIA's GPUs, libfabric");
     };
     if protocol == Some(Protocol::SendRecv) {
         return refuse_all(&format!("{} is sendrecv", Protocol::VARIABLE));
+    }
+    if transport == "libfabric"
+        && let Err(cause) =
+            setup.devices.iter().try_for_each(|it| setup.check_libfabric(it, nccl_protocols))
+    {
+        return refuse_all(&cause.to_string());
     }
     let buffer = match gpu.allocate(TRIAL_BYTES) {
         Ok(buffer) => buffer,

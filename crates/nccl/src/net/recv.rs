@@ -55,8 +55,8 @@ pub struct RecvComm {
     mailbox: Option<Arc<Mailbox>>,
     /// Under [`Protocol::GpuRdma`].
     advertises_all: bool,
-    /// Long messages come on a stream, and not by a NIC's write.
-    is_streamed: bool,
+    /// Long messages land in no order: on a stream, or by the writes of a NIC such as EFA.
+    is_unordered: bool,
     /// NCCL's RDMA transport cuts a message to its receive, and its sockets refuse one that is
     /// longer. Each transport does as the one that it stands in for.
     may_truncate: bool,
@@ -76,7 +76,8 @@ impl RecvComm {
             posting: Mutex::new(posting),
             mailbox,
             advertises_all: greeted.protocol == Protocol::GpuRdma,
-            is_streamed: !connection.has_rma(),
+            is_unordered: !connection.has_rma()
+                || connection.transport() == "libfabric" && !domain.gpu_path.is_nic_only(),
             may_truncate: !matches!(connection.transport(), "shm" | "tcp"),
             connection,
             domain,
@@ -107,7 +108,7 @@ impl RecvComm {
         // The engine lands an eager message in order by itself.
         let Located { len, is_on_gpu, .. } = buffers[0];
         let spare =
-            (is_polled && self.is_streamed && count == 1 && len > EAGER_LIMIT && !is_on_gpu)
+            (is_polled && self.is_unordered && count == 1 && len > EAGER_LIMIT && !is_on_gpu)
                 .then(|| spares.for_request(slot.index, &self.domain, len))
                 .transpose()?;
         let mut request = slot.occupy();

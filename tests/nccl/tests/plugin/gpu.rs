@@ -1,4 +1,4 @@
-//! GPU memory on the test driver and the software ConnectX: who is offered it, and by which route.
+//! GPU memory on the test driver and simulated NICs: who is offered it, and by which route.
 
 use std::env::{join_paths, split_paths};
 
@@ -14,6 +14,14 @@ fn on_the_nic(transports: &str, driver: Driver, memory: &str) -> Job {
     let libraries = join_paths([folder].into_iter().chain(split_paths(&libraries))).unwrap();
     let job = job.env(path, libraries).env("FERRYWIRE_DEVICES", "mlx5_0");
     if driver == Driver::Hip { job.env("GPU_IS_AMD", "1") } else { job }
+}
+
+fn on_efa(profile: &str) -> Job {
+    let driver = Driver::Cuda.library();
+    let libraries = join_paths([ferrywire_test_libfabric::folder(), driver.parent().unwrap()]);
+    let job = Job::over("libfabric").option("-m", "gpu").env("LD_LIBRARY_PATH", libraries.unwrap());
+    let job = job.env("FERRYWIRE_SYSFS", ferrywire_test_libfabric::sysfs());
+    job.env("SIMULATED_FABRIC", profile).env("SIMULATED_NICS", "8")
 }
 
 /// The pointers that the device takes (1 host, 2 GPU, 4 dma-buf), and the result of `regMr`.
@@ -67,6 +75,26 @@ fn nccl_is_offered_gpu_memory_only_where_a_nic_has_registered_some() {
         let expected = format!("{expected}, counted one");
         assert_eq!(support(job, "v12", Count::Contexts), expected, "{transports} {variables:?}");
     }
+}
+
+#[test]
+fn efa_takes_gpu_memory_where_a_kernel_may_wait_for_its_writes() {
+    for (profile, protocols, expected) in [
+        ("efa", "", "takes 7, regMr 0"),
+        ("efa-unordered", "", "takes 1, regMr 5"),
+        ("efa-unordered", "^LL128", "takes 1, regMr 5"),
+        ("efa-unordered", "Simple", "takes 7, regMr 0"),
+        ("efa-without-gpudirect", "Simple", "takes 1, regMr 5"),
+    ] {
+        let found = support(on_efa(profile).env("NCCL_PROTO", protocols), "v12", Count::Contexts);
+        assert!(found.contains(expected), "{profile} {protocols:?}: {found}");
+    }
+}
+
+#[test]
+fn efa_moves_gpu_memory_with_no_driver_call_even_should_a_rail_fail() {
+    let job = on_efa("efa").ranks(1).counting(DRIVER_WORK);
+    job.run("v12", "a_fused_efa_has_gpu_memory_on_its_far_nic_and_spares_the_driver");
 }
 
 #[test]

@@ -155,9 +155,10 @@ simulated!(an_idle_link_sleeps_on_a_descriptor_time_after_time, "efa", || {
         // SAFETY: there is no body.
         assert_eq!(unsafe { pair.near.send(b"!", &[]) }.unwrap(), 1);
         spin_until(|| pair.near.poll().is_ok() && is_readable(&sleep));
-        // SAFETY: as above.
         spin_until(|| {
-            pair.far.poll().and_then(|_| unsafe { pair.far.receive(&[], &mut [0]) }).unwrap() == 1
+            pair.far.poll().unwrap();
+            // SAFETY: as above.
+            unsafe { pair.far.receive(&[], &mut [0]) }.unwrap() == 1
         });
     }
 });

@@ -76,7 +76,7 @@ static bool copy_local(struct pair *pair, bool is_incoming) {
 static bool send_request(struct pair *pair) {
     if (is_paused || pair->awaits_answer || !fetch_request(pair)) return false;
     struct request *request = &pair->request;
-    bool is_read = fetches(request->opcode);
+    bool is_read = fetches(request->opcode), is_masked = is_atomic(request->opcode) && request->opcode != MLX5_OPCODE_ATOMIC_FA;
     REQUIRE(pair->verbs.state == IBV_QPS_RTS, "a request came before the queue pair was ready");
     REQUIRE(request->opcode != MLX5_OPCODE_SEND || request->len <= PACKET, "this model takes short messages only");
     packet.opcode = request->opcode;
@@ -85,7 +85,9 @@ static bool send_request(struct pair *pair) {
     packet.address = request->address + request->done;
     packet.len = request->len - request->done < PACKET ? request->len - request->done : PACKET;
     pair->awaits_answer = true;
-    if (!is_read && !copy_local(pair, false))
+    if (is_masked && !is_switched_on("TEST_NIC_MASKED_ATOMICS", true))
+        complete_request(pair, MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR);
+    else if (!is_read && !copy_local(pair, false))
         complete_request(pair, MLX5_CQE_SYNDROME_LOCAL_PROT_ERR);
     else if (!transmit(pair, pair->peer, is_read ? 0 : packet.len))
         complete_request(pair, MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR);

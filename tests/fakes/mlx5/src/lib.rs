@@ -8,6 +8,7 @@
 //! | Variable | Effect |
 //! | --- | --- |
 //! | `TEST_NIC_ATOMICS=0` | The NICs have no atomics. |
+//! | `TEST_NIC_MASKED_ATOMICS=0` | They have only the plain ones. |
 //! | `TEST_NIC_OWN_DOORBELLS=0` | They have no doorbell left for a thread domain. |
 //! | `TEST_NIC_DATA_DIRECT=1` | `mlx5_N` has a second device beside GPU N, in [`sysfs_with_pci`]. |
 

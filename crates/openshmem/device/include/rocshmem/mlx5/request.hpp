@@ -109,12 +109,15 @@ FERRYWIRE_DEVICE Unit *block_at(const Queue &queue, u32 block) {
 
 FERRYWIRE_DEVICE void write_request(const Queue &queue, u32 block, const Request &request, bool wants_completion) {
     u64 flags = request.flags | (wants_completion ? WANTS_COMPLETION : 0);
-    Unit *units = block_at(queue, block);
-    units[0] = {control_word(queue, block, request), flags << FLAGS_AT % 8 * 8};
-    units[1] = big_endian(queue.remote_heap + request.offset, halves(queue.remote_key, 0));
-    units[2] = request.payload[0];
-    units[3] = request.payload[1];
-    if (takes_two_blocks(request)) *block_at(queue, block + 1) = request.payload[2];
+    // Loads come first: one between the stores would wait for those before it to cross PCIe.
+    Unit *first = block_at(queue, block), *second = block_at(queue, block + 1);
+    Unit control{control_word(queue, block, request), flags << FLAGS_AT % 8 * 8};
+    Unit remote = big_endian(queue.remote_heap + request.offset, halves(queue.remote_key, 0));
+    first[0] = control;
+    first[1] = remote;
+    first[2] = request.payload[0];
+    first[3] = request.payload[1];
+    if (takes_two_blocks(request)) second[0] = request.payload[2];
 }
 
 }  // namespace ferrywire::device::mlx5

@@ -35,7 +35,7 @@ constexpr size_t STACK_BYTES = 256 << 10;
 constexpr u32 MAX_CALL_DEPTH = 48;
 constexpr unsigned SWITCH_WITHOUT_ORDERING = 1;
 // Ranks share few cores, so a workgroup that only waits soon sleeps.
-constexpr u32 IDLE_ROUNDS_BEFORE_SLEEP = 30;
+constexpr std::chrono::microseconds SPIN{50}, LONGEST_SLEEP{1000};
 
 [[noreturn]] void die(const char *problem) {
     fprintf(stderr, "fibres: %s\n", problem);
@@ -171,8 +171,9 @@ u64 result_of(const Lane &lane, const Lane *wave, Lanes together) {
     return agreed;
 }
 
-// Runs a wave for some steps. False if it is waiting: in a pause, at a barrier, or ended.
+// Runs a wave for some steps. False if it is only waiting, in a pause or for other waves.
 bool take_turn(Lane *wave, u32 width, u32 steps) {
+    bool has_moved_on = false;
     while (steps--) {
         Lanes runnable = 0, together = 0;
         for (u32 i = 0; i < width; i++) {
@@ -182,7 +183,7 @@ bool take_turn(Lane *wave, u32 width, u32 steps) {
             if (order < 0) together = 0;
             if (order <= 0) together |= 1ull << i;
         }
-        if (!runnable) return false;
+        if (!runnable) return has_moved_on;
         for_each(together, [&](u32 i) { wave[i].result = result_of(wave[i], wave, together); });
         bool is_alone = __builtin_popcountll(runnable) == 1;
         group->free_steps = is_alone ? steps : 0;
@@ -194,6 +195,7 @@ bool take_turn(Lane *wave, u32 width, u32 steps) {
             current = nullptr;
         });
         if (paused) return false;
+        has_moved_on = true;
         if (is_alone) steps = group->free_steps;
     }
     return true;
@@ -221,17 +223,18 @@ void run_workgroup(Workgroup workgroup, u32 threads) {
         start(group->lanes[i]);
     }
     std::minstd_rand random(SEED * 1000 + group->index + 1);
-    u32 waves = (threads + WAVE - 1) / WAVE, idle_rounds = 0;
+    u32 waves = (threads + WAVE - 1) / WAVE;
+    auto last_busy = std::chrono::steady_clock::now();
     while (open_barrier_if_all_came(group->lanes)) {
         bool busy = false;
         for (u32 turn = 0, first = random() % waves; turn < waves; turn++) {
             u32 base = (first + turn) % waves * WAVE;
             busy |= take_turn(&group->lanes[base], std::min(WAVE, threads - base), 100 + random() % 200);
         }
-        idle_rounds = busy ? 0 : idle_rounds + 1;
-        if (idle_rounds > IDLE_ROUNDS_BEFORE_SLEEP) {
-            std::this_thread::sleep_for(std::chrono::microseconds(std::min(idle_rounds / 4, 500u)));
-        }
+        auto now = std::chrono::steady_clock::now();
+        if (busy) last_busy = now;
+        auto idle = std::chrono::duration_cast<std::chrono::microseconds>(now - last_busy);
+        if (idle > SPIN) std::this_thread::sleep_for(std::min(idle / 4, LONGEST_SLEEP));
     }
     acquire(&group->end_key);
     for (Lane &lane : group->lanes) {

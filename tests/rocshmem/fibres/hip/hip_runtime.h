@@ -24,6 +24,7 @@ struct FibreIndex {
 #define __syncthreads ferrywire::device::workgroup_barrier
 
 template <class T> T atomicAdd(T *word, T value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+template <class T> T atomicExch(T *word, T value) { return __atomic_exchange_n(word, value, __ATOMIC_RELAXED); }
 
 #define hipLaunchKernelGGL(kernel, workgroups, threads, shared_bytes, stream, ...) \
     FERRYWIRE_LAUNCH(kernel, workgroups, threads, stream, __VA_ARGS__)

@@ -1,0 +1,47 @@
+//! No kernel waits for ever, and the host says why it stopped.
+
+use crate::harness::{job, suite};
+
+#[test]
+fn a_lost_peer_ends_every_wait_and_is_named() {
+    // The shell hides the death from the launcher, which would end the job.
+    let lose = || job(2, r#""$SUITE" lose_peer; true"#);
+    for job in [lose(), lose().by_proxy_over("tcp")] {
+        job.run().said("told of 1: ").said("the kernel of rank 0 ended\n");
+    }
+}
+
+#[test]
+fn the_timeout_ends_every_wait() {
+    (suite(2, "wait_too_long").env("FERRYWIRE_KERNEL_TIMEOUT", "1").run())
+        .said("(FERRYWIRE_KERNEL_TIMEOUT) for the word at 0x")
+        .said("the kernel of rank 0 ended\n");
+}
+
+#[test]
+fn with_no_handler_a_timeout_ends_the_job_and_names_who_is_late() {
+    let job = suite(2, "miss_barrier").env("FERRYWIRE_KERNEL_TIMEOUT", "1");
+    job.run().failed().said("(FERRYWIRE_KERNEL_TIMEOUT) for rank 1");
+}
+
+#[test]
+fn alltoallv_reports_counts_that_disagree() {
+    let run = suite(2, "counts_disagree").run();
+    run.failed().said("rank 1 sends 2 bytes, but this rank expects 3");
+}
+
+#[test]
+fn a_wrong_call_ends_the_job_with_its_cause() {
+    let causes = [
+        "named PE 2, which is not in its team",
+        "(4 bytes), which is not in the symmetric heap",
+        "(18446744073709551615 bytes), which is not in the symmetric heap",
+        "which is not aligned to 8 bytes",
+        "used an invalid context or team",
+        "gave 17 as a comparison",
+        "gave 17 as a comparison, signal operation, root",
+    ];
+    for (number, cause) in causes.iter().enumerate() {
+        suite(2, &format!("call_wrongly={number}")).run().failed().said(cause);
+    }
+}

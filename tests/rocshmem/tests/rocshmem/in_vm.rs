@@ -1,0 +1,12 @@
+//! The proxy over Soft-RoCE.
+
+use crate::harness::suite;
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn kernels_work_through_the_proxy_over_rc() {
+    let job = suite(2, "values order atomics alltoallv").by_proxy_over("rc");
+    // Under emulation a rank may go unscheduled for long, and every lane is slow.
+    let job = job.env("FERRYWIRE_DEVICES", "rxe0").env("FERRYWIRE_TIMEOUT", "120");
+    job.env("FIBRES_WAVE", "4").run().passed(2);
+}

@@ -1,0 +1,7 @@
+//! rocSHMEM's device code: run on fibres against the real library, and compiled for real GPUs.
+
+mod endings;
+mod families;
+mod harness;
+mod in_vm;
+mod planted;

@@ -7,6 +7,7 @@ mod meeting;
 mod outcome;
 mod output;
 mod paths;
+mod report;
 mod run;
 mod verify;
 
@@ -28,6 +29,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Run the correctness matrix across ranks
     Verify(verify::Args),
+    /// Run doctor, verify and bench on one host or two, for a report to attach to a bug
+    Report(report::Args),
     /// Start ranks of a command on this host
     Run(run::Args),
     /// Run the C compiler with OpenSHMEM's flags
@@ -61,6 +64,7 @@ fn dispatch(command: Command) -> Result<Outcome, Failure> {
         Command::Bench(args) => bench::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Verify(args) => verify::run(args),
+        Command::Report(args) => report::run(args),
         Command::Run(args) => run::run(args),
         Command::Cc(args) => cc::run(args),
         Command::Paths(args) => paths::run(args),

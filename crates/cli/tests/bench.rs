@@ -135,6 +135,8 @@ fn a_wrong_call_exits_with_2_and_names_the_cause() {
         ("--seconds nan", "seconds above 0"),
         ("--op fetch-add --size 4K", "--size 4 or 8"),
         ("--op read --ping-pong", "sees nothing"),
+        ("--memory gpu --op send", "--op write or read"),
+        ("--memory gpu --limits", "--limits"),
         ("--transport pigeon", "pigeon"),
         ("--plot /no/such/folder/plot.svg", "/no/such/folder"),
         ("--listen 127.0.0.1:0 --connect 127.0.0.1:1", "--connect"),

@@ -26,6 +26,7 @@ pub enum Op {
 pub enum MemoryKind {
     Registered,
     Allocated,
+    Gpu,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -61,6 +62,10 @@ impl Case {
             Self { op: Op::Send | Op::FetchAdd, depth: 2.., .. } => {
                 "--depth takes --op write or read"
             }
+            Self { memory: MemoryKind::Gpu, op: Op::Send | Op::FetchAdd, .. }
+            | Self { memory: MemoryKind::Gpu, ping_pong: true, .. } => {
+                "--memory gpu takes --op write or read, without --ping-pong"
+            }
             _ => return Ok(()),
         };
         Err(Failure::usage(fault))
@@ -69,6 +74,9 @@ impl Case {
 
 pub fn list(args: &Args) -> Result<Vec<Case>, Failure> {
     let Args { depth, ping_pong, pool, beside, .. } = *args;
+    if args.limits && args.memory.contains(&MemoryKind::Gpu) {
+        return Err(Failure::usage("--limits are the CPU's, and cannot go with --memory gpu"));
+    }
     let mut cases = Vec::new();
     for &memory in &args.memory {
         for &op in &args.op {
@@ -136,6 +144,7 @@ impl fmt::Display for MemoryKind {
         f.pad(match self {
             Self::Registered => "registered",
             Self::Allocated => "allocated",
+            Self::Gpu => "gpu",
         })
     }
 }

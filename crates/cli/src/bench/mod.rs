@@ -22,8 +22,10 @@ use std::time::Duration;
 use ferrywire::{Engine, Settings};
 
 use self::case::{Case, MemoryKind, Op};
+pub use self::case::{parse_block_size, parse_seconds, size_text};
 use self::driver::Schedule;
 use self::partner::Partner;
+pub use self::report::number;
 use self::report::{Report, Row, Table};
 use crate::{Failure, Outcome, meeting, output};
 

@@ -30,6 +30,14 @@ impl Pool {
         check_room(len)?;
         let pool = Self(match kind {
             MemoryKind::Allocated => engine.allocate(name, len, Access::ReadWrite)?,
+            MemoryKind::Gpu => {
+                let gpus = ferrywire_gpu::list().map_err(Failure::failed)?;
+                let gpu = gpus.first().ok_or_else(|| Failure::failed("this host has no GPU"))?;
+                let buffer = gpu.allocate(len).map_err(Failure::failed)?;
+                let memory = RawMemory::new(buffer.address(), len).owner(Box::new(buffer));
+                // SAFETY: the region owns the memory.
+                unsafe { engine.register_raw(name, memory, Access::ReadWrite) }?
+            }
             MemoryKind::Registered => {
                 let heap = Heap::new(len as usize)?;
                 let memory = RawMemory::new(heap.start(), len).owner(Box::new(heap));
@@ -46,7 +54,7 @@ impl Pool {
         &self.0
     }
 
-    /// The address of `len` bytes at `offset`.
+    /// The address of `len` bytes at `offset`, in host memory.
     #[inline]
     pub fn at(&self, offset: u64, len: u64) -> *mut u8 {
         assert!(offset + len <= self.0.len());
@@ -54,6 +62,9 @@ impl Pool {
     }
 
     pub fn wipe(&self, offset: u64, len: u64) {
+        if self.0.is_on_device() {
+            return self.upload(offset, &vec![FILL; len as usize]);
+        }
         // SAFETY: the range is in the region.
         unsafe { self.at(offset, len).write_bytes(FILL, len as usize) };
     }
@@ -61,11 +72,22 @@ impl Pool {
     /// Makes this the source of `blocks`.
     pub fn fill(&self, pattern: Pattern, blocks: &[Block]) {
         for block in blocks {
+            if self.0.is_on_device() {
+                let mut bytes = vec![0; block.len as usize];
+                pattern.fill(block.local, &mut bytes);
+                self.upload(block.local, &bytes);
+                continue;
+            }
             let start = self.at(block.local, block.len);
             // SAFETY: the range is in the region, and the peer writes only to targets.
             let bytes = unsafe { std::slice::from_raw_parts_mut(start, block.len as usize) };
             pattern.fill(block.local, bytes);
         }
+    }
+
+    /// A GPU that fails a copy ends the run, as no later check could be trusted.
+    fn upload(&self, offset: u64, bytes: &[u8]) {
+        self.0.write_at(offset, bytes).unwrap_or_else(|error| give_up(&error));
     }
 
     /// Checks that `blocks` landed here and nothing beside them changed, then wipes them.
@@ -84,9 +106,17 @@ impl Pool {
 
 impl Readable for Pool {
     fn copy_out(&self, offset: u64, into: &mut [u8]) {
+        if self.0.is_on_device() {
+            return self.0.read_at(offset, into).unwrap_or_else(|error| give_up(&error));
+        }
         // SAFETY: the range is in the region, and `into` is as long.
         unsafe { into.as_mut_ptr().copy_from(self.at(offset, into.len() as u64), into.len()) };
     }
+}
+
+fn give_up(error: &ferrywire::Error) -> ! {
+    crate::output::note(format_args!("ferrywire: copying GPU memory: {error}"));
+    std::process::exit(1)
 }
 
 impl Drop for Pool {

@@ -97,3 +97,24 @@ fn a_message_behind_a_refused_write_never_arrives() {
     // SAFETY: there is no body.
     assert_eq!(unsafe { ends.far.receive(&[], &mut [0; 64]) }.unwrap(), 0);
 }
+
+#[test]
+#[ignore = "needs the RDMA virtual machine"]
+fn the_kernel_takes_a_fenced_message_behind_a_flush_in_vm() {
+    let mut ends = SoftRoce.ends("rc", &Options::default());
+    let source = Buffer::new(&ends.near_side, pattern(LEN, 1));
+    let target = Buffer::new(&ends.far_side, vec![0; LEN]);
+    // The first release's key does not say that memory which needs a flush is the host's.
+    let mut key: FirstKey = postcard::from_bytes(&target.registration.key()).unwrap();
+    key[0].1 = true;
+    let key = ends.near.import_key(&postcard::to_stdvec(&key).unwrap()).unwrap();
+    for part in 0..8 {
+        assert!(write_part(&mut ends, &source, &key, part) && send(&mut *ends.near));
+        while arrivals(&mut *ends.far) == 0 {
+            ends.near.poll().unwrap();
+            doze(&mut [(&mut *ends.near, false), (&mut *ends.far, false)]);
+        }
+        let end = (part + 1) * PART;
+        assert!(target.bytes[..end] == source.bytes[..end]);
+    }
+}

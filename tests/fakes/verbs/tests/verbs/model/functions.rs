@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ferrywire_transport::verbs::Library;
 use ferrywire_transport::verbs::sys::*;
@@ -82,7 +82,9 @@ fn in_model_driver(work: &mut dyn FnMut()) {
 unsafe fn with<T>(context: *mut Context, mut work: impl FnMut(&mut Fabric, usize) -> T) -> T {
     let listed = &*(*context).device.cast::<Listed>();
     let mut result = None;
-    in_model_driver(&mut || result = Some(work(&mut listed.fabric.lock().unwrap(), listed.nic)));
+    // A failed assertion may have poisoned it, and a second panic would hide the first.
+    let fabric = || listed.fabric.lock().unwrap_or_else(PoisonError::into_inner);
+    in_model_driver(&mut || result = Some(work(&mut fabric(), listed.nic)));
     result.unwrap()
 }
 

@@ -13,6 +13,7 @@ use crate::awaiting::{self, Finish};
 use crate::errors::{OrRaise, invalid, type_name};
 use crate::events::Events;
 use crate::integers::integer;
+use crate::lease::Lease;
 use crate::memory::Pinned;
 use crate::pages::Pages;
 use crate::peer::Peer;
@@ -281,6 +282,11 @@ impl Engine {
             let wrap = move |py: Python<'_>| Peer::new(this.bind(py), peer).into_py_any(py);
             Ok(Box::new(wrap) as Finish)
         })
+    }
+
+    /// Opens a lease: permission for one transfer by a peer, which can be taken back.
+    fn lease(this: &Bound<'_, Self>) -> PyResult<Lease> {
+        Lease::new(this)
     }
 
     /// The connections that open and end from now on. Each call gives a reader of its own.

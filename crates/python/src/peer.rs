@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION, Then};
+use ferrywire::{Block, ErrorKind, MAX_NAME, MAX_NOTIFICATION, PagePart, Then};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyBaseException, PyTypeError};
 use pyo3::prelude::*;
@@ -13,10 +13,11 @@ use crate::awaiting::{Finish, finish};
 use crate::engine::Engine;
 use crate::errors::{OrRaise, exception, invalid, raise, room_for, type_name};
 use crate::integers::{Batch, Column, integer, is_int};
+use crate::page_part::page_part;
 use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
 use crate::transfer::Transfer;
-use crate::{awaiting, stats, streams, text, waiting};
+use crate::{awaiting, lease, stats, streams, text, waiting};
 
 /// One connection to another engine.
 #[pyclass(frozen, module = "ferrywire")]
@@ -38,7 +39,7 @@ pub fn payload<'a>(data: Any<'a, '_>) -> PyResult<Cow<'a, [u8]>> {
     bytes_of(data, "a notification")
 }
 
-fn bytes_of<'a>(data: Any<'a, '_>, what: &str) -> PyResult<Cow<'a, [u8]>> {
+pub fn bytes_of<'a>(data: Any<'a, '_>, what: &str) -> PyResult<Cow<'a, [u8]>> {
     if let Ok(bytes) = data.cast::<PyBytes>() {
         return Ok(bytes.as_bytes().into());
     }
@@ -63,13 +64,32 @@ fn check_length(notification: Option<Any>) -> PyResult<()> {
     }
 }
 
-#[inline]
-fn then<'a>(notify: Option<&'a [u8]>, signal: Option<&'a Signal>) -> PyResult<Then<'a>> {
-    match (notify, signal) {
-        (None, None) => Ok(Then::nothing()),
-        (Some(data), None) => Ok(Then::notify(data)),
-        (None, Some(signal)) => Ok(signal.then()),
-        (Some(_), Some(_)) => Err(invalid("a transfer takes notify or signal, not both")),
+/// The keyword arguments that every one-sided transfer takes.
+struct Options<'a, 'py> {
+    notify: Option<Any<'a, 'py>>,
+    signal: Option<&'a Signal>,
+    lease: Option<Any<'a, 'py>>,
+    stream: Option<Any<'a, 'py>>,
+}
+
+impl<'a> Options<'a, '_> {
+    #[inline]
+    fn notification(&self) -> PyResult<Option<Cow<'a, [u8]>>> {
+        check_length(self.notify)?;
+        self.notify.map(payload).transpose()
+    }
+
+    #[inline]
+    fn then<'b>(&'b self, notification: Option<&'b [u8]>) -> PyResult<Then<'b>> {
+        let then = match (notification, self.signal) {
+            (None, None) => Then::nothing(),
+            (Some(data), None) => Then::notify(data),
+            (None, Some(signal)) => signal.then(),
+            (Some(_), Some(_)) => {
+                return Err(invalid("a transfer takes notify or signal, not both"));
+            }
+        };
+        Ok(self.lease.map(lease::id_in).transpose()?.map_or(then, |id| then.lease(id)))
     }
 }
 
@@ -123,16 +143,13 @@ impl Peer {
         direction: Direction,
         (local, remote): (&Region, &RemoteRegion),
         [local_offsets, remote_offsets, lengths]: [Any; 3],
-        notify: Option<Any>,
-        signal: Option<&Signal>,
-        stream: Option<Any>,
+        options: Options,
     ) -> PyResult<Transfer> {
         let (py, homes, local) = (lengths.py(), local.homes(), local.inner()?);
-        let ordered = streams::behind(py, &self.inner, homes, stream)?;
+        let ordered = streams::behind(py, &self.inner, homes, options.stream)?;
         let peer = ordered.as_ref().unwrap_or(&self.inner);
-        check_length(notify)?;
-        let notify = notify.map(payload).transpose()?;
-        let then = then(notify.as_deref(), signal)?;
+        let notification = options.notification()?;
+        let then = options.then(notification.as_deref())?;
         let start = |blocks: &[Block]| match direction {
             Direction::Write => peer.write_then(&local, &remote.0, blocks, then),
             Direction::Read => peer.read_then(&local, &remote.0, blocks, then),
@@ -161,25 +178,29 @@ impl Peer {
         direction: Direction,
         (local, local_ids): (&Pages, Any),
         (remote, remote_ids): (&RemotePages, Any),
-        notify: Option<Any>,
-        signal: Option<&Signal>,
-        stream: Option<Any>,
+        part: &PagePart,
+        options: Options,
     ) -> PyResult<Transfer> {
         let py = local_ids.py();
-        check_length(notify)?;
-        let notify = notify.map(payload).transpose()?;
-        let then = then(notify.as_deref(), signal)?;
+        let notification = options.notification()?;
+        let then = options.then(notification.as_deref())?;
         let local_ids = Column::new(local_ids, "local_ids")?;
         let remote_ids = Column::new(remote_ids, "remote_ids")?;
         let start = match direction {
-            Direction::Write => ferrywire::Peer::write_pages,
-            Direction::Read => ferrywire::Peer::read_pages,
+            Direction::Write => ferrywire::Peer::write_pages_in_part,
+            Direction::Read => ferrywire::Peer::read_pages_in_part,
         };
         let (homes, local) = (local.homes(), local.inner()?);
-        let ordered = streams::behind(py, &self.inner, homes, stream)?;
+        let ordered = streams::behind(py, &self.inner, homes, options.stream)?;
         let peer = ordered.as_ref().unwrap_or(&self.inner);
         let transfer = py.detach(|| {
-            start(peer, &local, local_ids.as_slice(), &remote.0, remote_ids.as_slice(), then)
+            start(
+                peer,
+                (&local, local_ids.as_slice()),
+                (&remote.0, remote_ids.as_slice()),
+                part,
+                then,
+            )
         });
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
@@ -282,11 +303,12 @@ impl Peer {
     ///
     /// Offsets and lengths are in bytes. Each is a sequence, an integer array, or an int that
     /// holds for every block. The peer gets `notify` once all the blocks have landed, or
-    /// `signal` is applied then.
+    /// `signal` is applied then. `lease` is the id of one of the peer's leases; the transfer raises
+    /// `Closed` if that is not open.
     ///
     /// If `local` is on a GPU, the copy starts after the work now queued on `stream`, which by
     /// default is its framework's current stream. `stream=False` starts it at once.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, stream=None))]
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, lease=None, stream=None))]
     fn write(
         &self,
         local: &Region,
@@ -296,14 +318,20 @@ impl Peer {
         lengths: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        lease: Option<Any>,
         stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Write, (local, remote), columns, notify, signal, stream)
+        self.submit(
+            Direction::Write,
+            (local, remote),
+            columns,
+            Options { notify, signal, lease, stream },
+        )
     }
 
     /// Starts copying blocks from `remote` into `local`. The arguments are those of `write`.
-    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, stream=None))]
+    #[pyo3(signature = (local, local_offsets, remote, remote_offsets, lengths, *, notify=None, signal=None, lease=None, stream=None))]
     fn read(
         &self,
         local: &Region,
@@ -313,57 +341,83 @@ impl Peer {
         lengths: Any,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        lease: Option<Any>,
         stream: Option<Any>,
     ) -> PyResult<Transfer> {
         let columns = [local_offsets, remote_offsets, lengths];
-        self.submit(Direction::Read, (local, remote), columns, notify, signal, stream)
+        self.submit(
+            Direction::Read,
+            (local, remote),
+            columns,
+            Options { notify, signal, lease, stream },
+        )
     }
 
     /// Starts copying page `local_ids[i]` of every layer to page `remote_ids[i]` of the peer's.
     ///
     /// The peer gets `notify` once all the layers have landed. Caches that differ in dtype or
     /// layout raise `ValueError`, and so does a destination that is given twice.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None, stream=None))]
+    ///
+    /// `layers` and `heads` are ranges or slices that choose part of each page. The peer's layers
+    /// are the same unless `remote_layers` is given, and its heads are all unless `remote_heads`
+    /// is. `head_axis` is the dimension of the local layers that heads index.
+    #[pyo3(signature = (
+        local, local_ids, remote, remote_ids, *,
+        layers=None, remote_layers=None, heads=None, remote_heads=None, head_axis=None,
+        notify=None, signal=None, lease=None, stream=None
+    ))]
     fn write_pages(
         &self,
         local: &Pages,
         local_ids: Any,
         remote: &RemotePages,
         remote_ids: Any,
+        layers: Option<Any>,
+        remote_layers: Option<Any>,
+        heads: Option<Any>,
+        remote_heads: Option<Any>,
+        head_axis: Option<isize>,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        lease: Option<Any>,
         stream: Option<Any>,
     ) -> PyResult<Transfer> {
+        let part = page_part([layers, remote_layers, heads, remote_heads], head_axis)?;
+        let options = Options { notify, signal, lease, stream };
         self.submit_pages(
             Direction::Write,
             (local, local_ids),
             (remote, remote_ids),
-            notify,
-            signal,
-            stream,
+            &part,
+            options,
         )
     }
 
     /// Starts copying the peer's pages into local ones. The arguments are those of `write_pages`.
-    #[pyo3(signature = (local, local_ids, remote, remote_ids, *, notify=None, signal=None, stream=None))]
+    #[pyo3(signature = (
+        local, local_ids, remote, remote_ids, *,
+        layers=None, remote_layers=None, heads=None, remote_heads=None, head_axis=None,
+        notify=None, signal=None, lease=None, stream=None
+    ))]
     fn read_pages(
         &self,
         local: &Pages,
         local_ids: Any,
         remote: &RemotePages,
         remote_ids: Any,
+        layers: Option<Any>,
+        remote_layers: Option<Any>,
+        heads: Option<Any>,
+        remote_heads: Option<Any>,
+        head_axis: Option<isize>,
         notify: Option<Any>,
         signal: Option<&Signal>,
+        lease: Option<Any>,
         stream: Option<Any>,
     ) -> PyResult<Transfer> {
-        self.submit_pages(
-            Direction::Read,
-            (local, local_ids),
-            (remote, remote_ids),
-            notify,
-            signal,
-            stream,
-        )
+        let part = page_part([layers, remote_layers, heads, remote_heads], head_axis)?;
+        let options = Options { notify, signal, lease, stream };
+        self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), &part, options)
     }
 
     /// Sends a notification. Such notifications keep their order and do not wait for transfers.

@@ -30,7 +30,7 @@ pub use lease::Lease;
 pub use lease_id::LeaseId;
 pub use lookup::{Listing, Lookup};
 pub use notification::Notification;
-pub use pages::{PageArray, Pages, PagesLookup, RemotePages};
+pub use pages::{PageArray, PagePart, Pages, PagesLookup, RemotePages};
 pub use peer::Peer;
 pub use plan::Plan;
 pub use queue::CompletionQueue;

@@ -1,6 +1,9 @@
 //! How a cache's pages lie in its arrays, and whether two caches can exchange them.
 
+use std::ops::Range;
+
 /// One array of a cache. A plane is one run of pages, such as one layer's keys.
+#[derive(Clone)]
 pub struct Array {
     pub planes: u64,
     pub pages: u64,
@@ -66,14 +69,21 @@ impl Layout {
         self.0.iter().map(|array| array.planes * array.page_bytes).fold(0, u64::saturating_add)
     }
 
-    fn plane_count(&self) -> u64 {
+    pub fn plane_count(&self) -> u64 {
         self.0.iter().map(|array| array.planes).fold(0, u64::saturating_add)
     }
 
-    pub fn planes(&self) -> impl Iterator<Item = Plane> {
-        self.0.iter().enumerate().flat_map(|(array, &Array { planes, pages, page_bytes, .. })| {
-            (0..planes).map(move |n| Plane { array, start: n * pages * page_bytes, page_bytes })
-        })
+    /// Those of this range, in order.
+    pub fn planes(&self, range: Range<u64>) -> impl Iterator<Item = Plane> {
+        let mut first = 0u64;
+        self.0.iter().enumerate().flat_map(
+            move |(array, &Array { planes, pages, page_bytes, .. })| {
+                let within = |plane: u64| plane.saturating_sub(first).min(planes);
+                let own = within(range.start)..within(range.end);
+                first = first.saturating_add(planes);
+                own.map(move |n| Plane { array, start: n * pages * page_bytes, page_bytes })
+            },
+        )
     }
 
     /// The dimensions before the ids, for each array. Empty where they are not known.
@@ -92,57 +102,32 @@ impl Layout {
         is_two_stacks && other.outers().all(|outer| outer.ends_with(&[2]))
     }
 
-    /// Says why this cache cannot exchange pages with a peer's, if it cannot.
-    pub fn check_against(&self, remote: &Self) -> Result<(), String> {
-        let refuse = |fault: String, here: &Array, there: &Array| {
-            Err(format!(
-                "{fault}: this side has {}, and the peer has {}. Register both caches with one \
-                 dtype and layout, through a view or a reshape if their bytes do agree",
-                self.describe(here),
-                remote.describe(there),
-            ))
-        };
+    pub fn check_plane_count(&self, remote: &Self) -> Result<(), String> {
         let (planes, remote_planes) = (self.plane_count(), remote.plane_count());
-        if planes != remote_planes {
-            let fault = format!(
-                "the local cache has {planes} pages for each block id, but the peer's has \
-                 {remote_planes}"
-            );
-            return refuse(fault, &self.0[0], &remote.0[0]);
+        if planes == remote_planes {
+            return Ok(());
         }
-        for (here, there) in self.overlaps(remote) {
-            if let Some(fault) = difference(here, there) {
-                return refuse(fault, here, there);
-            }
-        }
-        if self.is_transpose_of(remote) || remote.is_transpose_of(self) {
-            return refuse(OTHER_ORDER.into(), &self.0[0], &remote.0[0]);
-        }
-        Ok(())
+        let fault = format!(
+            "the local cache has {planes} pages for each block id, but the peer's has {remote_planes}"
+        );
+        Err(self.refusal(remote, &fault, (0, 0)))
     }
 
-    /// The pairs of arrays that exchange at least one plane.
-    fn overlaps<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a Array, &'a Array)> {
-        let (mut here, mut there) = (self.with_ends().peekable(), other.with_ends().peekable());
-        std::iter::from_fn(move || {
-            let (local, local_end) = *here.peek()?;
-            let (remote, remote_end) = *there.peek()?;
-            if local_end <= remote_end {
-                here.next();
-            }
-            if remote_end <= local_end {
-                there.next();
-            }
-            Some((local, remote))
-        })
+    pub fn check_order(&self, remote: &Self) -> Result<(), String> {
+        match self.is_transpose_of(remote) || remote.is_transpose_of(self) {
+            true => Err(self.refusal(remote, OTHER_ORDER, (0, 0))),
+            false => Ok(()),
+        }
     }
 
-    /// Each array, with the number of planes up to its end.
-    fn with_ends(&self) -> impl Iterator<Item = (&Array, u64)> {
-        self.0.iter().scan(0, |end, array| {
-            *end = array.planes.saturating_add(*end);
-            Some((array, *end))
-        })
+    /// Says why a local array and one of a peer's cannot exchange pages.
+    pub fn refusal(&self, remote: &Self, fault: &str, (here, there): (usize, usize)) -> String {
+        format!(
+            "{fault}: this side has {}, and the peer has {}. Register both caches with one dtype \
+             and layout, through a view or a reshape if their bytes do agree",
+            self.describe(&self.0[here]),
+            remote.describe(&remote.0[there]),
+        )
     }
 
     fn describe(&self, array: &Array) -> String {
@@ -159,7 +144,7 @@ impl Layout {
 
 const OTHER_ORDER: &str = "the caches have the dimensions before the ids in different orders";
 
-fn difference(here: &Array, there: &Array) -> Option<String> {
+pub fn difference(here: &Array, there: &Array) -> Option<String> {
     if here.page_bytes != there.page_bytes {
         return Some(format!(
             "the local cache has {} bytes in a page, but the peer's has {}",

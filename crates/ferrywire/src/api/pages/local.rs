@@ -150,6 +150,8 @@ struct Cache {
     name: String,
     layout: Layout,
     arrays: Vec<Region>,
+    /// Each array's, with the axis of its ids.
+    shapes: Vec<(Vec<u64>, usize)>,
     /// The empty regions that hold the name and tell the formats. They are opened before the
     /// arrays and closed after them, so that no peer finds arrays without their formats.
     labels: Vec<Region>,
@@ -170,7 +172,9 @@ impl Engine {
             return Err(Error::invalid("layers is empty"));
         }
         let layout = Layout(Vec::new());
-        let mut cache = Cache { name: name.into(), layout, arrays: Vec::new(), labels: Vec::new() };
+        let shapes = layers.iter().map(|layer| (layer.shape.clone(), layer.axis)).collect();
+        let mut cache =
+            Cache { name: name.into(), layout, shapes, arrays: Vec::new(), labels: Vec::new() };
         match cache.publish(self, layers, access) {
             Ok(()) => Ok(Pages(Arc::new(cache))),
             Err(error) => cache.close().and(Err(error)),
@@ -262,6 +266,11 @@ impl Pages {
     /// Whether `close` has been called on it or on its engine.
     pub fn is_closed(&self) -> bool {
         self.0.regions().all(Region::is_closed)
+    }
+
+    pub(super) fn shape(&self, array: usize) -> (&[u64], usize) {
+        let (shape, axis) = &self.0.shapes[array];
+        (shape, *axis)
     }
 
     pub(super) fn layout(&self) -> &Layout {

@@ -3,15 +3,18 @@
 mod layout;
 mod local;
 mod names;
+mod part;
 mod remote;
 
 use ferrywire_transport::Block;
 pub use local::{PageArray, Pages};
+pub use part::PagePart;
 pub use remote::{PagesLookup, RemotePages};
 
 use super::{Peer, Plan, Then, Transfer};
 use crate::error::{Error, Result};
-use layout::Layout;
+use layout::{Layout, difference};
+use part::Runs;
 
 impl Peer {
     /// Copies page `local_ids[i]` of every layer to page `remote_ids[i]` of the peer's cache, as
@@ -28,9 +31,7 @@ impl Peer {
         remote_ids: &[u64],
         then: Then<'_>,
     ) -> Result<Transfer> {
-        check_request(local.layout(), local_ids, remote.layout(), remote_ids)?;
-        check_distinct(remote_ids, "remote_ids")?;
-        self.write_plan(&plan(local, local_ids, remote, remote_ids)?, then)
+        self.write_pages_in_part((local, local_ids), (remote, remote_ids), &PagePart::whole(), then)
     }
 
     /// As [`write_pages`](Self::write_pages), from the peer's pages into the local ones.
@@ -42,9 +43,31 @@ impl Peer {
         remote_ids: &[u64],
         then: Then<'_>,
     ) -> Result<Transfer> {
-        check_request(local.layout(), local_ids, remote.layout(), remote_ids)?;
-        check_distinct(local_ids, "local_ids")?;
-        self.read_plan(&plan(local, local_ids, remote, remote_ids)?, then)
+        self.read_pages_in_part((local, local_ids), (remote, remote_ids), &PagePart::whole(), then)
+    }
+
+    /// As [`write_pages`](Self::write_pages), for some layers or heads of each cache's pages.
+    pub fn write_pages_in_part(
+        &self,
+        local: (&Pages, &[u64]),
+        remote: (&RemotePages, &[u64]),
+        part: &PagePart,
+        then: Then<'_>,
+    ) -> Result<Transfer> {
+        check_distinct(remote.1, "remote_ids")?;
+        self.write_plan(&plan(local, remote, part)?, then)
+    }
+
+    /// As [`read_pages`](Self::read_pages), for some layers or heads of each cache's pages.
+    pub fn read_pages_in_part(
+        &self,
+        local: (&Pages, &[u64]),
+        remote: (&RemotePages, &[u64]),
+        part: &PagePart,
+        then: Then<'_>,
+    ) -> Result<Transfer> {
+        check_distinct(local.1, "local_ids")?;
+        self.read_plan(&plan(local, remote, part)?, then)
     }
 }
 
@@ -54,7 +77,6 @@ fn check_request(
     remote: &Layout,
     remote_ids: &[u64],
 ) -> Result<()> {
-    local.check_against(remote).map_err(Error::invalid)?;
     check_ids(local, local_ids, "local_ids")?;
     check_ids(remote, remote_ids, "remote_ids")?;
     if local_ids.len() != remote_ids.len() {
@@ -93,21 +115,48 @@ fn check_distinct(ids: &[u64], what: &str) -> Result<()> {
     }
 }
 
-/// The request has passed [`check_request`].
 fn plan(
-    local: &Pages,
-    local_ids: &[u64],
-    remote: &RemotePages,
-    remote_ids: &[u64],
+    (local, local_ids): (&Pages, &[u64]),
+    (remote, remote_ids): (&RemotePages, &[u64]),
+    part: &PagePart,
 ) -> Result<Plan> {
+    let (ours, theirs) = (local.layout(), remote.layout());
+    let [our_planes, their_planes] = part.planes(ours, theirs).map_err(Error::invalid)?;
+    ours.check_order(theirs).map_err(Error::invalid)?;
+    check_request(ours, local_ids, theirs, remote_ids)?;
     let mut plan = Plan::new();
-    for (here, there) in local.layout().planes().zip(remote.layout().planes()) {
+    let mut last: Option<((usize, usize), Runs)> = None;
+    for (here, there) in ours.planes(our_planes).zip(theirs.planes(their_planes)) {
+        let arrays = (here.array, there.array);
+        let runs = match last {
+            Some((known, runs)) if known == arrays => runs,
+            _ => last.insert((arrays, runs_between(local, theirs, arrays, part)?)).1,
+        };
         let (local, remote) = (&local.arrays()[here.array], &remote.arrays()[there.array]);
-        let len = here.page_bytes;
         for (from, to) in local_ids.iter().zip(remote_ids) {
-            let block = Block::new(here.start + from * len, there.start + to * len, len);
-            plan.push(local, remote, block)?;
+            let from = here.start + from * here.page_bytes + runs.local.0;
+            let to = there.start + to * there.page_bytes + runs.remote.0;
+            for run in 0..runs.count {
+                let block =
+                    Block::new(from + run * runs.local.1, to + run * runs.remote.1, runs.len);
+                plan.push(local, remote, block)?;
+            }
         }
     }
     Ok(plan)
+}
+
+fn runs_between(
+    local: &Pages,
+    remote: &Layout,
+    arrays @ (here, there): (usize, usize),
+    part: &PagePart,
+) -> Result<Runs> {
+    let (ours, theirs) = (local.layout(), &remote.0[there]);
+    let (runs, alike) =
+        part.runs(&ours.0[here], local.shape(here), theirs).map_err(Error::invalid)?;
+    match difference(&alike, theirs) {
+        Some(fault) => Err(Error::invalid(ours.refusal(remote, &fault, arrays))),
+        None => Ok(runs),
+    }
 }

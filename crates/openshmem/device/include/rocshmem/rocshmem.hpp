@@ -8,3 +8,4 @@
 #include "api/contexts.hpp"
 #include "api/rma.hpp"
 #include "api/waits.hpp"
+#include "streams.hpp"

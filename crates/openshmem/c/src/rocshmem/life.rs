@@ -54,6 +54,7 @@ extern "C" fn ferrywire_rocshmem_init_attr(
     rank: i32,
     size: i32,
 ) -> i32 {
+    let was_running = life::running().is_some();
     let started = match id {
         None => Err(invalid("only ROCSHMEM_INIT_WITH_UNIQUEID is supported")),
         Some(_) if !(0..size).contains(&rank) => {
@@ -62,7 +63,13 @@ extern "C" fn ferrywire_rocshmem_init_attr(
         Some(id) => UniqueId::from_bytes(id)
             .and_then(|id| start(layout_version, Some((id, rank as usize, size as usize)))),
     };
-    status(&"rocshmem_init_attr", started)
+    let status = status(&"rocshmem_init_attr", started);
+    // Only once the cause is printed, as the launcher may answer this rank's loss with SIGKILL.
+    if status != 0 && !was_running {
+        detach();
+        life::abandon();
+    }
+    status
 }
 
 #[unsafe(no_mangle)]
@@ -82,17 +89,18 @@ fn start(layout_version: u32, invitation: Option<(UniqueId, usize, usize)>) -> R
     }
     let plan = Plan::new(Options::from_environment()?)?;
     let pe = life::start_with(plan.config(invitation)?, on_loss)?;
-    let started = plan.start(pe, on_failure).and_then(|runtime| {
-        modules::fill_all(runtime.symbols())?;
-        pe.sync(pe.world()).map(|()| runtime)
-    });
-    let runtime = started.inspect_err(|_| {
-        modules::forget_symbols();
-        life::abandon();
-    })?;
+    let runtime = plan.start(pe, on_failure)?;
+    modules::fill_all(runtime.symbols())?;
     *lock(&ALARM) = Some(runtime.alarm().clone());
+    pe.sync(pe.world()).and_then(|()| pe.job().check())?;
     RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
     Ok(())
+}
+
+/// Forgets a runtime that is going.
+fn detach() {
+    *lock(&ALARM) = None;
+    modules::forget_symbols();
 }
 
 #[unsafe(no_mangle)]
@@ -101,15 +109,14 @@ extern "C" fn ferrywire_rocshmem_set_error_handler(handler: Option<Handler>, arg
 }
 
 fn on_loss(loss: &Loss) {
-    let alarm = lock(&ALARM).clone();
+    // With none, this rank is starting or finalizing, and that call fails by itself.
+    let Some(alarm) = lock(&ALARM).clone() else { return };
     // A rank that exits with status 0 has asked every rank to.
-    match alarm.filter(|_| lock(&HANDLER).is_some() && loss.status != Some(0)) {
-        Some(alarm) => alarm.raise(Failure {
-            rank: Some(loss.rank),
-            error: Error::new(ErrorKind::PeerLost, loss.to_string()),
-        }),
-        None => ending::follow(loss),
+    if lock(&HANDLER).is_none() || loss.status == Some(0) {
+        ending::follow(loss);
     }
+    let error = Error::new(ErrorKind::PeerLost, loss.to_string());
+    alarm.raise(Failure { rank: Some(loss.rank), error });
 }
 
 fn on_failure(failure: &Failure) {
@@ -143,8 +150,7 @@ extern "C" fn ferrywire_rocshmem_finalize() {
     runtime.finish_kernels().or_end(call);
     // Other ranks' kernels may use this rank's heap and queues until they too have come this far.
     let is_whole = survives(call, runtime, super::collectives::barrier(runtime));
-    *lock(&ALARM) = None;
-    modules::forget_symbols();
+    detach();
     // SAFETY: it came from a box, and nothing is using it any more.
     drop(unsafe { Box::from_raw(RUNTIME.swap(null_mut(), Ordering::AcqRel)) });
     if is_whole { life::finalize(call) } else { life::abandon() }

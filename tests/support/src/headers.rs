@@ -68,8 +68,10 @@ pub fn check(package: &str, headers: &[&str], flags: &[&str], checks: &str) {
 
 fn compile(source: &str, flags: &[&str]) -> Result<(), String> {
     let mut compiler = Command::new("cc")
+        // Before the flags, which may name another language.
+        .arg("-xc")
         .args(flags)
-        .args(["-fsyntax-only", "-xc", "-"])
+        .args(["-fsyntax-only", "-"])
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()

@@ -1,10 +1,12 @@
 //! The heaps as kernels see them, and the route to each.
 
 use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
 
 use ferrywire::Result;
 use ferrywire_gpu::Gpu;
 use ferrywire_shmem::raw::{Pe, invalid};
+use ferrywire_sys::copy::copy;
 
 use crate::layout::{Atomics, Peer, Route};
 use crate::memory::from_driver;
@@ -95,7 +97,8 @@ impl Heaps {
         let from = self.base + self.offset(address, into.len())?;
         let Some(gpu) = self.gpu else {
             // SAFETY: the range is checked.
-            unsafe { load_word(from, into) };
+            unsafe { copy(from as *const u8, into.as_mut_ptr(), into.len()) };
+            fence(Ordering::Acquire);
             return Ok(());
         };
         // SAFETY: the range is checked, and the heap is this GPU's memory.
@@ -109,27 +112,4 @@ pub fn mapping(pe: &Pe, rank: usize) -> Result<Option<usize>> {
         return Ok(None);
     }
     Ok(pe.mapped_heap(rank)?.map(|heap| heap as usize))
-}
-
-/// # Safety
-/// `into.len()` bytes at `from` are host memory.
-unsafe fn load_word(from: usize, into: &mut [u8]) {
-    use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Acquire};
-    macro_rules! load {
-        ($atomic:ty) => {
-            // SAFETY: as the caller vouches, and the word is aligned.
-            into.copy_from_slice(&unsafe { &*(from as *const $atomic) }.load(Acquire).to_ne_bytes())
-        };
-    }
-    match into.len() {
-        len if !from.is_multiple_of(len) => (),
-        2 => return load!(AtomicU16),
-        4 => return load!(AtomicU32),
-        8 => return load!(AtomicU64),
-        _ => (),
-    }
-    for (at, byte) in into.iter_mut().enumerate() {
-        // SAFETY: as the caller vouches.
-        *byte = unsafe { &*((from + at) as *const AtomicU8) }.load(Acquire);
-    }
 }

@@ -13,6 +13,7 @@ mod options;
 mod placement;
 mod proxy;
 mod runtime;
+pub mod stand_in;
 mod state;
 mod teams;
 

@@ -48,6 +48,18 @@ impl Memory {
         Ok(Block { address: pages.address() as usize, len, gpu: None, _owner: pages })
     }
 
+    /// # Safety
+    /// `address` holds a `T`, in memory from [`device`](Self::device) or other memory of the GPU.
+    pub unsafe fn read<T: Copy>(&self, address: usize) -> Result<T> {
+        let mut bytes = vec![0; size_of::<T>()];
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let Some(gpu) = self.0 else { return Ok((address as *const T).read()) };
+            gpu.read(address, &mut bytes).map_err(from_driver)?;
+            Ok(bytes.as_ptr().cast::<T>().read_unaligned())
+        }
+    }
+
     /// Lets kernels reach host memory.
     ///
     /// # Safety

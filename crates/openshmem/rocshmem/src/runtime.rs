@@ -123,6 +123,10 @@ impl<'a> Runtime<'a> {
         self.pe
     }
 
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
     pub fn heaps(&self) -> &Heaps {
         &self.heaps
     }

@@ -1,6 +1,6 @@
 //! What a test does in the application's place: streams, virtual memory and a busy GPU.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 
 use crate::Driver;
 
@@ -17,6 +17,19 @@ impl Driver {
     /// Pins host memory with the flags of `cuMemHostRegister`, and gives the driver's status.
     pub fn pin(self, address: usize, len: usize, flags: u32) -> c_int {
         call!(self, c"test_gpu_pin", fn(usize, usize, u32) -> c_int, address, len, flags)
+    }
+
+    /// A module whose one variable is the `len` bytes of device memory at `address`.
+    pub fn module_with(self, name: &CStr, address: usize, len: usize) -> usize {
+        let name = name.as_ptr();
+        call!(
+            self,
+            c"test_gpu_module_with",
+            fn(*const c_char, usize, usize) -> usize,
+            name,
+            address,
+            len
+        )
     }
 
     pub fn unpin(self, address: usize) {

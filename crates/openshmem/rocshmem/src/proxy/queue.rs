@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ferrywire::{Atomic, Block};
-use ferrywire_sys::copy;
+use ferrywire_sys::{Move, copy};
 
 use super::lane::{Held, Kind, Lane, Regions, Remote};
 use super::ring::{Posted, Ring};
@@ -12,7 +12,7 @@ use crate::layout::{AtomicOp, Op, STAGE_BYTES};
 
 /// The most commands, and about the most bytes copied here, before other rings get a turn.
 const BATCH: u64 = 2048;
-const BATCH_BYTES: u64 = 1 << 20;
+const BATCH_BYTES: u64 = 4 << 20;
 
 /// How the proxy reaches one rank's heap.
 pub enum Target {
@@ -37,6 +37,8 @@ pub struct Queue {
     ring: Ring,
     /// The first ticket that has not been taken.
     next: u64,
+    /// The copies to and from mapped heaps that this turn has yet to make.
+    moves: Vec<Move>,
     /// By rank, once the ring has been used.
     lanes: Vec<Lane>,
     /// The ranks whose lanes have commands.
@@ -61,8 +63,8 @@ enum Work {
 
 impl Queue {
     pub fn new(ring: Ring) -> Self {
-        let (lanes, busy, is_busy, replies) = Default::default();
-        Self { ring, next: 0, lanes, busy, is_busy, replies }
+        let (moves, lanes, busy, is_busy, replies) = Default::default();
+        Self { ring, next: 0, moves, lanes, busy, is_busy, replies }
     }
 
     /// Takes a batch of commands, and shows those that have completed. True if anything happened.
@@ -81,6 +83,7 @@ impl Queue {
             copied += self.start(job, command)?;
             self.next += 1;
         }
+        self.copy_mapped();
         let mut has_moved = self.next != first;
         let mut completed = self.next;
         for &rank in &self.busy {
@@ -100,7 +103,7 @@ impl Queue {
         Ok(self.ring.show(completed, freed) | has_moved)
     }
 
-    /// Gives the bytes that it has copied itself.
+    /// Gives the bytes that the proxy must copy itself.
     #[inline]
     fn start(&mut self, job: &Job, command: Posted) -> Result<u64, Failure> {
         let (ticket, rank) = (self.next, command.pe as usize);
@@ -113,8 +116,7 @@ impl Queue {
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Mapped(heap) => {
-                // SAFETY: the command is checked, and every heap has the same length.
-                unsafe { self.apply(work, (heap + command.remote as usize) as _, command.len) };
+                self.start_mapped(work, heap + command.remote as usize, command.len as usize);
                 return Ok(command.len);
             }
         };
@@ -161,26 +163,33 @@ impl Queue {
         work.filter(|_| fits(remote))
     }
 
-    /// Carries the current command out on a mapped heap.
-    ///
-    /// # Safety
-    /// `there` is `len` bytes of that heap, and `work` comes from `check`.
+    /// Takes on the current command, whose range in a mapped heap starts at `there`.
     #[inline]
-    unsafe fn apply(&self, work: Work, there: *mut u8, len: u64) {
-        // SAFETY: as the caller vouches.
-        unsafe {
-            match work {
-                Work::Copy { kind: Kind::FromHeap | Kind::FromRing, local } => {
-                    copy::copy(local as *const u8, there, len as usize);
-                }
-                Work::Copy { local, .. } => copy::copy(there, local as *mut u8, len as usize),
-                Work::Atomic { atomic, fetches } => {
-                    let old = atomic.apply(there);
-                    if fetches {
-                        self.ring.reply(self.next, old);
-                    }
+    fn start_mapped(&mut self, work: Work, there: usize, len: usize) {
+        match work {
+            Work::Copy { kind: Kind::FromHeap | Kind::FromRing, local } => {
+                self.moves.push(Move { from: local, to: there, len });
+            }
+            Work::Copy { local, .. } => self.moves.push(Move { from: there, to: local, len }),
+            Work::Atomic { atomic, fetches } => {
+                self.copy_mapped();
+                // SAFETY: `check` found the word aligned and in range.
+                let old = unsafe { atomic.apply(there as *mut u8) };
+                if fetches {
+                    self.ring.reply(self.next, old);
                 }
             }
+        }
+    }
+
+    /// Copies that are made together can prefetch for each other.
+    fn copy_mapped(&mut self) {
+        let bytes: usize = self.moves.iter().map(|it| it.len).sum();
+        let moves = self.moves.drain(..);
+        // SAFETY: `check` found every range within its memory, and all heaps have one length.
+        unsafe {
+            // A whole batch would only flush the cache.
+            if bytes as u64 >= BATCH_BYTES { copy::stream(moves) } else { copy::gather(moves) }
         }
     }
 

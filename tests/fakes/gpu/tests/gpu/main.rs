@@ -59,6 +59,7 @@ mod containers;
 mod copies;
 mod drivers;
 mod freeing;
+mod leases;
 mod memory;
 mod neighbours;
 mod ordering;

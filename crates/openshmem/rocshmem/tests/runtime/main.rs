@@ -1,0 +1,8 @@
+//! The host's side of rocSHMEM, with CPU threads in the kernels' place and a process for each rank.
+
+mod failures;
+mod harness;
+mod library;
+mod placement;
+mod proxy;
+mod setup;

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 pub const FAMILIES: &str = "puts gets values signals order flood=2600 atomics waits teams barriers \
-                            collectives reductions alltoallv";
+                            collectives reductions alltoallv streams";
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)

@@ -92,6 +92,11 @@ impl Script {
         self.env("ROCSHMEM_BACKEND", "ro").env("FERRYWIRE_TRANSPORTS", transport)
     }
 
+    /// Libraries are also looked for in `folder`.
+    pub fn also_libraries(self, folder: &Path) -> Self {
+        self.env("LD_LIBRARY_PATH", std::env::join_paths([&library_folder(), folder]).unwrap())
+    }
+
     pub fn within(mut self, folder: &Path) -> Self {
         self.0.current_dir(folder);
         self

@@ -4,4 +4,5 @@ mod endings;
 mod families;
 mod harness;
 mod in_vm;
+mod mlx5;
 mod planted;

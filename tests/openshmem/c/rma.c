@@ -75,10 +75,12 @@ static void move_sizes(void *memory) {
 static void move_blocks(void *arena) {
     char *memory = arena;
     RMA_TYPES(BLOCKS)
+}
 
-    /* More blocks than one transfer takes, between two symmetric arrays. */
+/* More blocks than one transfer takes, between two symmetric arrays. */
+static void move_many_blocks(void *memory) {
     enum { COUNT = 20000 };
-    char *packed = (char *)arena + 8192, *spread = packed + 4 * COUNT, back[4 * COUNT];
+    char *packed = memory, *spread = packed + 4 * COUNT, back[4 * COUNT];
     for (int step = 0; step < 2; step++) {
         int to = step ? next : me;
         fill(packed, sizeof back, me + step);
@@ -96,6 +98,11 @@ CASE(rma) {
     on_each_kind_of_memory(move_sizes);
     on_each_kind_of_memory(move_blocks);
     shmem_ctx_destroy(context);
+}
+
+CASE(many_blocks) {
+    context = SHMEM_CTX_DEFAULT;
+    on_each_kind_of_memory(move_many_blocks);
 }
 
 /* Gets show completion, as their bytes are in this rank's own memory. */

@@ -5,13 +5,13 @@ use crate::harness::{FAMILIES, script, suite};
 #[test]
 fn every_family_works_over_shared_memory() {
     for ranks in [2, 5] {
-        suite(ranks, &format!("{FAMILIES} shared_ranks={ranks}")).run().passed(ranks);
+        suite(ranks, &format!("{FAMILIES} many_blocks shared_ranks={ranks}")).run().passed(ranks);
     }
 }
 
 #[test]
 fn every_family_works_over_tcp() {
-    suite(3, &format!("{FAMILIES} shared_ranks=1")).over("tcp").run().passed(3);
+    suite(3, &format!("{FAMILIES} many_blocks shared_ranks=1")).over("tcp").run().passed(3);
 }
 
 #[test]

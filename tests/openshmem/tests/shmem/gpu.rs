@@ -14,8 +14,8 @@ fn on_gpu(driver: Driver, job: Script) -> Script {
 }
 
 fn every_family(driver: Driver, ranks: usize, transport: &str) {
-    let exchanges = "alltoall=300000 alltoallv=300000 fence_orders_puts=8";
-    let job = suite(ranks, &format!("{FAMILIES} {exchanges} restarts"));
+    let large = "many_blocks alltoall=300000 alltoallv=300000 fence_orders_puts=8";
+    let job = suite(ranks, &format!("{FAMILIES} {large} restarts"));
     on_gpu(driver, job).over(transport).run().passed(ranks);
 }
 

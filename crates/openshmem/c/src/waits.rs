@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferrywire_shmem::raw::invalid;
+use ferrywire_shmem::raw::{Pe, invalid};
 
 use crate::ending::{OrEnd, fail};
 use crate::numbers::Word;
@@ -30,7 +30,7 @@ fn holds<T: Word>(call: Call, value: T, comparison: i32, operand: T) -> bool {
 
 /// One look at `count` words, or as many as it takes. `look` gets their address in host memory:
 /// words on a GPU are copied out for each look, all at once.
-#[inline]
+#[inline(always)]
 unsafe fn look<W, T>(
     call: Call,
     blocks: bool,
@@ -39,16 +39,19 @@ unsafe fn look<W, T>(
 ) -> Option<T> {
     let pe = life::pe(call);
     let len = count.saturating_mul(size_of::<W>());
-    let is_on_gpu = pe.is_on_gpu(words.cast(), len).or_end(call);
-    let mut copy = Vec::<W>::with_capacity(if is_on_gpu { count } else { 0 });
-    let mut look = || {
-        if !is_on_gpu {
-            return look(words);
-        }
+    if !pe.is_on_gpu(words.cast(), len).or_end(call) {
+        return poll(call, pe, blocks, || look(words));
+    }
+    let mut copy = Vec::<W>::with_capacity(count);
+    poll(call, pe, blocks, || {
         // SAFETY: the caller vouches for the words, and the copy has room for them.
         unsafe { pe.copy(words.cast(), copy.as_mut_ptr().cast(), len) }.or_end(call);
         look(copy.as_ptr())
-    };
+    })
+}
+
+#[inline]
+fn poll<T>(call: Call, pe: &Pe, blocks: bool, mut look: impl FnMut() -> Option<T>) -> Option<T> {
     if blocks {
         return Some(pe.wait_for(look).or_end(call));
     }

@@ -33,6 +33,7 @@ impl GpuHeap {
     }
 
     /// Whether a range is on the heap's GPU, in the heap or not. If not, it is host memory.
+    #[cold]
     pub fn is_beside(&self, address: *const u8, len: usize) -> Result<bool> {
         if self.contains(address) {
             let end = (address.addr() - self.base()).saturating_add(len);
@@ -52,6 +53,7 @@ impl GpuHeap {
     }
 
     /// The flags say which sides of the moves are on the GPU.
+    #[cold]
     pub unsafe fn copy(&self, moves: &[Move], from_gpu: bool, to_gpu: bool) -> Result<()> {
         let [from, to] =
             [from_gpu, to_gpu].map(|on_gpu| if on_gpu { Place::Device } else { Place::Pageable });
@@ -60,7 +62,16 @@ impl GpuHeap {
             .map_err(|cause| Error::system("cannot copy GPU memory", cause))
     }
 
+    /// Either side may be host memory.
+    #[cold]
+    pub unsafe fn copy_range(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+        let whole = Move { from: from as usize, to: to as usize, len };
+        // SAFETY: as the caller vouches.
+        unsafe { self.copy(&[whole], self.is_beside(from, len)?, self.is_beside(to, len)?) }
+    }
+
     /// On a word of the heap. The engine applies peers' atomics too, so they are atomic together.
+    #[cold]
     pub fn apply(&self, word: *mut u8, op: Atomic) -> Result<u64> {
         self.region.atomic((word.addr() - self.base()) as u64, op)
     }

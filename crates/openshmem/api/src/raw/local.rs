@@ -50,7 +50,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 }
 
 impl Pe {
-    #[inline]
+    #[inline(always)]
     pub fn is_on_gpu(&self, address: *const u8, len: usize) -> Result<bool> {
         match &self.gpu {
             Some(gpu) if len > 0 => gpu.is_beside(address, len),
@@ -59,18 +59,14 @@ impl Pe {
     }
 
     /// Complete on return.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
-        let sides = (self.is_on_gpu(from, len)?, self.is_on_gpu(to, len)?);
         // SAFETY: the caller vouches for both ranges.
         unsafe {
             match &self.gpu {
-                _ if from == to => {}
-                Some(gpu) if sides != (false, false) => {
-                    let whole = Move { from: from as usize, to: to as usize, len };
-                    gpu.copy(&[whole], sides.0, sides.1)?;
-                }
-                _ => copy_bytes(from, to, len),
+                _ if from == to || len == 0 => {}
+                Some(gpu) => gpu.copy_range(from, to, len)?,
+                None => copy_bytes(from, to, len),
             }
         }
         Ok(())
@@ -89,14 +85,19 @@ impl Pe {
     }
 
     /// Lets the CPU `change` a range, or a copy of it that is then written back to the GPU.
+    #[inline]
     pub(super) unsafe fn edit(
         &self,
         address: *mut u8,
         len: usize,
         change: impl FnOnce(*mut u8),
     ) -> Result<()> {
+        if !self.is_on_gpu(address, len)? {
+            change(address);
+            return Ok(());
+        }
         let mut scratch = Scratch::default();
-        let on_host = if self.is_on_gpu(address, len)? { scratch.room(len) } else { address };
+        let on_host = scratch.room(len);
         // SAFETY: the caller vouches for the range, and the scratch is as long.
         unsafe {
             self.copy(address, on_host, len)?;
@@ -106,7 +107,7 @@ impl Pe {
     }
 
     /// An atomic on an aligned, symmetric word that is this rank's or is mapped.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn apply(&self, word: *mut u8, op: Atomic) -> Result<u64> {
         match &self.gpu {
             Some(gpu) if gpu.contains(word) => gpu.apply(word, op),

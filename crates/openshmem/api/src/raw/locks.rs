@@ -28,10 +28,12 @@ impl<'a> Lock<'a> {
         Ok(Self { pe, tail: word, home, entry: word.wrapping_add(4), me: pe.rank() as u64 + 1 })
     }
 
+    #[inline]
     fn claim(&self) -> Result<bool> {
         Ok(self.on_entry(AtomicOp::CompareSwap { expected: 0, new: CLAIMED })? == 0)
     }
 
+    #[inline(always)]
     fn on_entry(&self, op: AtomicOp) -> Result<u64> {
         // SAFETY: `at` has checked that the word is symmetric and aligned.
         unsafe { self.pe.apply(self.entry, Atomic::u32(op)) }
@@ -57,7 +59,9 @@ impl<'a> Lock<'a> {
 impl Pe {
     pub fn set_lock(&self, word: *mut u8) -> Result<()> {
         let lock = Lock::at(self, word)?;
-        self.wait_for(|| lock.claim().map(|claimed| claimed.then_some(())).transpose())??;
+        if !lock.claim()? {
+            self.wait_for(|| lock.claim().map(|claimed| claimed.then_some(())).transpose())??;
+        }
         let previous = lock.on_tail(AtomicOp::Swap(lock.me))?;
         if previous != 0 {
             lock.mark(previous, lock.me)?;

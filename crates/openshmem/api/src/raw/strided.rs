@@ -1,9 +1,9 @@
 //! Puts and gets of evenly spaced blocks.
 
 use ferrywire::{Block, Result};
+use ferrywire_sys::copy::copy;
 use ferrywire_transport::Move;
 
-use super::local::copy_bytes;
 use super::route::Target;
 use super::{Pe, invalid};
 
@@ -84,8 +84,10 @@ impl Pe {
     unsafe fn copy_runs(&self, from: Run, to: Run, count: usize, len: usize) -> Result<()> {
         let sides = (self.is_on_gpu(from.lowest, from.len)?, self.is_on_gpu(to.lowest, to.len)?);
         let Some(gpu) = self.gpu.as_ref().filter(|_| sides != (false, false)) else {
-            // SAFETY: as the caller vouches.
-            (0..count).for_each(|at| unsafe { copy_bytes(from.block(at), to.block(at), len) });
+            for at in 0..count {
+                // SAFETY: as the caller vouches.
+                unsafe { copy(from.block(at), to.block(at), len) };
+            }
             return Ok(());
         };
         let one = |at| Move { from: from.block(at) as usize, to: to.block(at) as usize, len };
@@ -129,10 +131,12 @@ impl Run {
         })
     }
 
+    #[inline]
     fn offset(self, index: usize) -> usize {
         self.first.wrapping_add_signed(self.step.wrapping_mul(index as isize))
     }
 
+    #[inline]
     fn block(self, index: usize) -> *mut u8 {
         self.lowest.wrapping_add(self.offset(index))
     }

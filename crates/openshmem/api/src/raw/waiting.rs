@@ -51,7 +51,7 @@ impl Pe {
     }
 
     /// Waits until some of the `mask` bits of this rank's word are set, and returns those.
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_bits(
         &self,
         needed: Option<usize>,
@@ -59,9 +59,14 @@ impl Pe {
         load: Atomic,
         mask: u64,
     ) -> Result<u64> {
-        // SAFETY: callers name an aligned, symmetric word.
-        let look = || unsafe { self.apply(word, load) }.map(|bits| bits & mask);
-        self.wait_on(needed, || Some(look()).filter(|bits| !matches!(bits, Ok(0))))?
+        let set = move |bits: u64| Some(bits & mask).filter(|&set| set != 0);
+        match &self.gpu {
+            Some(gpu) if gpu.contains(word) => {
+                self.wait_on(needed, || gpu.apply(word, load).map(set).transpose())?
+            }
+            // SAFETY: callers name an aligned, symmetric word.
+            _ => self.wait_on(needed, move || set(unsafe { load.apply(word) })),
+        }
     }
 
     fn wait_long(&self, needed: Option<usize>, ready: &mut dyn FnMut() -> bool) -> Result<()> {

@@ -154,7 +154,7 @@ impl Pe {
     }
 
     /// Waits for a signal, takes it away with `removal`, and returns what the word held.
-    #[inline]
+    #[inline(always)]
     fn take(&self, group: &Group, sender: usize, word: *mut u8, removal: AtomicOp) -> Result<u64> {
         let sender = group.members().rank(sender);
         self.await_bits(Some(sender), word, Atomic::u64(AtomicOp::Load), u64::MAX)?;

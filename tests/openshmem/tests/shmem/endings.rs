@@ -14,7 +14,9 @@ fn a_killed_rank_is_named_and_fails_the_others_barriers() {
 
 #[test]
 fn a_job_that_has_started_again_still_ends_as_one() {
-    suite(3, "restarts raises=9").run().ended(137).left_nothing_of(3).said("rank 2 was lost");
+    // The launcher is no longer told who was first, so it may give a survivor's status.
+    let killed = suite(3, "restarts raises=9").run().left_nothing_of(3).said("rank 2 was");
+    assert!(matches!(killed.status, Some(1 | 137)), "{killed:?}");
     suite(3, "restarts global_exit=7").run().ended(7).left_nothing_of(3);
 }
 

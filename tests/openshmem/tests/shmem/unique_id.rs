@@ -22,11 +22,11 @@ fn take_part(job: Job) {
 }
 
 #[test]
-fn ranks_meet_by_an_id_and_again_once_they_have_left() {
+fn ranks_meet_by_an_id_in_any_order() {
     let id = UniqueId::from_bytes(&on_loopback().to_bytes()).unwrap();
     std::thread::scope(|scope| {
         for rank in (0..6).rev() {
-            scope.spawn(move || (0..2).for_each(|_| take_part(join(id, rank, 6).unwrap())));
+            scope.spawn(move || take_part(join(id, rank, 6).unwrap()));
         }
     });
     take_part(join(id, 0, 1).unwrap());

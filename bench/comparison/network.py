@@ -4,8 +4,9 @@ import itertools
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from .cells import Cell, Figure, MeasureError, Race, Readings
 from .contenders import client_output, figures
@@ -15,6 +16,7 @@ from .lab import FERRYWIRE, Lab
 
 LINK_MEGABITS = 8000
 FLOWS_TO_FILL = 16
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 # A new one for each run, as the last run's connections linger.
 SERVER_PORTS = itertools.count(7000)
 
@@ -24,7 +26,11 @@ Hosts = tuple[Host, Host]
 def network(lab: Lab) -> Iterator[Cell]:
     try:
         with two_hosts() as hosts:
-            yield from encryption(lab, hosts)
+            # Pacing, as BBR's, costs a sender much of its core. The host's default comes last,
+            # and stays for the other rows.
+            for name in dict.fromkeys(["reno", CONGESTION_CONTROL.read_text().strip()]):
+                yield from encrypted_bulk(lab, hosts, name)
+            yield encrypted_latency(lab, hosts)
             hosts[0].cap(LINK_MEGABITS, LINK_MEGABITS // FLOWS_TO_FILL)
             yield from capped_flows(lab, hosts)
     except MeasureError as error:
@@ -47,23 +53,28 @@ def capped_flows(lab: Lab, hosts: Hosts) -> Iterator[Cell]:
     yield Cell(work, "GB/s", ours, f"iperf3, {FLOWS_TO_FILL} flows", race.median("iperf3", "GB/s"))
 
 
-def encryption(lab: Lab, hosts: Hosts) -> Iterator[Cell]:
-    def both_ways(flags: str) -> dict[str, "partial[Readings]"]:
-        run = partial(ferrywire, hosts, flags, 2 * lab.seconds)
-        return {"encrypted": partial(run, encrypts=True), "clear": partial(run, encrypts=False)}
+def both_ways(lab: Lab, hosts: Hosts, flags: str) -> dict[str, Callable[[], Readings]]:
+    run = partial(ferrywire, hosts, flags, 2 * lab.seconds)
+    return {"encrypted": partial(run, encrypts=True), "clear": partial(run, encrypts=False)}
 
+
+def encrypted_bulk(lab: Lab, hosts: Hosts, congestion_control: str) -> Iterator[Cell]:
+    for host in hosts:
+        host.shell(f"echo {congestion_control} >{CONGESTION_CONTROL}")
     plain = partial(iperf3, hosts, 1, max(1, round(2 * lab.seconds)))
-    race = Race(lab.repeats, {**both_ways("--size 1M"), "iperf3": plain})
-    work, ours = "Encrypted, 1 MiB blocks", race.median("encrypted", "GB/s")
+    race = Race(lab.repeats, {**both_ways(lab, hosts, "--size 1M"), "iperf3": plain})
+    work, ours = f"Encrypted, 1 MiB blocks, {congestion_control}", race.median("encrypted", "GB/s")
     clear = race.median("clear", "GB/s")
     bound = in_series(clear, race.median("encrypted", "cipher GB/s"))
     yield Cell(work, "GB/s", ours, "plain tcp and the cipher", bound, 0.8)
     yield Cell(work, "GB/s", ours, "plain tcp", clear)
     yield Cell(work, "GB/s", ours, "iperf3 in clear", race.median("iperf3", "GB/s"))
 
-    race = Race(lab.repeats, dict(both_ways("--size 8")))
+
+def encrypted_latency(lab: Lab, hosts: Hosts) -> Cell:
+    race = Race(lab.repeats, both_ways(lab, hosts, "--size 8"))
     ours, clear = race.median("encrypted", "us"), race.median("clear", "us")
-    yield Cell("Encrypted, one 8 B write", "us", ours, "plain tcp", clear, 1 / 1.15)
+    return Cell("Encrypted, one 8 B write", "us", ours, "plain tcp", clear, 1 / 1.15)
 
 
 def in_series(first: Figure, second: Figure) -> Figure:

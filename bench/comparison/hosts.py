@@ -12,6 +12,7 @@ from .cells import MeasureError
 from .lab import run, started
 
 INTERFACE = "link0"
+NETWORK = "192.0.2"
 CLONE_NEWNET = 0x40000000
 # The ports from which a capped host dials. Each has a class of its own.
 PORTS = range(40000, 40256)
@@ -34,6 +35,9 @@ class Host(NamedTuple):
         with open(f"/proc/{self.holder}/ns/net") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+
+    def use_congestion_control(self, name: str) -> None:
+        self.shell(f"ip route replace {NETWORK}.0/24 dev {INTERFACE} congctl {name}")
 
     def cap(self, link_megabits: int, flow_megabits: int) -> None:
         """Limits all that it sends, and each connection that it dials."""
@@ -71,7 +75,7 @@ def is_here(holder: "subprocess.Popen[str]") -> bool:
 @contextlib.contextmanager
 def two_hosts() -> Iterator[tuple[Host, Host]]:
     """Joined by a link with jumbo frames, as in a cloud, and to nothing else."""
-    with namespace("192.0.2.1") as near, namespace("192.0.2.2") as far:
+    with namespace(f"{NETWORK}.1") as near, namespace(f"{NETWORK}.2") as far:
         near.shell(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {far.holder}")
         for host in (near, far):
             host.shell(

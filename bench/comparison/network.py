@@ -26,9 +26,10 @@ Hosts = tuple[Host, Host]
 def network(lab: Lab) -> Iterator[Cell]:
     try:
         with two_hosts() as hosts:
-            # Pacing, as BBR's, costs a sender much of its core. The host's default comes last,
-            # and stays for the other rows.
-            for name in dict.fromkeys(["reno", CONGESTION_CONTROL.read_text().strip()]):
+            # Pacing, as BBR's, costs a sender much of its core, so Linux's own default is shown
+            # too. The host's comes last, and stays for the other rows.
+            default = CONGESTION_CONTROL.read_text().strip()
+            for name in [default] if default == "cubic" else ["cubic", default]:
                 yield from encrypted_bulk(lab, hosts, name)
             yield encrypted_latency(lab, hosts)
             hosts[0].cap(LINK_MEGABITS, LINK_MEGABITS // FLOWS_TO_FILL)
@@ -60,7 +61,7 @@ def both_ways(lab: Lab, hosts: Hosts, flags: str) -> dict[str, Callable[[], Read
 
 def encrypted_bulk(lab: Lab, hosts: Hosts, congestion_control: str) -> Iterator[Cell]:
     for host in hosts:
-        host.shell(f"echo {congestion_control} >{CONGESTION_CONTROL}")
+        host.use_congestion_control(congestion_control)
     plain = partial(iperf3, hosts, 1, max(1, round(2 * lab.seconds)))
     race = Race(lab.repeats, {**both_ways(lab, hosts, "--size 1M"), "iperf3": plain})
     work, ours = f"Encrypted, 1 MiB blocks, {congestion_control}", race.median("encrypted", "GB/s")

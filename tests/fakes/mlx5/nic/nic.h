@@ -54,7 +54,7 @@ struct atomic {
 struct completions {
     struct ibv_cq verbs;
     struct mlx5dv_cq memory;
-    __be32 record[2];
+    __be32 *record;
     uint64_t page[8];
     uint32_t written, events, armed_at;
     bool is_armed;
@@ -76,7 +76,7 @@ struct request {
 struct pair {
     struct ibv_qp verbs;
     struct mlx5dv_qp memory;
-    __be32 record[2];
+    __be32 *record;
     uint64_t *doorbell;
     struct thread_domain *thread; /* Without one, other pairs may have the same doorbell. */
     struct ibv_qp_cap capacity;

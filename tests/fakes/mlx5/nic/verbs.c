@@ -38,6 +38,32 @@ static void *zeroed_pages(size_t len) {
     return memset(aligned_alloc(page, (len + page - 1) / page * page), 0, len);
 }
 
+/* Doorbell records share pages with each other and with nothing else, as in libmlx5. */
+static union record {
+    __be32 words[16];
+    union record *next;
+} *free_records;
+
+static __be32 *take_record(void) {
+    take_lock();
+    if (!free_records) {
+        free_records = zeroed_pages(getpagesize());
+        for (size_t index = 1; index < getpagesize() / sizeof(union record); index++) free_records[index - 1].next = &free_records[index];
+    }
+    union record *record = free_records;
+    free_records = record->next;
+    release_lock();
+    return memset(record, 0, sizeof *record);
+}
+
+static void free_record(__be32 *words) {
+    union record *record = (union record *)words;
+    take_lock();
+    record->next = free_records;
+    free_records = record;
+    release_lock();
+}
+
 bool is_switched_on(const char *variable, bool usually) {
     const char *value = getenv(variable);
     return value ? strcmp(value, "0") != 0 : usually;
@@ -183,6 +209,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **queue, vo
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int least, void *user, struct ibv_comp_channel *channel, int vector) {
     struct completions *queue = zeroed(sizeof *queue);
+    queue->record = take_record();
     uint32_t count = power_of_two(least + 1), size = context->device == &devices[0] ? 64 : 128;
     char *ring = zeroed_pages((size_t)count * size);
     for (uint32_t index = 1; index <= count; index++)
@@ -196,12 +223,14 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int least, void *user,
 
 int ibv_destroy_cq(struct ibv_cq *queue) {
     free(((struct completions *)queue)->memory.buf);
+    free_record(((struct completions *)queue)->record);
     free(queue);
     return 0;
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted) {
     struct pair *pair = zeroed(sizeof *pair);
+    pair->record = take_record();
     pair->doorbell = zeroed_pages(2 * DOORBELL_HALF);
     pair->thread = ((struct domain *)domain)->thread;
     if (pair->thread) {
@@ -247,6 +276,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs) {
     close(pair->socket);
     release_lock();
     if (pair->thread) pair->thread->has_pair = false;
+    free_record(pair->record);
     free(pair->doorbell);
     free(pair->memory.sq.buf);
     free(pair->memory.rq.buf);

@@ -3,6 +3,7 @@
 mod failures;
 mod harness;
 mod library;
+mod nic;
 mod placement;
 mod proxy;
 mod setup;

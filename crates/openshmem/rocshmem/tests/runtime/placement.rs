@@ -46,7 +46,7 @@ fn check(rank: &Rank<'_>, is_on_gpu: bool, route: Route, atomics: Atomics) {
     assert_eq!(byte, [rank.previous() as u8 + 1]);
 }
 
-fn on_two_gpus(driver: Driver, variables: &[(&str, &str)], body: impl FnOnce(&Rank<'_>)) {
+pub fn on_two_gpus(driver: Driver, variables: &[(&str, &str)], body: impl FnOnce(&Rank<'_>)) {
     Job::new(2, variables).on(driver).start(|start| {
         select_gpu(driver, start.me);
         let in_order = |rank: &Rank<'_>| {
@@ -89,7 +89,7 @@ fn with_no_gpu_the_cpus_of_one_host_apply_atomics_themselves() {
 }
 
 /// Every rank is refused, and none waits for another.
-fn refused(job: Job<'_>, change: impl FnOnce(usize, &mut Options), words: &str) {
+pub fn refused(job: Job<'_>, change: impl FnOnce(usize, &mut Options), words: &str) {
     job.start(|start| {
         let mut options = start.options.clone();
         change(start.me, &mut options);

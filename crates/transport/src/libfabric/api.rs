@@ -45,6 +45,8 @@ pub struct Hints<'a> {
     pub caps: u64,
     pub provider: Option<&'a str>,
     pub source: Option<IpAddr>,
+    /// Regions will be bound to endpoints, under keys of our choice.
+    pub binds_regions: bool,
 }
 
 impl Api {
@@ -111,7 +113,9 @@ impl Api {
             domain.data_progress = FI_PROGRESS_MANUAL;
             domain.mr_mode =
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
-            if wanted.caps & FI_RMA == 0 {
+            if wanted.binds_regions {
+                domain.mr_mode = domain.mr_mode & !FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            } else if wanted.caps & FI_RMA == 0 {
                 // A region's key has to be one number that serves every link's endpoint.
                 domain.mr_mode |= FI_MR_ENDPOINT | FI_MR_RAW;
             }
@@ -274,8 +278,15 @@ impl<T> Object<T> {
     }
 
     pub fn bind<U>(&self, other: &Object<U>, flags: u64) -> c_int {
+        // SAFETY: it is open.
+        unsafe { self.bind_raw(other.fid(), flags) }
+    }
+
+    /// # Safety
+    /// `other` is open.
+    pub unsafe fn bind_raw(&self, other: *mut fid, flags: u64) -> c_int {
         // SAFETY: both are open.
-        unsafe { ((*(*self.fid()).ops).bind)(self.fid(), other.fid(), flags) }
+        unsafe { ((*(*self.fid()).ops).bind)(self.fid(), other, flags) }
     }
 
     pub fn enable(&self) -> c_int {

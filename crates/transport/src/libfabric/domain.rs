@@ -10,6 +10,7 @@ use rustix::mm::{self, MprotectFlags};
 
 use super::KEY_CHECKING;
 use super::api::{Api, Info, NEWEST, Object};
+use super::bindings::Bindings;
 use super::efa;
 use super::endpoint::FabricEndpoint;
 use super::handles::Handles;
@@ -34,6 +35,8 @@ pub struct Domain {
     pub efa: OnceLock<efa::Abilities>,
     /// How many are open on it.
     pub endpoints: AtomicUsize,
+    /// Set where a registration serves only one endpoint.
+    pub bindings: Option<Bindings>,
 }
 
 /// Which regions peers may reach with the library's own writes and reads.
@@ -47,12 +50,35 @@ enum Native {
 
 pub struct Registered {
     mr: Object<fid_mr>,
-    _domain: Arc<Domain>,
+    /// Its secret among the domain's bindings.
+    secret: Option<u64>,
+    domain: Arc<Domain>,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if let Some((bindings, secret)) = self.domain.bindings.as_ref().zip(self.secret) {
+            bindings.remove_region(secret);
+        }
+    }
 }
 
 impl Registered {
     pub fn descriptor(&self) -> *mut c_void {
         self.mr.get().mem_desc
+    }
+}
+
+/// `len` bytes at `offset` of a region.
+struct Part {
+    memory: Memory,
+    offset: u64,
+    len: usize,
+}
+
+impl Part {
+    fn address(&self) -> usize {
+        self.memory.address + self.offset as usize
     }
 }
 
@@ -92,6 +118,7 @@ impl Domain {
             Ok::<_, Error>((fabric, domain))
         })?;
         let core = info.core();
+        let binds = info.get().caps & FI_RMA != 0 && info.domain().mr_mode & FI_MR_ENDPOINT != 0;
         let this = Arc::new(Self {
             domain,
             fabric,
@@ -102,6 +129,7 @@ impl Domain {
             native: OnceLock::new(),
             efa: OnceLock::new(),
             endpoints: AtomicUsize::new(0),
+            bindings: binds.then(Bindings::default),
         });
         if this.is_efa() {
             let abilities = Handles::disabled(&this, None)?.configure_efa();
@@ -110,7 +138,7 @@ impl Domain {
 
         let rma = this.info.get().caps & FI_RMA != 0
             && KEY_CHECKING.contains(&this.core.as_str())
-            && !this.needs(FI_MR_ENDPOINT | FI_MR_RAW)
+            && !this.needs(FI_MR_RAW | if binds { FI_MR_PROV_KEY } else { 0 })
             && this.revokes_keys()?
             && this.efa.get().is_none_or(|efa| efa.rdma);
         let native = if rma { this.keeps_rights()? } else { Native::None };
@@ -166,10 +194,43 @@ impl Domain {
         Ok(if trial.is_ok() { Native::All } else { Native::Writable })
     }
 
+    /// Where the provider lets the application choose, nobody is to guess the key.
+    fn random_key(&self) -> Result<u64> {
+        let bits = 8 * self.info.domain().mr_key_size.clamp(1, 8);
+        Ok(u64::from_le_bytes(ferrywire_sys::random()?) >> (64 - bits))
+    }
+
     pub fn register_host(&self, span: Span, access: u64) -> Result<Object<fid_mr>> {
-        let attributes =
-            fi_mr_attr { mr_iov: (&raw const span).cast(), access, ..Default::default() };
+        let (mr_iov, requested_key) = ((&raw const span).cast(), self.random_key()?);
+        let attributes = fi_mr_attr { mr_iov, access, requested_key, ..Default::default() };
         self.register_as(attributes, 0, span.len)
+    }
+
+    fn register_part(
+        &self,
+        part: &Part,
+        access: u64,
+        requested_key: u64,
+    ) -> Result<Object<fid_mr>> {
+        let span = Span { address: part.address() as *mut u8, len: part.len };
+        let mr_iov = (&raw const span).cast();
+        let attributes = fi_mr_attr { mr_iov, access, requested_key, ..Default::default() };
+        match &part.memory.device {
+            Some(device) => self.register_device(&**device, span, part.offset, attributes),
+            None => self.register_as(attributes, 0, span.len),
+        }
+    }
+
+    /// Registers `part` for peers on every link, and gives its secret.
+    fn bind_part(self: &Arc<Self>, bindings: &Bindings, part: Part, access: u64) -> Result<u64> {
+        let this = Arc::clone(self);
+        bindings.add_region(Box::new(move |key, endpoint| {
+            let mr = this.register_part(&part, access, key)?;
+            // SAFETY: the bindings have only open endpoints.
+            this.check("binding a region to a link", unsafe { mr.bind_raw(endpoint, 0) })?;
+            this.check("enabling a region on a link", mr.enable())?;
+            Ok(mr)
+        }))
     }
 
     fn register_as(
@@ -181,10 +242,7 @@ impl Domain {
         if self.core == "verbs" {
             flags |= OFI_MR_NOCACHE;
         }
-        // Where the provider lets the application choose, nobody is to guess the key.
-        let bits = 8 * self.info.domain().mr_key_size.clamp(1, 8);
-        let requested_key = u64::from_le_bytes(ferrywire_sys::random()?) >> (64 - bits);
-        let attributes = fi_mr_attr { iov_count: 1, requested_key, ..attributes };
+        let attributes = fi_mr_attr { iov_count: 1, ..attributes };
         // SAFETY: the domain is open, and the attributes point to one description of memory.
         unsafe {
             let register = (*self.domain.get().mr).regattr;
@@ -202,7 +260,7 @@ impl Domain {
         device: &dyn DeviceMemory,
         span: Span,
         offset: u64,
-        access: u64,
+        attributes: fi_mr_attr,
     ) -> Result<Object<fid_mr>> {
         let decline = |why| left_to_the_stream(self.name(), why);
         if self.info.get().caps & FI_HMEM == 0 {
@@ -214,7 +272,7 @@ impl Domain {
         }
         let mut registered = None;
         device.register(&mut |route| {
-            let attributes = fi_mr_attr { access, iface, device: ordinal, ..Default::default() };
+            let attributes = fi_mr_attr { iface, device: ordinal, ..attributes };
             registered = Some(match route {
                 DeviceRoute::DmaBuf { .. } if self.api.version < NEWEST => {
                     return Err(Error::failed("dma-buf registration needs libfabric 1.20"));
@@ -228,10 +286,7 @@ impl Domain {
                         fi_mr_attr { mr_iov: (&raw const buffer).cast(), ..attributes };
                     self.register_as(attributes, FI_MR_DMABUF, span.len)?
                 }
-                DeviceRoute::PeerMemory => {
-                    let attributes = fi_mr_attr { mr_iov: (&raw const span).cast(), ..attributes };
-                    self.register_as(attributes, 0, span.len)?
-                }
+                DeviceRoute::PeerMemory => self.register_as(attributes, 0, span.len)?,
             });
             Ok(())
         })?;
@@ -282,22 +337,20 @@ impl Nic for Domain {
     }
 
     fn register(self: &Arc<Self>, memory: &Memory, offset: u64, len: usize) -> Result<Keyed<Self>> {
-        let span = Span { address: (memory.address + offset as usize) as *mut u8, len };
         if !(memory.writable && memory.locally_writable) && self.native.get() != Some(&Native::All)
         {
             return Err(left_to_the_stream(self.name(), "every key lets its holder write"));
         }
-        let access = FI_WRITE
-            | FI_REMOTE_READ
-            | if memory.locally_writable { FI_READ } else { 0 }
-            | if memory.writable { FI_REMOTE_WRITE } else { 0 };
-        let mr = match &memory.device {
-            Some(device) => self.register_device(&**device, span, offset, access)?,
-            None => self.register_host(span, access)?,
-        };
-        let base = if self.needs(FI_MR_VIRT_ADDR) { span.address.addr() as u64 } else { 0 };
-        let key = Key { base, key: mr.get().key }.encode();
-        Ok((Registered { mr, _domain: Arc::clone(self) }, key))
+        let local = FI_WRITE | if memory.locally_writable { FI_READ } else { 0 };
+        let remote = FI_REMOTE_READ | if memory.writable { FI_REMOTE_WRITE } else { 0 };
+        let part = Part { memory: memory.clone(), offset, len };
+        let base = if self.needs(FI_MR_VIRT_ADDR) { part.address() as u64 } else { 0 };
+        let access = if self.bindings.is_some() { local } else { local | remote };
+        let mr = self.register_part(&part, access, self.random_key()?)?;
+        let bind = |bindings| self.bind_part(bindings, part, local | remote);
+        let secret = self.bindings.as_ref().map(bind).transpose()?;
+        let key = Key { base, key: secret.unwrap_or(mr.get().key) }.encode();
+        Ok((Registered { mr, secret, domain: Arc::clone(self) }, key))
     }
 
     fn endpoint(self: &Arc<Self>, depth: Option<usize>) -> Result<FabricEndpoint> {

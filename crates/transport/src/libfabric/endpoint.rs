@@ -12,7 +12,7 @@ use super::handles::Handles;
 use super::peer_lock::PeerLock;
 use super::sys::*;
 use super::waiting::Waiting;
-use super::{OVER_SOCKETS, efa};
+use super::{OVER_SOCKETS, bindings, efa};
 use crate::middleware::{Completion, Endpoint, Pool, Started, Step, Token, Transfer, listeners};
 use crate::{Direction, Error, ErrorKind, Result, Sleep, Span};
 use ferrywire_sys::library::text;
@@ -42,6 +42,8 @@ pub struct FabricEndpoint {
     /// The library's file in /dev/shm, until the peer is known to have opened it.
     file: Option<String>,
     peer: u64,
+    /// Of the peer's name.
+    peers_salt: u64,
     /// This endpoint's own address, once a read into a GPU has needed it.
     own: Option<u64>,
     /// The library's TCP port, until the peer is in.
@@ -76,6 +78,7 @@ impl FabricEndpoint {
             address,
             file,
             peer: FI_ADDR_UNSPEC,
+            peers_salt: 0,
             own: None,
             description,
             // Nothing says when an injected message has gone, and EFA's close waits for that.
@@ -102,6 +105,15 @@ impl FabricEndpoint {
             code => code,
         };
         Err(self.handles.domain.failed("adding an address", code))
+    }
+
+    fn target(&self, key: &[u8], endpoint: u64, salt: u64) -> Result<Target> {
+        let mut key =
+            Key::decode(key).ok_or_else(|| Error::failed("the peer sent a malformed key"))?;
+        if self.handles.domain.bindings.is_some() {
+            key.key ^= salt;
+        }
+        Ok(Target { key, endpoint })
     }
 
     /// For a send or a transfer that reports its end.
@@ -229,6 +241,7 @@ impl FabricEndpoint {
             _ if entry.err == libc::EACCES => true,
             "verbs" => entry.prov_errno == VERBS_ACCESS_ERROR,
             "efa" => entry.prov_errno == efa::REFUSED_KEY,
+            "cxi" => bindings::REFUSED_KEY.contains(&entry.prov_errno),
             _ => false,
         };
         let Some(token) = self.handles.token(entry.op_context) else { return Err(error) };
@@ -325,6 +338,7 @@ impl Endpoint for FabricEndpoint {
             spelled.insert(scheme + 3, b'/');
         }
         self.peer = self.insert(&spelled)?;
+        self.peers_salt = bindings::salt(name);
         let peer = spell(domain, name);
         if !peer.is_empty() {
             self.description += &format!(" to{peer}");
@@ -371,14 +385,13 @@ impl Endpoint for FabricEndpoint {
     }
 
     fn import(&mut self, key: &[u8]) -> Result<Target> {
-        let key = Key::decode(key).ok_or_else(|| Error::failed("the peer sent a malformed key"))?;
-        Ok(Target { key, endpoint: self.peer })
+        self.target(key, self.peer, self.peers_salt)
     }
 
     fn import_own(&mut self, key: &[u8]) -> Result<Target> {
         let endpoint = self.own.map_or_else(|| self.insert(&self.address), Ok)?;
         self.own = Some(endpoint);
-        Ok(Target { endpoint, ..self.import(key)? })
+        self.target(key, endpoint, bindings::salt(&self.address))
     }
 
     unsafe fn transfer(&mut self, transfer: Transfer<'_, Self>, token: Token) -> Result<Started> {
@@ -389,12 +402,12 @@ impl Endpoint for FabricEndpoint {
             registered.map_or(self.handles.pool_descriptor(), Registered::descriptor);
         let Key { base, key } = target.key;
         let remote = fi_rma_iov { addr: base.wrapping_add(offset), len: local.len, key };
-        // Only EFA heeds the flag, and only on writes.
+        // `verbs` ignores the flag, and so does EFA on reads.
         let unrung = self.unrung.map_or(1, |(count, _)| count + 1);
         let defers = has_successor
             && direction == Direction::Write
             && unrung < WRITES_A_DOORBELL
-            && self.handles.domain.is_efa();
+            && self.handles.domain.core != "verbs";
         let message = fi_msg_rma {
             msg_iov: &local,
             desc: &mut descriptor,
@@ -460,10 +473,11 @@ impl Endpoint for FabricEndpoint {
     }
 
     /// Before 2.5, EFA's close waits for all that was sent, under a lock that every endpoint of the
-    /// NIC needs. Waiting here first holds up no other.
+    /// NIC needs. Slingshot's gives up after a second, though a read may yet land. So this waits
+    /// first, and holds up no other endpoint.
     fn abort(&mut self) {
         let domain = &self.handles.domain;
-        if !domain.is_efa() || domain.api.release >= version(2, 5) {
+        if !(domain.is_efa() && domain.api.release < version(2, 5) || domain.bindings.is_some()) {
             return;
         }
         let start = Instant::now();

@@ -15,8 +15,11 @@ use crate::middleware::signals::keeping_signals;
 use crate::middleware::{Nic, Pool, Token};
 use crate::{Error, Result};
 
-/// Native transfers under way, where the queue pair beneath is as deep as `ofi_rxm`'s.
-const DEPTH: usize = 128;
+/// The entries of each queue, but on EFA.
+const QUEUE: usize = 512;
+/// How many of those native transfers may take. The queue pair beneath `ofi_rxm` has only 128.
+const DEPTH: usize = 448;
+const VERBS_DEPTH: usize = 128;
 
 pub struct Handles {
     // Closed in this order: the endpoint before anything that it refers to.
@@ -59,6 +62,9 @@ impl Handles {
                 domain.check("enabling a registration", registration.enable())?;
             }
         }
+        if let Some(bindings) = &domain.bindings {
+            bindings.add_link(endpoint, &this.name()?)?;
+        }
         Ok(this)
     }
 
@@ -85,7 +91,8 @@ impl Handles {
             let (sends, depth) = efa::send_queue(domain.info.send_queue(), others, depth);
             (domain.info.with_queues(sends, efa::RECEIVE_QUEUE)?, depth)
         } else {
-            (domain.info.with_queues(512, 512)?, depth.map_or(DEPTH, |depth| depth.min(DEPTH)))
+            let most = if domain.core == "verbs" { VERBS_DEPTH } else { DEPTH };
+            (domain.info.with_queues(QUEUE, QUEUE)?, depth.map_or(most, |depth| depth.min(most)))
         };
         let tokens = Token::count(depth);
         let parent = domain.domain.fid();
@@ -179,6 +186,9 @@ impl Drop for Handles {
         // An endpoint refuses to close while a registration is bound to it.
         if self.domain.needs(FI_MR_ENDPOINT) {
             self.pool_registration = None;
+        }
+        if let Some(bindings) = &self.domain.bindings {
+            bindings.remove_link(&self.endpoint);
         }
     }
 }

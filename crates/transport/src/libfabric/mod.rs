@@ -2,6 +2,7 @@
 //! its NICs.
 
 mod api;
+mod bindings;
 mod domain;
 mod efa;
 mod endpoint;
@@ -17,7 +18,7 @@ mod waiting;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ferrywire_host::Host;
+use ferrywire_host::{Host, Location};
 
 use self::api::{Api, Hints, Info};
 use self::domain::Domain;
@@ -34,7 +35,7 @@ const OWN_NICS: usize = 4;
 const OVER_SOCKETS: [&str; 4] = ["tcp", "net", "sockets", "udp"];
 /// Those whose NICs can check and revoke keys. The software providers check a key only when a
 /// write begins, and go on writing after it is closed.
-const KEY_CHECKING: [&str; 2] = ["efa", "verbs"];
+const KEY_CHECKING: [&str; 3] = ["efa", "cxi", "verbs"];
 
 pub fn open(options: &Options) -> Result<Arc<dyn Transport>> {
     Ok(Arc::new(Provider::new(open_domains(options)?, options)))
@@ -92,6 +93,7 @@ fn open_domains(options: &Options) -> Result<Vec<Arc<Domain>>> {
         if KEY_CHECKING.contains(&core.as_str()) {
             // While EFA may use shared memory for peers on this host, it has no descriptor to wait on.
             let rma = FI_RMA | if core == "efa" { FI_REMOTE_COMM } else { 0 };
+            let wanted = Hints { binds_regions: core == "cxi", ..wanted };
             for caps in [rma | FI_HMEM, rma] {
                 let richer = environment::tuned_for(api, &provider, || {
                     api.offers(Hints { caps, ..wanted })
@@ -226,6 +228,10 @@ fn located(
     let class = format!("libfabric {} (protocol {})", info.provider(), info.endpoint().protocol);
     let subnet = info.ip_address().and_then(location::interface_of).map(|(_, subnet)| subnet);
     let name = format!("{}/{}", info.core(), nic_name(&info));
-    let location = PortLocation::new(name, class, subnet, rdma, options);
+    let mut location = PortLocation::new(name, class, subnet, rdma, options);
+    if info.core() == "cxi" {
+        let device = options.sysfs.join("class/cxi").join(nic_name(&info)).join("device");
+        location.place = Some(Location::of_directory(&device));
+    }
     (info, location)
 }

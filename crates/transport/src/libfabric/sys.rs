@@ -193,7 +193,7 @@ pub struct fid_mr {
 }
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct fi_mr_attr {
     /// An `iovec` or, with `FI_MR_DMABUF`, a `fi_mr_dmabuf`.
     pub mr_iov: *const c_void,

@@ -11,6 +11,8 @@ use crate::{Address, Error, ErrorKind, Memory, Options, Port, Result};
 pub struct PortLocation {
     port: Port,
     rdma: Option<ferrywire_host::Port>,
+    /// Where its NIC is on the PCI bus.
+    pub place: Option<Location>,
     sysfs: PathBuf,
 }
 
@@ -34,6 +36,7 @@ impl PortLocation {
         let speed = rdma.as_ref().map_or(0, |port| port.speed);
         Self {
             port: Port { name, speed, addresses: vec![address] },
+            place: rdma.as_ref().map(|port| port.device.location.clone()),
             rdma,
             sysfs: options.sysfs.clone(),
         }
@@ -66,8 +69,8 @@ impl PortLocation {
                 .map_or_else(Location::default, |pci| Location::of_pci_device(&self.sysfs, &pci)),
             None => Location::of_memory(memory.address),
         };
-        let distance = |rdma: &ferrywire_host::Port| location.distance(&rdma.device.location) as u8;
-        Reach { distance: self.rdma.as_ref().map_or(0, distance), is_up: self.is_up() }
+        let distance = self.place.as_ref().map_or(0, |place| location.distance(place) as u8);
+        Reach { distance, is_up: self.is_up() }
     }
 }
 

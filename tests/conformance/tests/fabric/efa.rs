@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ferrywire_conformance::{Memory, Side, finish, remote, whole};
 use ferrywire_test_libfabric::{Count, Knob, count, set};
-use ferrywire_test_support::process::eventually;
+use ferrywire_test_support::process::{PATIENCE, eventually};
 use ferrywire_transport::{
     Block, Direction, Link, Local, Options, Position, Post, Registration, RemoteKey, Sleep, Slices,
     Transport,
@@ -201,4 +201,25 @@ simulated!(reading_the_ports_leaves_their_gid_tables_alone, "efa", || {
     assert!(!transport.ports()[0].addresses.is_empty());
     std::fs::write(port.join("state"), "1: DOWN\n").unwrap();
     assert!(transport.ports()[0].addresses.is_empty());
+});
+
+simulated!(a_peer_whose_close_is_slow_holds_up_no_other_peer, "efa-2.1", || {
+    let open = |devices| Side::open(&[("devices", devices), ("workers", "1")], Memory::Registered);
+    let [own, dead, living] =
+        ["simulated0", "simulated1", "simulated2"].map(|it| open(it).unwrap());
+    let to_dead = own.engine.connect(dead.engine.address()).unwrap();
+    let to_own = living.engine.connect(own.engine.address()).unwrap();
+    let (source, target) = (own.painted(Pattern::new(3), 100_000), dead.blank(100_000));
+    let target = remote(&to_dead, &target);
+    set(1, Knob::IsSilent, 1);
+    let stuck = to_dead.write(&source, &target, &whole(100_000)).unwrap();
+    eventually("the write is with the NIC", || count(0, Count::Transfers) > 0);
+    // The hang-up reaches the worker, which the other peer's requests need too.
+    let closing = std::thread::spawn(move || drop(dead));
+    eventually("the peer is seen to have gone", || to_dead.notify(b"?").is_err());
+    write(&living, &to_own, &own);
+    assert!(stuck.outcome().is_none(), "the NIC may still read the source");
+    set(1, Knob::IsSilent, 0);
+    closing.join().unwrap();
+    assert!(stuck.wait_timeout(PATIENCE).is_err());
 });

@@ -21,7 +21,11 @@ struct Bed {
 
 impl Bed {
     fn new() -> Self {
-        let side = || Side::open(&[("devices", "simulated2,simulated3")], Memory::Registered);
+        Self::on("simulated2,simulated3")
+    }
+
+    fn on(devices: &str) -> Self {
+        let side = || Side::open(&[("devices", devices)], Memory::Registered);
         let (gpu, host) = (side().unwrap(), side().unwrap());
         let buffer = ferrywire_gpu::list().unwrap()[1].allocate(LEN + 4096).unwrap();
         let raw = RawMemory::new(buffer.address().wrapping_add(4096), LEN);
@@ -84,3 +88,8 @@ simulated!(
         assert!(Bed::new().copies_to_read() > 0);
     }
 );
+
+simulated!(slingshot_alone_fills_a_gpu, "cxi", || {
+    assert_eq!(Bed::on("cxi2,cxi3").copies_to_write(), 0);
+    assert_eq!(Bed::on("cxi2,cxi3").copies_to_read(), 0);
+});

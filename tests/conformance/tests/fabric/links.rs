@@ -257,6 +257,7 @@ fn check(library: Library) {
         Library::Libfabric(provider) => (provider, provider == "verbs"),
         Library::Ucx("sm") => ("/memory", false),
         Library::Ucx(transport) => (transport, transport == "rc_verbs"),
+        Library::Simulated("cxi") => ("cxi1", true),
         Library::Simulated(profile) => {
             ("simulated1", ["efa", "efa-2.1", "offsets"].contains(&profile))
         }
@@ -275,6 +276,7 @@ crate::on_each! { check:
     simulated_with_emulated_rma Simulated("emulated"),
     simulated_with_a_registration_cache Simulated("cached"),
     simulated_with_endpoint_bound_memory Simulated("bound"),
+    simulated_with_a_key_for_each_link Simulated("cxi"),
     simulated_without_local_registration Simulated("unregistered"),
     #[ignore = "needs the RDMA virtual machine"] libfabric_verbs_in_vm Libfabric("verbs"),
     #[ignore = "needs the RDMA virtual machine"] ucx_rc_verbs_in_vm Ucx("rc_verbs"),

@@ -85,3 +85,22 @@ simulated!(host_memory_goes_at_once_to_every_nic_with_room, "efa", || {
     let error = transport.register(&memory).err().unwrap().to_string();
     assert!(error.contains("huge pages"), "{error}");
 });
+
+simulated!(slingshot_opens_a_region_to_each_link_of_its_nearest_nics, "cxi", || {
+    let transport = open_nics("");
+    let earlier = Pair::on_port(&*transport, &*transport, 2);
+    let (buffer, memory) = on_gpu();
+    let region = transport.register(&memory).unwrap().unwrap();
+    assert_eq!((0..NICS).filter(|&port| region.covers(port)).collect::<Vec<_>>(), [2, 3]);
+    let later = Pair::on_port(&*transport, &*transport, 2);
+    assert_eq!(count(2, Count::Regions), 4);
+    for (byte, mut pair) in [([1], earlier), ([2], later)] {
+        let key = pair.near.import_key(&region.key()).unwrap();
+        pair.transfer(Direction::Write, Local::Inline(&byte), &key, &[Block::new(0, 9, 1)])
+            .unwrap();
+        let mut landed = [0];
+        buffer.read(9, &mut landed).unwrap();
+        assert_eq!(landed, byte);
+    }
+    assert_eq!(count(2, Count::Regions), 0);
+});

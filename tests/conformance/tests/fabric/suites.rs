@@ -35,6 +35,11 @@ fn native_writes_over_two_rails_that_reorder_freely() {
 }
 
 #[test]
+fn native_writes_with_a_key_for_each_link() {
+    simulate(concat!(module_path!(), "::native_writes_with_a_key_for_each_link"), "cxi");
+}
+
+#[test]
 fn messages_over_two_rails_that_reorder_freely() {
     simulate(
         concat!(module_path!(), "::messages_over_two_rails_that_reorder_freely"),

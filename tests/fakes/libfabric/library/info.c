@@ -12,6 +12,7 @@ static const struct profile profiles[] = {
     {"emulated", "efa", 1, 20, BASIC, .emulates_rma = true},
     {"cached", "efa", 1, 20, BASIC, .caches_keys = true},
     {"bound", "cxi", 1, 20, FI_MR_LOCAL | FI_MR_PROV_KEY | FI_MR_ENDPOINT},
+    {"cxi", "cxi", 2, 1, FI_MR_ALLOCATED | FI_MR_ENDPOINT | FI_MR_HMEM},
     {"unregistered", "opx", 1, 20, 0},
     {"old", "efa", 1, 9, BASIC},
 };
@@ -57,7 +58,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
         info->tx_attr->inject_size = INJECT, info->ep_attr->max_msg_size = MAX_MESSAGE;
         info->tx_attr->size = SEND_QUEUE, info->rx_attr->size = RECEIVE_QUEUE;
         info->domain_attr->name = ((struct whole_info *)info)->name;
-        sprintf(info->domain_attr->name, "simulated%c-rdm", '0' + nic);
+        sprintf(info->domain_attr->name, strcmp(profile->name, "cxi") ? "simulated%c-rdm" : "cxi%c", '0' + nic);
         info->domain_attr->mr_mode = mr_mode, info->domain_attr->mr_key_size = 4;
         info->domain_attr->ep_cnt = nics[nic].knobs[MOST_ENDPOINTS];
         info->fabric_attr->prov_name = strdup(profile->provider);

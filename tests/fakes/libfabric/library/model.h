@@ -80,7 +80,9 @@ struct endpoint {
 extern pthread_mutex_t lock;
 extern pthread_cond_t changed;
 extern struct nic nics[MOST_NICS];
+// Both by name. The second is kept when the endpoint closes.
 extern struct endpoint *endpoints[MOST];
+extern struct nic *nic_of_name[MOST];
 
 static inline void unlock(int *guard) { pthread_mutex_unlock(&lock); }
 static inline bool needs(int mode) { return profile->mr_mode & mode; }

@@ -9,6 +9,7 @@ enum { CUDA_API_PERMITTED = 10, SHARED_MEMORY_PERMITTED = 11, EFA_WRITE_IN_ORDER
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 struct endpoint *endpoints[MOST];
+struct nic *nic_of_name[MOST];
 struct nic nics[MOST_NICS] = {
     [0 ... MOST_NICS - 1] = {.knobs = {[PAGE_BUDGET] = 24 << 20, [MOST_ENDPOINTS] = 768}},
 };
@@ -43,6 +44,8 @@ static int close_endpoint(struct endpoint *ep) {
     if (ep->bound_memories) return -FI_EBUSY;
     enter(ep->domain);
     if (is_efa() && is_before(2, 5)) wait_for_sends(ep);
+    // Slingshot's close soon gives up, and nothing then stops a read. [txc_cleanup]
+    for (struct operation *op = ep->sent; op; op = op->next) REQUIRE(is_efa() || op->kind != READ);
     drain_bus(nic);
     struct operation *lists[] = {ep->staged, ep->sent, ep->posted, ep->unexpected, ep->complete, ep->failed};
     for (int i = 0; i < 6; i++)
@@ -132,6 +135,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     while (endpoints[++names % MOST]) {}
     ep->fid.ops = &options, ep->fid.cm = &cm, ep->fid.tagged = &tagged_calls, ep->fid.rma = &rma_calls;
     ep->domain = (void *)domain, ep->name = names, endpoints[names % MOST] = ep;
+    nic_of_name[names % MOST] = ep->domain->nic;
     ep->caps = info->caps, ep->may_call_driver = true, ep->send_queue = info->tx_attr->size;
     // A packet for each entry of both queues. [efa_rdm_ep_create_buffer_pools]
     ep->domain->nic->counts[PACKETS] += ep->packets = info->tx_attr->size + info->rx_attr->size;

@@ -2,7 +2,7 @@
 #include "model.h"
 
 // The NICs' own codes. [efa_errno.h, enum c_return_code]
-enum { EFA_BAD_ADDRESS = 7, EFA_BAD_QUEUE_PAIR = 9 };
+enum { EFA_BAD_ADDRESS = 7, EFA_BAD_QUEUE_PAIR = 9, CXI_ENTRY_NOT_FOUND = 18 };
 
 bool one_in(int n) {
     static unsigned seed = 1;
@@ -59,7 +59,9 @@ static void deliver(struct endpoint *from, struct endpoint *to, struct operation
     char *remote;
     struct memory *mr = check_key(to, op, &remote);
     if (!mr) {
-        op->error = FI_EINVAL, op->provider_error = EFA_BAD_ADDRESS;  // [to_fi_errno]
+        // [to_fi_errno, proverr2errno]
+        op->error = is_efa() ? FI_EINVAL : FI_EIO;
+        op->provider_error = is_efa() ? EFA_BAD_ADDRESS : CXI_ENTRY_NOT_FOUND;
         return;
     }
     bool is_on_gpu = mr->reached_at != mr->address;
@@ -76,7 +78,7 @@ bool progress(struct endpoint *ep) {
     for (struct operation **at = &ep->sent; *at;) {
         struct endpoint *to = endpoints[(*at)->peer % MOST];
         bool is_gone = !to || to->name != (*at)->peer;
-        bool is_silent = !is_gone && to != ep && to->domain->nic->knobs[IS_SILENT];
+        bool is_silent = to != ep && nic_of_name[(*at)->peer % MOST]->knobs[IS_SILENT];
         can_move |= !is_silent, is_in_vain |= is_silent;
         // Writes lag far behind, so that messages overtake them.
         if (is_silent || !one_in((*at)->kind == SEND ? 3 : 12)) {
@@ -96,8 +98,9 @@ bool progress(struct endpoint *ep) {
 // Checks the local memory, and finds where the NIC reaches it.
 static void locate(struct endpoint *ep, struct operation *op, struct memory *mr) {
     static const uint64_t rights[] = {FI_SEND, FI_RECV, FI_WRITE, FI_READ};
-    REQUIRE(mr && mr->enabled && mr->domain == ep->domain && mr->access & rights[op->kind]);
-    REQUIRE(!needs(FI_MR_ENDPOINT) || mr->bound == ep);
+    REQUIRE(mr && mr->domain == ep->domain && mr->access & rights[op->kind]);
+    // Slingshot finds local memory by its address, so any registration will do. [cxip_rma_emit_dma]
+    REQUIRE(!needs(FI_MR_LOCAL) || (mr->enabled && (!needs(FI_MR_ENDPOINT) || mr->bound == ep)));
     REQUIRE(op->bytes >= mr->address && op->bytes + op->len <= mr->address + mr->len);
     op->bytes = mr->reached_at + (op->bytes - mr->address), op->is_on_gpu = mr->reached_at != mr->address;
     // [efa_rdm_attempt_to_sync_memops_iov]
@@ -113,7 +116,7 @@ static ssize_t start(struct fid_ep *fid, struct operation op, const struct iovec
     op.bytes = iov->iov_base, op.len = iov->iov_len;
     REQUIRE(op.len <= (op.context ? MAX_MESSAGE : INJECT));
     REQUIRE(op.tag >> 48 == 0);
-    if (op.context && needs(FI_MR_LOCAL)) locate(ep, &op, *desc);
+    if (op.context && (needs(FI_MR_LOCAL) || *desc)) locate(ep, &op, *desc);
     // A refusal rings no doorbell. [efa_rdm_ope_post_remote_write]
     if (one_in(5) || (op.kind != RECEIVE && ep->in_flight == ep->send_queue)) return -FI_EAGAIN;
     if (op.kind == WRITE && ep->staged && nic->knobs[IS_BUSY_AFTER_MORE]) return -FI_EAGAIN;

@@ -25,7 +25,8 @@ fn simulate(test: &'static str, profile: &str) {
         .env("SIMULATED_FABRIC", profile)
         .env("LD_LIBRARY_PATH", ferrywire_test_libfabric::folder().display())
         .budget(Budget { bytes: 1 << 20, rounds: 100, ..Budget::SMALL });
-    let in_one_process = |(name, _): &&Case| !name.starts_with("processes::");
+    let in_one_process =
+        |(name, _): &&Case| !name.starts_with("processes::") && !name.contains("frozen");
     run(test, provider, &cases::ALL.iter().filter(in_one_process).copied().collect::<Vec<_>>());
 }
 

@@ -144,7 +144,10 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 }
 
 static int insert(struct fid_av *av, const void *name, size_t count, fi_addr_t *out, uint64_t flags, void *context) {
+    LOCKED;
     memcpy(out, name, 8);
+    // Another process's endpoint is out of reach.
+    if (!nic_of_name[*out % MOST]) return 0;
     return 1;
 }
 

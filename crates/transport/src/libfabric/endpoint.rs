@@ -140,6 +140,29 @@ impl FabricEndpoint {
         Ok(())
     }
 
+    /// Before 2.5, EFA's close waits for all that was sent, under a lock that every endpoint of the
+    /// NIC needs. Slingshot's gives up after a second, though a read may yet land. So this waits
+    /// first, and holds up no other endpoint.
+    fn drain(&mut self) {
+        let start = Instant::now();
+        while self.in_flight > 0 && start.elapsed() < LONGEST_DRAIN {
+            let before = self.in_flight;
+            // Operations that fail end too.
+            let _ = (self.ring(), self.read_queue(&mut Vec::new()));
+            if self.in_flight == before {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+
+    /// The `tcp` provider's close leaves behind a connection that has yet to say who it is, and the
+    /// process crashes when it does.
+    fn end_connection_requests(&mut self) {
+        if socket_address(&self.address).is_some_and(|port| listeners::hang_up(port).is_ok()) {
+            let _ = self.read_queue(&mut Vec::new());
+        }
+    }
+
     fn note_end(&mut self, token: Token) {
         self.in_flight -= usize::from(!token.is_receive() && self.in_flight > 0);
         self.is_ringing &= token != Token::DOORBELL;
@@ -471,23 +494,15 @@ impl Endpoint for FabricEndpoint {
         }
         self.waiting.prepare(sleep).map_err(|code| self.error("preparing to wait", code, ""))
     }
+}
 
-    /// Before 2.5, EFA's close waits for all that was sent, under a lock that every endpoint of the
-    /// NIC needs. Slingshot's gives up after a second, though a read may yet land. So this waits
-    /// first, and holds up no other endpoint.
-    fn abort(&mut self) {
+impl Drop for FabricEndpoint {
+    fn drop(&mut self) {
         let domain = &self.handles.domain;
-        if !(domain.is_efa() && domain.api.release < version(2, 5) || domain.bindings.is_some()) {
-            return;
-        }
-        let start = Instant::now();
-        while self.in_flight > 0 && start.elapsed() < LONGEST_DRAIN {
-            let before = self.in_flight;
-            // Operations that fail end too.
-            let _ = (self.ring(), self.read_queue(&mut Vec::new()));
-            if self.in_flight == before {
-                std::thread::sleep(Duration::from_micros(200));
-            }
+        if domain.is_efa() && domain.api.release < version(2, 5) || domain.bindings.is_some() {
+            self.drain();
+        } else if ["tcp", "net"].contains(&domain.info.provider().as_str()) {
+            self.end_connection_requests();
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, sockopt};
@@ -50,33 +50,52 @@ pub fn is_readable(fd: RawFd) -> bool {
     rustix::event::poll(&mut entry, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
-/// Whatever their IPv6 scopes.
-fn is_same(a: &SocketAddr, b: &SocketAddr) -> bool {
-    (a.ip(), a.port()) == (b.ip(), b.port())
+/// The listeners at `addresses`, or else the connections that they have accepted.
+fn hold(addresses: &[SocketAddr], is_listener: bool) -> Result<Vec<OwnedFd>> {
+    let is_wanted = |socket: Socket| {
+        // Whatever their IPv6 scopes.
+        let is_at =
+            |it: &SocketAddr| (it.ip(), it.port()) == (socket.local.ip(), socket.local.port());
+        socket.is_listener == is_listener && addresses.iter().any(is_at)
+    };
+    let mut held = Vec::new();
+    for (fd, _) in sockets()?.into_iter().filter(|&(_, socket)| is_wanted(socket)) {
+        // Another thread may close the descriptor meanwhile, and its number may be used again.
+        match borrow(fd).try_clone_to_owned() {
+            Ok(copy) if Socket::of(copy.as_fd()).is_some_and(is_wanted) => held.push(copy),
+            Err(cause) if cause.raw_os_error() != Some(libc::EBADF) => {
+                return Err(Error::os("reaching a library's socket", cause));
+            }
+            _ => {}
+        }
+    }
+    Ok(held)
 }
 
 /// Makes the listeners at `addresses` drop every packet. Their connections so far go on.
 pub fn shut(addresses: &[SocketAddr]) -> Result<()> {
     let mut drop_all = [libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 }];
     let filter = libc::sock_fprog { len: 1, filter: drop_all.as_mut_ptr() };
-    for (fd, socket) in sockets()? {
-        if !socket.is_listener || !addresses.iter().any(|it| is_same(it, &socket.local)) {
-            continue;
-        }
-        let failed = |cause| Error::os(&format!("shutting the port {}", socket.local), cause);
-        // The library's own thread may close the descriptor, and another may then take its number.
-        let held = borrow(fd).try_clone_to_owned().map_err(failed)?;
-        if Socket::of(borrow(held.as_raw_fd())) != Some(socket) {
-            continue;
-        }
-        let (level, option) = (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
-        let len = size_of_val(&filter) as libc::socklen_t;
+    let (level, option) = (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
+    let len = size_of_val(&filter) as libc::socklen_t;
+    for listener in hold(addresses, true)? {
         // SAFETY: the option takes this structure, and the kernel copies its program.
         let code = unsafe {
-            libc::setsockopt(held.as_raw_fd(), level, option, (&raw const filter).cast(), len)
+            libc::setsockopt(listener.as_raw_fd(), level, option, (&raw const filter).cast(), len)
         };
         if code != 0 {
-            return Err(failed(std::io::Error::last_os_error()));
+            return Err(Error::os("shutting a library's port", std::io::Error::last_os_error()));
+        }
+    }
+    Ok(())
+}
+
+/// Stops the listener at `address`, and makes each connection that it has accepted read as ended.
+pub fn hang_up(address: SocketAddr) -> Result<()> {
+    for is_listener in [true, false] {
+        for socket in hold(&[address], is_listener)? {
+            // It fails only for a connection that has ended already.
+            let _ = net::shutdown(socket, net::Shutdown::Read);
         }
     }
     Ok(())

@@ -1,10 +1,11 @@
 //! The ports that the libraries open serve their link's other end alone.
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use ferrywire_test_support::process::Child;
+use ferrywire_test_support::process::{Child, PATIENCE};
 use ferrywire_test_support::role;
 use ferrywire_transport::{Link, Options, Result};
 
@@ -86,6 +87,29 @@ mod a_port_accepts_nobody_once_its_link_is_up {
     }
 
     crate::on_each! { check: libfabric_tcp Libfabric("tcp"), ucx_tcp Ucx("tcp"), }
+}
+
+role!(CALLED_IN_SILENCE, |parent| {
+    let transport = open(named()).unwrap();
+    let mut pair = Pair::new(&*transport, &*transport);
+    let callers: Vec<_> =
+        listeners().iter().map(|port| TcpStream::connect(port).unwrap()).collect();
+    for _ in 0..10 {
+        assert_eq!((pair.near.poll().unwrap(), pair.far.poll().unwrap()), (0, 0));
+    }
+    drop(pair);
+    for mut caller in &callers {
+        caller.set_read_timeout(Some(PATIENCE / 2)).unwrap();
+        let end = caller.read(&mut [0]).map_err(|error| error.kind());
+        assert!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
+    }
+    parent.say(callers.len());
+});
+
+/// In libfabric 1.17, `net` is what later releases call `tcp`.
+#[test]
+fn a_caller_who_says_nothing_does_not_outlast_the_link() {
+    assert_eq!(Child::spawn(Library::Libfabric("net").command(CALLED_IN_SILENCE)).hear(), "2");
 }
 
 role!(WILDCARDS, |parent| {

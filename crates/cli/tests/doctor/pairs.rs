@@ -24,6 +24,20 @@ fn hosts_without_rdma_try_tcp_and_both_print_the_matrix() {
 }
 
 #[test]
+fn hosts_report_their_encryption_and_are_told_if_they_disagree() {
+    let listener = Listener::start(over_tcp().env("FERRYWIRE_ENCRYPT_LOCAL", "1"));
+    let call = |encrypt| {
+        let mut command = over_tcp();
+        Report::of(command.env("FERRYWIRE_ENCRYPT", encrypt).args(["--connect", &listener.address]))
+    };
+    let refused = call("off");
+    assert_eq!(refused.0["encrypt"], false);
+    refused.finds("error", &["this engine has encryption turned off"], "FERRYWIRE_ENCRYPT");
+    assert_eq!(call("").0["sockets"], serde_json::json!({"flows": 1, "encrypted": true}));
+    assert!(page(listener.finish()).contains("To the other doctor: 1 flow, encrypted."));
+}
+
+#[test]
 fn a_listener_outlasts_a_wrong_token_and_a_caller_that_is_no_doctor() {
     let listener = Listener::start(over_tcp().env("FERRYWIRE_TOKEN", "right").arg("--json"));
     let call = |token| {

@@ -5,8 +5,14 @@
 #define FERRYWIRE_OUT_OF_LINE __attribute__((device, noinline)) inline
 #define FERRYWIRE_HOST_DEVICE __attribute__((host, device)) inline
 #define FERRYWIRE_SHARED __attribute__((shared))
-#define FERRYWIRE_VARIABLE __attribute__((constant, used)) inline
 #define FERRYWIRE_CONSTANT constexpr
+
+// Without relocatable device code, clang keeps a device variable to its own translation unit.
+#ifdef __CLANG_RDC__
+#define FERRYWIRE_VARIABLE __attribute__((constant, used)) inline
+#else
+#define FERRYWIRE_VARIABLE __attribute__((constant, used))
+#endif
 
 #ifdef __HIP_DEVICE_COMPILE__
 #define FERRYWIRE_EITHER(device, host) (device)

@@ -29,7 +29,9 @@ using Stream = hipStream_t;
 #define FERRYWIRE_KERNEL __global__
 #define FERRYWIRE_LAUNCH(kernel, workgroups, threads, stream, ...) \
     kernel<<<workgroups, threads, 0, stream>>>(__VA_ARGS__)
-#define FERRYWIRE_SET_VARIABLE(variable, value) int(cudaMemcpyToSymbol(variable, &(value), sizeof(value)))
+// The copy may return before it has landed, and a kernel on a non-blocking stream would not wait.
+#define FERRYWIRE_SET_VARIABLE(variable, value) \
+    int(cudaMemcpyToSymbol(variable, &(value), sizeof(value)) ? cudaGetLastError() : cudaStreamSynchronize(0))
 
 namespace ferrywire::device {
 using Stream = cudaStream_t;

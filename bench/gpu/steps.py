@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
+from . import rocshmem
 from .kit import Kit
 from .report import Row, emitted
 
@@ -119,6 +120,7 @@ def every(kit: Kit, small: bool, nixl: str | None) -> list[Step]:
     no_torch = None if importlib.util.find_spec("torch") else "PyTorch"
     # The benchmarks call CUDA's driver, and AMD's has this device file.
     no_cuda = "an NVIDIA GPU" if os.path.exists("/dev/kfd") else None
+    no_compiler = None if rocshmem.compiler() else "nvcc or hipcc on PATH"
     nixl = nixl or installed_nixl()
     return [
         Step("tests", 120, [*tests, "real_gpu", "--skip=on_real_gpu"], of_rust_tests),
@@ -141,6 +143,7 @@ def every(kit: Kit, small: bool, nixl: str | None) -> list[Step]:
         ),
         plugin_step(kit, "plugin", "shm", ["flagcx", "messages"], None),
         plugin_step(kit, "plugin-nic", "rc", ["v17", "rma,rccl"], no_nic),
+        Step("rocshmem", 150, [*python, "gpu.rocshmem"], lacks=no_compiler),
         Step("nccl", 125, nccl, of_nccl),
         *(
             Step(

@@ -53,7 +53,7 @@ def test_every_step_runs_and_a_missed_target_is_no_failure(gpu_check, bench, tmp
     def with_status(*wanted):
         return {name for name, row in rows.items() if row["status"] in wanted}
 
-    assert with_status("skipped") - {"tests-nic", "plugin-nic"} == {"nccl"}
+    assert with_status("skipped") - {"tests-nic", "plugin-nic"} == {"nccl", "rocshmem"}
     assert {"tests", "verify", "remap", "plugin"} < with_status("passed")
     assert sum("overtakes" in row["detail"] for row in rows.values()) == 4
     assert len(with_status("met", "missed")) == 10 and len(with_status("measured")) == 5

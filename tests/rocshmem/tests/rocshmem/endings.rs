@@ -1,11 +1,19 @@
 //! No kernel waits for ever, and the host says why it stopped.
 
-use crate::harness::{job, suite};
+use ferrywire_test_support::skip;
+
+use crate::harness::{script, suite, with_programs};
 
 #[test]
 fn a_lost_peer_ends_every_wait_and_is_named() {
-    // The shell hides the death from the launcher, which would end the job.
-    let lose = || job(2, r#""$SUITE" lose_peer; true"#);
+    if !script("unshare --map-root-user --net ip link set lo up").run().succeeded() {
+        return skip("network namespaces and iproute2");
+    }
+    // With no launcher, which would end the job. The namespace keeps the port free.
+    let ranks = r#"unshare --map-root-user --net sh -c 'ip link set lo up
+        export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500
+        RANK=1 "$SUITE" lose_peer & RANK=0 "$SUITE" lose_peer; wait'"#;
+    let lose = || with_programs(ranks);
     for job in [lose(), lose().by_proxy_over("tcp")] {
         job.run().said("told of 1: ").said("the kernel of rank 0 ended\n");
     }

@@ -58,7 +58,6 @@ pub fn script(text: &str) -> Script {
     Script(command)
         .env("FERRYWIRE", built("ferrywire"))
         .env("LD_LIBRARY_PATH", library_folder())
-        .env("HOME", env!("CARGO_TARGET_TMPDIR"))
         .env("TSAN_OPTIONS", sanitizer)
         .env("FERRYWIRE_HEAP", "host")
         .env("ROCSHMEM_HEAP_SIZE", "4M")
@@ -67,7 +66,13 @@ pub fn script(text: &str) -> Script {
 
 /// `command` on each rank. In it, `$SUITE` is the test kernels and `$MOE` the example.
 pub fn job(ranks: usize, command: &str) -> Script {
-    script(&format!(r#""$FERRYWIRE" run -n {ranks} sh -c '{command}'"#))
+    with_programs(&format!(r#""$FERRYWIRE" run -n {ranks} sh -c '{command}'"#))
+}
+
+/// A script that may use `$SUITE` and `$MOE`.
+pub fn with_programs(text: &str) -> Script {
+    script(text)
+        .env("HOME", env!("CARGO_TARGET_TMPDIR"))
         .env("SUITE", programs().join("suite"))
         .env("MOE", programs().join("moe"))
 }
@@ -118,6 +123,10 @@ impl Run {
         let output = command.output().unwrap();
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
         Self { status: output.status.code(), output: text }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.status == Some(0)
     }
 
     #[track_caller]

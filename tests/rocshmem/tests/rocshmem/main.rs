@@ -1,5 +1,6 @@
 //! rocSHMEM's device code: run on fibres against the real library, and compiled for real GPUs.
 
+mod compiled;
 mod endings;
 mod families;
 mod harness;

@@ -11,7 +11,7 @@ use crate::Failure;
 use crate::layout::{AtomicOp, Op, STAGE_BYTES};
 
 /// The most commands, and about the most bytes copied here, before other rings get a turn.
-const BATCH: u64 = 4096;
+const BATCH: u64 = 8192;
 const BATCH_BYTES: u64 = 4 << 20;
 
 /// How the proxy reaches one rank's heap.

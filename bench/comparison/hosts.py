@@ -13,7 +13,7 @@ from .lab import run, started
 
 INTERFACE = "link0"
 NETWORK = "192.0.2"
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 # The ports from which a capped host dials. Each has a class of its own.
 PORTS = range(40000, 40256)
 
@@ -32,9 +32,12 @@ class Host(NamedTuple):
 
     def enter(self) -> None:
         """Moves this thread there, and those that it starts."""
+        libc = ctypes.CDLL(None, use_errno=True)
         with open(f"/proc/{self.holder}/ns/net") as namespace:
-            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET):
+            if libc.setns(namespace.fileno(), CLONE_NEWNET) or libc.unshare(CLONE_NEWNS):
                 raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+        # UCX finds interfaces in sysfs, which shows those of the namespace that mounted it.
+        run(["sh", "-ec", "mount --make-rprivate /; mount -t sysfs sysfs /sys"])
 
     def use_congestion_control(self, name: str) -> None:
         self.shell(f"ip route replace {NETWORK}.0/24 dev {INTERFACE} congctl {name}")
@@ -82,4 +85,6 @@ def two_hosts() -> Iterator[tuple[Host, Host]]:
                 f"ip link set lo up; ip address add {host.address}/24 dev {INTERFACE}; "
                 f"ip link set {INTERFACE} mtu 9000 up"
             )
+        for host in (near, far):
+            host.shell(f"until ip link show {INTERFACE} | grep -q 'state UP'; do sleep 0.05; done")
         yield near, far

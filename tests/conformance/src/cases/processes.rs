@@ -161,7 +161,9 @@ pub fn a_forked_child_neither_harms_its_parent_nor_hides_its_death(bed: &Bed) {
 }
 
 pub fn connections_leak_nothing_and_idle_ones_cost_no_cpu(bed: &Bed) {
-    let (mut dialler, mut acceptor) = (bed.first_actor(&[]), bed.actor(&[]));
+    // A further worker may start at any time, and would look like a leak.
+    let settings = [("workers", "1")];
+    let (mut dialler, mut acceptor) = (bed.first_actor(&settings), bed.actor(&settings));
     acceptor.blank("kv", 5000);
     // One connection stays open, so that whatever is made on first use is already counted.
     dialler.connect(&acceptor.address);

@@ -8,7 +8,7 @@ use ferrywire_transport::{
     Sleep, Slices, Span, Standing, Window,
 };
 
-use super::network::{Call, Condition, Packet, PathId, Run, Shared, gather, scatter};
+use super::network::{Call, Condition, Limits, Packet, PathId, Run, Shared, gather, scatter};
 use super::provider::Registered;
 
 /// One end of a cable.
@@ -206,11 +206,13 @@ unsafe impl Link for ReliableLink {
             }
         };
         let mut network = self.plug.network.lock();
-        let depth = match post.direction {
-            Direction::Write => network.limits.queue_depth,
-            Direction::Read => network.limits.queue_depth.min(network.limits.read_depth),
+        let Limits { queue_depth, read_depth, .. } = network.limits;
+        let posted = self.posts.iter().sum();
+        let room = match post.direction {
+            // A NIC starts its next read as soon as one ends, which only posts of one block show.
+            Direction::Read if read_depth < queue_depth => usize::from(posted < read_depth),
+            _ => queue_depth.saturating_sub(posted),
         };
-        let room = depth.saturating_sub(self.posts.iter().sum());
         let both = |block: ferrywire::Block| {
             (
                 (base + block.local as usize, block.len as usize),

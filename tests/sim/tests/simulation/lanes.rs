@@ -20,7 +20,7 @@ pub fn connectx(ports: usize) -> Layout {
         (path.bytes_per_second, path.delay) = (PORT, ROUND_TRIP / 2);
     }
     let limits = &mut layout.limits;
-    (limits.lanes, limits.window, limits.chunk) = (7, 4 << 20, 1 << 20);
+    (limits.lanes, limits.window, limits.chunk) = (6, 4 << 20, 1 << 20);
     (limits.queue_depth, limits.read_depth) = (256, 16);
     layout
 }
@@ -90,7 +90,7 @@ fn notified_write(bench: &Bench, len: u64) -> ferrywire::Transfer {
 #[test]
 fn a_notification_rides_behind_its_write() {
     for (ports, lanes, len) in
-        [(1, 7, 32 << 10), (1, 7, 256 << 10), (8, 7, 64 << 10), (1, 1, 2 << 20)]
+        [(1, 6, 32 << 10), (1, 6, 256 << 10), (8, 6, 64 << 10), (1, 1, 2 << 20)]
     {
         let mut layout = connectx(ports);
         layout.limits.lanes = lanes;

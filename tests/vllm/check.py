@@ -40,8 +40,8 @@ class Lab:
         """A salt keeps it out of the prefix caches."""
         return {"prompt": self.prompts[number], "cache_salt": uuid.uuid4().hex if is_new else "old"}
 
-    def assert_right(self, number, reply):
-        got, wanted = (it["choices"][0] for it in (reply, self.answers[number]))
+    def assert_right(self, number, reply, answer=None):
+        got, wanted = (it["choices"][0] for it in (reply, answer or self.answers[number]))
         assert got["token_ids"] == wanted["token_ids"], f"prompt {number} got wrong tokens"
         chances = zip(*(it["logprobs"]["token_logprobs"] for it in (got, wanted)), strict=True)
         assert max(abs(a - b) for a, b in chances) < 2e-3, f"prompt {number} got other logits"
@@ -146,10 +146,25 @@ def storm(lab):
     with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(8) as clients:
         outcomes.update(clients.map(attempt, range(STORM)))
     say(f"{STORM} requests: {dict(outcomes)}")
+    crowd(lab)
     for server in (lab.prefill, lab.decode):
         assert_drains(server)
         say(f"{server.name} has no page or request left, and had {summary(server)}")
     lab.assert_pair_works(lab.prefill, lab.decode)
+
+
+def crowd(lab):
+    """Answers that outgrow the decode server's cache together, so that it pre-empts some."""
+    number, tokens, clients = LENGTHS.index(90), 72, 16
+    answer = lab.prefill.complete(lab.request(number), max_tokens=tokens)
+
+    def ask(request):
+        lab.assert_right(number, lab.decode.complete(request, max_tokens=tokens), answer)
+
+    requests = [lab.prefill.prefill(lab.request(number)) for _ in range(clients)]
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(ask, requests))
+    assert lab.decode.metrics()["num_preemptions_total"], "no request was pre-empted"
 
 
 def summary(server):

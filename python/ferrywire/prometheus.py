@@ -4,12 +4,17 @@ import ferrywire.prometheus, prometheus_client
 prometheus_client.REGISTRY.register(ferrywire.prometheus.Collector())
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import prometheus_client.registry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from ._native import all_stats
 
@@ -56,3 +61,43 @@ class Collector(prometheus_client.registry.Collector):
             flows.add_metric([address, "true"], sockets[True])
             flows.add_metric([address, "false"], sockets[False])
         yield from (running, peers, down, flows)
+        yield from _times(engines)
+
+
+# The statistics of peers or rails, by their labels. Two connections may lead to one address.
+_Groups = dict[tuple[str, ...], list[dict[str, Any]]]
+
+
+def _times(engines: list[dict[str, Any]]) -> Iterator[Metric]:
+    peers: _Groups = defaultdict(list)
+    rails: _Groups = defaultdict(list)
+    for engine in engines:
+        for peer in engine["peers"]:
+            peers[engine["address"], peer["address"]].append(peer)
+            for rail in peer["rails"]:
+                rails[engine["address"], peer["address"], rail["name"]].append(rail)
+    by_peer, by_rail = ["engine", "peer"], ["engine", "peer", "rail"]
+    yield _histogram("transfer", "From a transfer's submission to its end.", by_peer, peers)
+    yield _histogram("rail_latency", "From sending on a rail to the answer.", by_rail, rails)
+    yield _oldest("oldest_transfer", "The age of the oldest running transfer.", by_peer, peers)
+    yield _oldest("rail_oldest_transfer", "The same, of those on a rail.", by_rail, rails)
+
+
+def _histogram(name: str, meaning: str, labels: list[str], groups: _Groups) -> Metric:
+    metric = HistogramMetricFamily(f"ferrywire_{name}_seconds", meaning, labels=labels)
+    for values, group in groups.items():
+        latencies = [stats["latency"] for stats in group]
+        buckets: Counter[str] = Counter()
+        for latency in latencies:
+            # Every second bound is enough, and halves the series.
+            buckets.update({str(bound): count for bound, count in latency["buckets"][::2]})
+            buckets["+Inf"] += latency["count"]
+        metric.add_metric(values, list(buckets.items()), sum(it["sum"] for it in latencies))
+    return metric
+
+
+def _oldest(name: str, meaning: str, labels: list[str], groups: _Groups) -> Metric:
+    metric = GaugeMetricFamily(f"ferrywire_{name}_seconds", meaning, labels=labels)
+    for values, group in groups.items():
+        metric.add_metric(values, max(stats["oldest"] for stats in group))
+    return metric

@@ -1,6 +1,7 @@
 import errno
 import logging
 import os
+import signal
 
 import pytest
 from support import eventually, run_python
@@ -47,6 +48,43 @@ def test_counters_reach_stats_and_prometheus(pair):
     assert registry.get_sample_value("ferrywire_bytes_written_total", labels) == 1000
     assert registry.get_sample_value("ferrywire_bytes_read_total", labels) == 24
     assert registry.get_sample_value("ferrywire_in_flight", labels) == 0
+
+
+def test_a_frozen_peer_stands_out_in_stats_and_prometheus(server):
+    client = pytest.importorskip("prometheus_client")
+    from ferrywire.prometheus import Collector
+
+    registry = client.CollectorRegistry()
+    registry.register(Collector())
+    with ferrywire.Engine(transports="tcp") as engine, ferrywire.Engine() as other:
+        healthy = [engine.connect(other.address) for _ in range(2)]
+        frozen = engine.connect(server.address)
+        local, remote = engine.allocate(8), frozen.region("pool")
+        os.kill(server.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, server.pid, os.WSTOPPED | os.WNOWAIT)
+        stuck = frozen.read(local, 0, remote, 0, 8)
+        for peer in healthy:
+            peer.notify(b"").wait()
+        eventually(lambda: frozen.stats()["rails"][0]["oldest"] > 0.05)
+
+        def sample(name, peer, **labels):
+            labels |= {"engine": engine.address, "peer": peer.address}
+            return registry.get_sample_value(f"ferrywire_{name}", labels)
+
+        rail = frozen.stats()["rails"][0]["name"]
+        assert sample("oldest_transfer_seconds", frozen) > 0.05
+        assert sample("rail_oldest_transfer_seconds", frozen, rail=rail) > 0.05
+        assert sample("oldest_transfer_seconds", healthy[0]) == 0
+        assert sample("transfer_seconds_count", healthy[0]) == 2
+
+        os.kill(server.pid, signal.SIGCONT)
+        stuck.wait()
+        stats = frozen.stats()
+        assert (stats["oldest"], stats["latency"]["count"]) == (0, 1)
+        assert 0.05 < stats["latency"]["sum"] <= stats["latency"]["p50"]
+        assert sample("transfer_seconds_bucket", frozen, le="0.016384") == 0
+        assert sample("transfer_seconds_bucket", frozen, le="+Inf") == 1
+        assert sample("rail_latency_seconds_sum", frozen, rail=rail) > 0.05
 
 
 @pytest.mark.parametrize("encrypt", [None, False])

@@ -1,5 +1,9 @@
 //! Counters.
 
+use std::time::Duration;
+
+use crate::latency::Latency;
+
 /// What has passed between this engine and a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -54,6 +58,10 @@ pub struct RailStats {
     pub bytes: u64,
     /// How often it has failed.
     pub failures: u64,
+    /// From sending a piece of a transfer to its answer. One piece is timed at a time.
+    pub latency: Latency,
+    /// The age of the oldest transfer that awaits an answer on it, or zero.
+    pub oldest: Duration,
 }
 
 /// The state of one connection.
@@ -66,6 +74,11 @@ pub struct PeerStats {
     pub transport: &'static str,
     /// What has passed.
     pub counters: Counters,
+    /// From a transfer's submission to its end, good or bad. It leaves out receives, and what ends
+    /// inside the call that starts it, as a small copy into a mapped region does.
+    pub latency: Latency,
+    /// The age of the oldest of those that still runs, or zero. In a flood it may be 0.1 s too high.
+    pub oldest: Duration,
     /// Every rail that has worked, the handshake socket first. That one also counts the bytes of
     /// flows that are no longer needed.
     pub rails: Vec<RailStats>,

@@ -1,6 +1,6 @@
 //! Counters as plain dictionaries.
 
-use ferrywire::{Counters, PeerStats, RailStats};
+use ferrywire::{Counters, Latency, PeerStats, RailStats};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
@@ -21,12 +21,26 @@ fn counters<'py>(py: Python<'py>, counters: &Counters) -> PyResult<Bound<'py, Py
     .into_py_dict(py)
 }
 
+/// All times are in seconds.
+fn latency<'py>(py: Python<'py>, latency: &Latency) -> PyResult<Bound<'py, PyDict>> {
+    let quantile = |share| latency.quantile(share).map(|bound| bound.as_secs_f64());
+    let buckets = latency.buckets().map(|(bound, count)| (bound.as_secs_f64(), count));
+    let dict = [("count", latency.count())].into_py_dict(py)?;
+    dict.set_item("sum", latency.sum().as_secs_f64())?;
+    dict.set_item("p50", quantile(0.5))?;
+    dict.set_item("p99", quantile(0.99))?;
+    dict.set_item("buckets", buckets.collect::<Vec<_>>())?;
+    Ok(dict)
+}
+
 fn rail<'py>(py: Python<'py>, rail: &RailStats) -> PyResult<Bound<'py, PyDict>> {
     let dict = [("name", rail.name.as_str()), ("transport", rail.transport)].into_py_dict(py)?;
     dict.set_item("up", rail.up)?;
     dict.set_item("encrypted", rail.encrypted)?;
     dict.set_item("bytes", rail.bytes)?;
     dict.set_item("failures", rail.failures)?;
+    dict.set_item("latency", latency(py, &rail.latency)?)?;
+    dict.set_item("oldest", rail.oldest.as_secs_f64())?;
     Ok(dict)
 }
 
@@ -36,6 +50,8 @@ pub fn peer<'py>(py: Python<'py>, peer: &PeerStats) -> PyResult<Bound<'py, PyDic
     dict.set_item("transport", peer.transport)?;
     dict.set_item("flows", peer.flows())?;
     dict.set_item("encrypted", peer.is_encrypted())?;
+    dict.set_item("latency", latency(py, &peer.latency)?)?;
+    dict.set_item("oldest", peer.oldest.as_secs_f64())?;
     let rails: PyResult<Vec<_>> = peer.rails.iter().map(|stats| rail(py, stats)).collect();
     dict.set_item("rails", rails?)?;
     Ok(dict)

@@ -67,7 +67,7 @@ impl Engine {
         self.node.check_open().is_err()
     }
 
-    /// The counters and rails of each open connection.
+    /// The counters, latencies and rails of each open connection.
     pub fn stats(&self) -> Vec<PeerStats> {
         self.peers().iter().map(Peer::stats).collect()
     }
@@ -78,7 +78,7 @@ impl Engine {
             return Counters::default();
         }
         let (live, mut totals) = self.node.peers_and_retired();
-        live.iter().for_each(|peer| totals.add(&peer.stats().counters));
+        live.iter().for_each(|peer| totals.add(&peer.counters()));
         totals
     }
 

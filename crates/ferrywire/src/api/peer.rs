@@ -58,7 +58,7 @@ impl Peer {
         self.submit(Session::ready)
     }
 
-    /// Its counters and rails.
+    /// Its counters, latencies and rails.
     pub fn stats(&self) -> PeerStats {
         self.connection.stats()
     }

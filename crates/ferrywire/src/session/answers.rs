@@ -20,7 +20,7 @@ impl Session {
             let Some(rail) = self.rails.get_mut(index) else { return };
             rail.is_full = false;
             rail.liveness.has_completed = true;
-            match rail.posts.pop_front() {
+            match self.rails.pop(index, true) {
                 Some(Request::Chunk(chunk)) => self.chunk_ended(index, chunk, None),
                 Some(Request::Addition(chunk)) => {
                     let operation = self.operations.id(chunk.operation);
@@ -83,17 +83,17 @@ impl Session {
                 if chunk.frame_end > rail.sent {
                     return Err("an answer to a request that it cannot have read");
                 }
-                rail.requests.pop_front();
+                self.rails.pop(index, false);
                 let failure =
                     verdict.err().map(|why| self.operations.refused(chunk.operation, why));
                 self.chunk_ended(index, chunk, failure);
             }
             Request::Ordered => {
-                rail.requests.pop_front();
+                self.rails.pop(index, false);
                 self.ordered_answered(verdict);
             }
             Request::Probe => {
-                rail.requests.pop_front();
+                self.rails.pop(index, false);
                 self.probe_answered(index);
             }
         }

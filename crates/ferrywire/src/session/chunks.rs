@@ -45,9 +45,12 @@ impl Session {
         if let Some(index) = frame.first_sending_of {
             self.operations[index].unsent = None;
         }
-        let rail = &mut self.rails[frame.rail];
-        rail.requests.push_back(Request::Ordered);
-        rail.bytes += if frame.header.kind == Kind::Control { 0 } else { frame.body.len() as u64 };
+        if frame.header.kind == Kind::Control {
+            self.rails[frame.rail].requests.push_back(Request::Ordered);
+        } else {
+            self.rails.push(frame.rail, Request::Ordered, false);
+            self.rails[frame.rail].bytes += frame.body.len() as u64;
+        }
         Some((frame.rail, frame.header, frame.body))
     }
 
@@ -206,9 +209,8 @@ impl Session {
 
     #[inline]
     fn put_on_rail(&mut self, index: RailIndex, chunk: Chunk, is_native: bool) {
+        self.rails.push(index, Request::Chunk(chunk), is_native);
         let rail = &mut self.rails[index];
-        let queue = if is_native { &mut rail.posts } else { &mut rail.requests };
-        queue.push_back(Request::Chunk(chunk));
         rail.backlog += chunk.cost;
         rail.bytes += chunk.bytes;
         if rail.info.crosses_network {

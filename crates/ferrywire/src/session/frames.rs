@@ -274,7 +274,7 @@ impl Session {
     #[inline]
     pub fn handle_data_received(&mut self, index: RailIndex) -> Option<OperationId> {
         let chunk = self.oldest_chunk(index)?;
-        self.rails[index].requests.pop_front();
+        self.rails.pop(index, false);
         self.chunk_left(index, &chunk);
         self.operations[chunk.operation].copies += 1;
         Some(self.operations.id(chunk.operation))

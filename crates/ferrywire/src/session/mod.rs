@@ -8,7 +8,7 @@
 //!
 //! After any of the first two, the driver calls, in this order and until none gives anything:
 //! `poll_action`, `drop_faulty_rails` if it `has_faults`, `poll_ordered` and `poll_chunk`. Only then
-//! does it publish outcomes with `drain_ended`.
+//! does it give the time, if the session `wants_stamp`, and publish outcomes with `drain_ended`.
 //!
 //! The files with an `impl Session` only connect the parts. The other files are those parts, and none
 //! of them knows of the session.
@@ -35,6 +35,7 @@ mod ids;
 mod links;
 mod liveness;
 mod messages;
+mod metrics;
 mod operations;
 mod ordered;
 mod pace;
@@ -50,6 +51,7 @@ mod scheduler;
 mod selection;
 mod sends;
 mod state;
+mod stopwatch;
 mod submit;
 #[cfg(test)]
 mod tests;

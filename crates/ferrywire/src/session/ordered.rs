@@ -298,6 +298,12 @@ impl Ordered {
         (!self.unanswered.is_empty()).then_some(self.oldest)
     }
 
+    /// The operations whose frames await an answer on a rail.
+    pub fn operations_on(&self, rail: RailIndex) -> impl Iterator<Item = OperationIndex> {
+        let count = if self.rail == Some(rail) { self.on_rail } else { 0 };
+        self.unanswered.iter().take(count).filter_map(|entry| entry.on_answer.operation())
+    }
+
     pub fn received_messages(&self) -> Vec<OperationId> {
         let entries = self.unanswered.iter().chain(self.queues[Class::Control as usize].iter());
         let received = |entry: &Entry| match entry.on_answer {

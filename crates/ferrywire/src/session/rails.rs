@@ -9,6 +9,8 @@ use ferrywire_transport::{self as transport, Capabilities, PortPair, Position};
 use super::ids::{OperationIndex, RailIndex};
 use super::liveness::Liveness;
 use super::pace::Pace;
+use super::stopwatch::RailWatch;
+use crate::latency::Latency;
 use crate::stats::RailStats;
 use crate::wire::control::RailId;
 use crate::wire::frame::MAX_BULK;
@@ -135,6 +137,7 @@ pub struct RailState {
     pub late_acks: u16,
     pub pace: Pace,
     pub liveness: Liveness,
+    pub watch: RailWatch,
     /// Once it is up: the dialler's number for its path, which a replacement has too.
     pub path: u16,
     pub bytes: u64,
@@ -191,6 +194,7 @@ pub struct Rails {
     pub active: &'static str,
     data_rails: usize,
     has_faults: bool,
+    wants_stamp: bool,
     /// Rises whenever a rail comes, goes or changes its role.
     pub generation: u64,
     /// One for each path that has worked.
@@ -228,6 +232,7 @@ impl Rails {
             late_acks: 0,
             pace,
             liveness: Liveness::default(),
+            watch: RailWatch::default(),
             path: 0,
             bytes: 0,
         });
@@ -244,15 +249,18 @@ impl Rails {
         rail.path = path;
         let name = rail.info.name.clone();
         let RailInfo { transport, is_encrypted: encrypted, .. } = rail.info;
-        let (bytes, failures) =
-            self.records.get(&path).map_or((0, 0), |old| (old.bytes, old.failures));
+        let old = self.records.get(&path).map(|old| (old.bytes, old.failures, old.latency));
+        let (bytes, failures, latency) = old.unwrap_or_default();
         if failures > 0 {
             tracing::info!("peer {peer}: the {transport} rail {name} is back");
         } else {
             tracing::debug!("peer {peer}: the {transport} rail {name} is up");
         }
-        self.records
-            .insert(path, RailStats { name, transport, up: true, encrypted, bytes, failures });
+        let oldest = Duration::ZERO;
+        self.records.insert(
+            path,
+            RailStats { name, transport, up: true, encrypted, bytes, failures, latency, oldest },
+        );
         self.assign_roles();
     }
 
@@ -264,6 +272,7 @@ impl Rails {
             record.up = has_replacement;
             record.failures += u64::from(rail.fault.is_some());
             record.bytes += rail.bytes;
+            record.latency.add(&rail.watch.latency);
             if rail.is_socket() && rail.fault.as_ref().is_some_and(|fault| fault.blameless) {
                 record.failures -= 1;
                 self.fold_record(rail.path);
@@ -288,7 +297,9 @@ impl Rails {
     /// A flow is no longer needed, so the first socket takes over its counts.
     fn fold_record(&mut self, path: u16) {
         let Some(old) = self.records.remove(&path) else { return };
-        let first = self.records.entry(0).or_insert(RailStats { bytes: 0, failures: 0, ..old });
+        let empty = RailStats { bytes: 0, failures: 0, latency: Latency::default(), ..old };
+        let first = self.records.entry(0).or_insert(empty);
+        first.latency.add(&old.latency);
         first.bytes += old.bytes;
         first.failures += old.failures;
     }
@@ -363,10 +374,47 @@ impl Rails {
         self.records.values().all(|record| record.up)
     }
 
-    pub fn stats(&self) -> Vec<RailStats> {
+    /// Adds a request that carries some of a transfer, and may time it.
+    #[inline]
+    pub fn push(&mut self, index: RailIndex, request: Request, is_post: bool) {
+        let rail = &mut self[index];
+        let queue = if is_post { &mut rail.posts } else { &mut rail.requests };
+        queue.push_back(request);
+        if rail.watch.sent(is_post, queue.len()) {
+            self.wants_stamp = true;
+        }
+    }
+
+    /// Takes the oldest request of a queue, which has its answer.
+    #[inline]
+    pub fn pop(&mut self, index: RailIndex, is_post: bool) -> Option<Request> {
+        let rail = self.all.get_mut(index.0)?.as_mut()?;
+        if rail.watch.answered(is_post) {
+            self.wants_stamp = true;
+        }
+        if is_post { rail.posts.pop_front() } else { rail.requests.pop_front() }
+    }
+
+    #[inline]
+    pub fn wants_stamp(&self) -> bool {
+        self.wants_stamp
+    }
+
+    pub fn stamp(&mut self, now: Duration) {
+        if std::mem::take(&mut self.wants_stamp) {
+            self.iter_mut().for_each(|rail| rail.watch.stamp(now));
+        }
+    }
+
+    /// `oldest` gives the age of the oldest transfer on a rail.
+    pub fn stats(&self, oldest: impl Fn(RailIndex, &RailState) -> Duration) -> Vec<RailStats> {
         let mut records = self.records.clone();
-        for rail in self.iter().filter(|rail| rail.is_up) {
-            records.entry(rail.path).and_modify(|record| record.bytes += rail.bytes);
+        for (index, rail) in self.entries().filter(|(_, rail)| rail.is_up) {
+            records.entry(rail.path).and_modify(|record| {
+                record.bytes += rail.bytes;
+                record.latency.add(&rail.watch.latency);
+                record.oldest = record.oldest.max(oldest(index, rail));
+            });
         }
         records.into_values().collect()
     }

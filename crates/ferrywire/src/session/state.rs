@@ -25,7 +25,6 @@ use super::timing::Timing;
 use super::transports::{Choice, Transports};
 use crate::budget::Budget;
 use crate::error::Error;
-use crate::stats::PeerStats;
 use crate::wire::control::Goodbye;
 use crate::wire::hello::Features;
 
@@ -191,15 +190,6 @@ impl Session {
     #[inline]
     pub fn drain_ended(&mut self, publish: impl FnMut(Ended<'_>)) -> bool {
         self.operations.drain_ended(publish)
-    }
-
-    pub fn stats(&self) -> PeerStats {
-        PeerStats {
-            address: self.peer.clone(),
-            transport: self.rails.active,
-            counters: self.operations.counters,
-            rails: self.rails.stats(),
-        }
     }
 
     /// Calls the dialler, if this end has one.

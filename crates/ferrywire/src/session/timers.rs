@@ -48,6 +48,8 @@ impl Session {
         self.scheduler.tick(&mut self.rails);
         self.ask_for_flows();
         self.flows.tick(self.now);
+        self.operations.watch.tick(self.now);
+        self.rails.iter_mut().for_each(|rail| rail.watch.tick());
         self.additions.tick(elapsed);
         self.log_fallback();
 

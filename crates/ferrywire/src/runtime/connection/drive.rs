@@ -23,7 +23,7 @@ use crate::error::{Cause, Error, ErrorKind, Result};
 use crate::rail::Turn;
 use crate::runtime::wait::{SPIN, drive, park, thread_waker};
 use crate::session::{CREDIT_STEP, RailIndex, Session};
-use crate::stats::PeerStats;
+use crate::stats::{Counters, PeerStats};
 use crate::wire::control::OperationId;
 use crate::wire::frame::charge;
 
@@ -97,13 +97,21 @@ impl Connection {
         lock(&self.core).copies > 0
     }
 
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.inspect(Session::counters);
+        self.add_direct(&mut counters);
+        counters
+    }
+
     pub fn stats(&self) -> PeerStats {
         let mut stats = match self.node.is_inherited() {
-            false => self.inspect(Session::stats),
+            false => self.inspect(|session| session.stats(self.node.clock.now())),
             true => PeerStats {
                 address: self.identity.address.clone(),
                 transport: self.transport.get().map_or("", |name| name),
                 counters: Default::default(),
+                latency: Default::default(),
+                oldest: Duration::ZERO,
                 rails: Vec::new(),
             },
         };

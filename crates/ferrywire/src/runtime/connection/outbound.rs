@@ -238,6 +238,9 @@ impl Locked<'_> {
     #[inline]
     fn publish(&mut self) {
         let Self { connection, core, deferred, found, .. } = self;
+        if core.session.wants_stamp() {
+            core.session.handle_stamp(connection.node.clock.now());
+        }
         found.work |= !core.withholds_outcomes()
             && core.session.drain_ended(|Ended { completion, outcome, is_timed, wakers }| {
                 let now = if is_timed { connection.node.clock.now() } else { Duration::ZERO };
@@ -279,7 +282,7 @@ impl Locked<'_> {
             deferred.wakers.extend(wakers);
         }
         if !std::mem::replace(&mut self.core.is_retired, true) {
-            let mut counters = self.core.session.stats().counters;
+            let mut counters = self.core.session.counters();
             connection.add_direct(&mut counters);
             let connection = connection.clone();
             deferred

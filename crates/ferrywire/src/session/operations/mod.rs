@@ -12,6 +12,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use ferrywire_transport::Direction;
 pub use record::{Claim, Data, FollowUp, Operation, Rider, Role};
@@ -20,6 +21,7 @@ pub use table::RegionId;
 use self::table::Table;
 use super::ids::{OperationIndex, RailIndex};
 use super::ordered::Class;
+use super::stopwatch::{Start, TransferWatch};
 use crate::budget::{Account, Budget, Shortage};
 use crate::completion::Completion;
 use crate::error::{Error, ErrorKind, Result};
@@ -77,6 +79,7 @@ pub struct Ended<'a> {
 pub struct Operations {
     pub table: Table,
     pub counters: Counters,
+    pub watch: TransferWatch,
     pub events: VecDeque<Event>,
     ended: VecDeque<(OperationIndex, Result<u64>)>,
     account: Account,
@@ -92,6 +95,7 @@ impl Operations {
         Self {
             table: Table::default(),
             counters: Counters::default(),
+            watch: TransferWatch::default(),
             events: VecDeque::new(),
             ended: VecDeque::new(),
             account: Account::new(budget),
@@ -131,9 +135,32 @@ impl Operations {
     #[inline(always)]
     fn begin_with(&mut self, role: Role, charge: usize) -> (OperationIndex, Ticket) {
         self.counters.in_flight += u64::from(role.is_counted());
+        let is_transfer = role.is_flushable();
         let index = self.table.occupy(role);
-        self[index].charge = charge;
-        (index, self.ticket(index))
+        let ticket = self.ticket(index);
+        let operation = &mut self.table[index];
+        operation.charge = charge;
+        if is_transfer {
+            operation.start = self.watch.begin(ticket.0);
+        }
+        (index, ticket)
+    }
+
+    pub fn stamp(&mut self, now: Duration) {
+        for (id, start) in self.watch.stamp(now) {
+            if let Some(index) = self.table.find(id) {
+                self.table[index].start = start;
+            }
+        }
+    }
+
+    /// When the transfer began that an operation belongs to. `None` if it is no transfer's.
+    pub fn start_of(&self, index: OperationIndex) -> Option<Start> {
+        let operation = self.table.get(index)?;
+        match operation.parent {
+            Some(parent) => self.start_of(parent),
+            None => operation.role.is_flushable().then_some(operation.start),
+        }
     }
 
     #[inline]
@@ -231,6 +258,9 @@ impl Operations {
         let operation = self.table.retired(index);
         let parent = operation.parent;
         self.account.release(operation.charge);
+        if role.is_flushable() {
+            self.watch.end(operation.start);
+        }
         if role.is_counted() {
             count(&mut self.counters, operation.counts_as, &outcome);
         }

@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::memory::{Batch, RegionCore, RemoteCore};
 use crate::session::ids::OperationIndex;
 use crate::session::ordered::Class;
+use crate::session::stopwatch::Start;
 use crate::wire::control::{Bypass, OperationId};
 
 /// What is sent once an operation's data has all landed.
@@ -166,6 +167,8 @@ pub struct Operation {
     pub parent: Option<OperationIndex>,
     /// Its share of the engine's limit on queued work.
     pub charge: usize,
+    /// Kept only for the roles that are flushable.
+    pub start: Start,
     /// Whether the time of its end is kept.
     pub is_timed: bool,
 }

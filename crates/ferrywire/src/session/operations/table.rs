@@ -73,6 +73,16 @@ impl Table {
         OperationId { index: index.0, serial: self[index].serial }
     }
 
+    pub fn get(&self, index: OperationIndex) -> Option<&Operation> {
+        self.all.get(index.0).filter(|operation| operation.serial != VACANT)
+    }
+
+    /// This side's running transfers.
+    pub fn transfers(&self) -> impl Iterator<Item = &Operation> {
+        let live = self.all.iter().filter(|operation| operation.serial != VACANT);
+        live.filter(|operation| operation.role.is_flushable()).take(self.running() as usize)
+    }
+
     pub fn matching(&self, which: impl Fn(&Operation) -> bool) -> Vec<OperationId> {
         let live = self.all.iter().enumerate().filter(|(_, operation)| operation.serial != VACANT);
         let found = live.filter(|(_, operation)| which(operation));

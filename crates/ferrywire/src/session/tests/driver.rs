@@ -22,6 +22,8 @@ pub const FIRST: RailIndex = RailIndex(0);
 pub struct Driver {
     pub session: Session,
     pub now: Duration,
+    /// How often the session has asked for the time.
+    pub stamps: u64,
     /// The source of every write.
     pub source: Arc<RegionCore>,
     /// What the session has asked for and sent so far.
@@ -53,6 +55,7 @@ impl Driver {
         let mut driver = Self {
             session: Session::new(config, socket(0), Duration::ZERO),
             now: Duration::ZERO,
+            stamps: 0,
             source: local(1, true),
             actions: Vec::new(),
             told: Vec::new(),
@@ -81,6 +84,10 @@ impl Driver {
     /// Does all that the session has to be done, in the order that it asks for.
     pub fn run(&mut self) {
         while self.take_action() || self.drop_faulty() || self.send_ordered() || self.send_chunk() {
+        }
+        if self.session.wants_stamp() {
+            self.stamps += 1;
+            self.session.handle_stamp(self.now);
         }
         self.session.drain_ended(publish);
     }

@@ -8,6 +8,7 @@ mod failover;
 mod health;
 mod liveness;
 mod messages;
+mod metrics;
 mod operations;
 mod ordered;
 mod packing;

@@ -85,7 +85,7 @@ fn a_write_cancelled_on_a_failed_rail_ends_only_once_the_peer_has_fenced_that_ra
     driver.answer_all();
     assert_eq!(outcome(&ticket), Some(Err(Cancelled)));
     assert_eq!(driver.landed, []);
-    assert_eq!(driver.session.stats().counters.failovers, 1);
+    assert_eq!(driver.session.counters().failovers, 1);
 }
 
 #[test]

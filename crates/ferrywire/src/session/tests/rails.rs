@@ -59,7 +59,8 @@ fn each_failed_rail_is_given_once_with_its_first_fault() {
 fn a_path_keeps_its_counts_when_its_rail_is_replaced() {
     let mut rails = rails_up("tcp", [socket(0)]);
     let counts = |rails: &Rails| -> Vec<_> {
-        rails.stats().iter().map(|path| (path.up, path.bytes, path.failures)).collect()
+        let paths = rails.stats(|_, _| Default::default());
+        paths.iter().map(|path| (path.up, path.bytes, path.failures)).collect()
     };
     rails[RailIndex(0)].bytes = 5;
     rails.fail(RailIndex(0), Fault::new("cut"));

@@ -1,8 +1,10 @@
 """The build backend: maturin, after the command and the C libraries are put into the package.
 
-They go into `ferrywire/prefix`, a relocatable tree with `bin`, `lib` and `include`.
+They go into `ferrywire/prefix`, a relocatable tree with `bin`, `lib`, `include` and the
+licence notices.
 """
 
+import argparse
 import json
 import os
 import shlex
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import maturin
+from ferrywire_notices import notices
 from maturin import (
     build_sdist,
     get_requires_for_build_editable,
@@ -35,8 +38,8 @@ __all__ = [
 
 ROOT = Path(__file__).resolve().parents[2]
 PREFIX = ROOT / "python/ferrywire/prefix"
-PLUGIN, SHMEM = "libferrywire_nccl.so", "libferrywire_openshmem.so"
-PACKAGES = ("ferrywire-cli", "ferrywire-nccl", "ferrywire-python", "ferrywire-shmem-c")
+PLUGIN, SHMEM, C_API = "libferrywire_nccl.so", "libferrywire_openshmem.so", "libferrywire_c.so"
+PACKAGES = [f"ferrywire-{part}" for part in ("c", "cli", "nccl", "python", "shmem-c")]
 
 Settings = Mapping[str, Any] | None
 
@@ -58,35 +61,49 @@ def build_editable(
     return maturin.build_editable(wheel_directory, config_settings, metadata_directory)
 
 
-def compile_parts(profile: str) -> dict[str, Path]:
-    """Build with cargo, and give the files that it made by name."""
-    if not shutil.which("cargo"):
-        raise SystemExit("building ferrywire needs cargo: see https://rustup.rs")
+def compile_parts(profile: str, target: str | None) -> list[dict[str, Any]]:
+    """Build with cargo, and give its report on each thing that it made."""
     # As in .cargo/config.toml. Otherwise maturin writes its own, and compiles the extension again.
     os.environ.setdefault("PYO3_CONFIG_FILE", str(ROOT / "crates/python/pyo3.conf"))
     command = ["cargo", "build", "--profile", profile, "--message-format=json-render-diagnostics"]
     command += [f"--package={package}" for package in PACKAGES]
+    command += [f"--target={target}"] if target else []
     output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-    made = (json.loads(line).get("filenames", []) for line in output.splitlines())
-    return {Path(file).name: Path(file) for files in made for file in files}
+    return [report for report in map(json.loads, output.splitlines()) if "filenames" in report]
+
+
+def by_name(reports: list[dict[str, Any]]) -> dict[str, Path]:
+    return {Path(file).name: Path(file) for report in reports for file in report["filenames"]}
 
 
 def fill_prefix(config_settings: Settings) -> None:
-    arguments = maturin.get_maturin_pep517_args(config_settings)
-    profile = arguments[arguments.index("--profile") + 1] if "--profile" in arguments else "release"
-    made = compile_parts(profile)
+    if not shutil.which("cargo"):
+        raise SystemExit("building ferrywire needs cargo: see https://rustup.rs")
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--profile", default="release")
+    parser.add_argument("--target")
+    options, _ = parser.parse_known_args(maturin.get_maturin_pep517_args(config_settings))
+
+    reports = compile_parts(options.profile, options.target)
+    made = by_name(reports)
     shutil.rmtree(PREFIX, ignore_errors=True)
-    for folder, name in (("bin", "ferrywire"), ("lib", PLUGIN), ("lib", SHMEM)):
+    for folder, name in (("bin", "ferrywire"), ("lib", PLUGIN), ("lib", SHMEM), ("lib", C_API)):
         (PREFIX / folder).mkdir(parents=True, exist_ok=True)
         copy = shutil.copy(made[name], PREFIX / folder)
-        if profile == "release":
+        if options.profile == "release":
             # Symbol names are a fifth of the size. The strip command comes with the linker.
-            subprocess.run([os.environ.get("STRIP", "strip"), copy], check=True)
+            subprocess.run([*shlex.split(os.environ.get("STRIP", "strip")), copy], check=True)
     for name in (ROOT / "crates/nccl/library-names.txt").read_text().split():
         forward(name, PLUGIN)
-    subprocess.run([PREFIX / "bin/ferrywire", "cc", "--install", PREFIX], check=True)
+
+    # The command writes the headers, so it must be one that runs here.
+    if options.target:
+        made = by_name(compile_parts(options.profile, "host-tuple"))
+    subprocess.run([made["ferrywire"], "cc", "--install", PREFIX], check=True)
     (PREFIX / "compat").mkdir()
     shutil.copy(Path(__file__).with_name("sitecustomize.py"), PREFIX / "compat")
+    outside = {Path(it["manifest_path"]) for it in reports if it["package_id"][:5] != "path+"}
+    (PREFIX / "NOTICES.txt").write_text(notices(outside), "utf-8")
 
 
 def forward(name: str, library: str) -> None:

@@ -22,6 +22,8 @@ enum Part {
     NcclPlugin,
     RcclPlugin,
     FlagcxPlugin,
+    CLibrary,
+    PkgConfig,
     ShmemInclude,
     ShmemLibrary,
     Oshcc,
@@ -35,9 +37,11 @@ impl Part {
 
     fn locate(self) -> Result<PathBuf, Failure> {
         match self {
-            Self::NcclPlugin => plugin("libnccl-net-ferrywire.so"),
-            Self::RcclPlugin => plugin("librccl-net-ferrywire.so"),
-            Self::FlagcxPlugin => plugin("libflagcx-net-ferrywire.so"),
+            Self::NcclPlugin => library("libnccl-net-ferrywire.so"),
+            Self::RcclPlugin => library("librccl-net-ferrywire.so"),
+            Self::FlagcxPlugin => library("libflagcx-net-ferrywire.so"),
+            Self::CLibrary => library("libferrywire_c.so"),
+            Self::PkgConfig => Ok(cc::parts()?.pkg_config),
             Self::ShmemInclude => Ok(cc::parts()?.include),
             Self::ShmemLibrary => Ok(cc::parts()?.library),
             Self::Oshcc => Ok(cc::parts()?.oshcc),
@@ -47,7 +51,7 @@ impl Part {
 }
 
 /// Cargo leaves libraries beside the command, and a prefix has them in `lib` beside `bin`.
-fn plugin(file: &str) -> Result<PathBuf, Failure> {
+fn library(file: &str) -> Result<PathBuf, Failure> {
     let command = std::env::current_exe()?;
     let beside = command.with_file_name(file);
     let in_prefix = command.ancestors().nth(2).map(|prefix| prefix.join("lib").join(file));

@@ -21,7 +21,8 @@ fn a_cargo_build_has_every_part() {
     assert_eq!(status, 0, "run `cargo build --workspace` first: {errors}");
     let document = serde_json::from_str::<Value>(&json).unwrap();
     let table = paths(COMMAND, &[]).1;
-    let names = "nccl_plugin rccl_plugin flagcx_plugin shmem_include shmem_library oshcc oshrun";
+    let names = "nccl_plugin rccl_plugin flagcx_plugin c_library pkg_config \
+                 shmem_include shmem_library oshcc oshrun";
     for name in names.split(' ') {
         let path = document[name].as_str().unwrap();
         assert!(Path::new(path).is_absolute() && Path::new(path).exists(), "{name}: {path}");

@@ -1,4 +1,4 @@
-//! `ferrywire cc`, and the files that OpenSHMEM and rocSHMEM programs are built with.
+//! `ferrywire cc`, and the files that C, OpenSHMEM and rocSHMEM programs are built with.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -14,7 +14,7 @@ pub const LIBRARY: &str = "libferrywire_openshmem.so";
 #[derive(clap::Args)]
 #[command(disable_help_flag = true, disable_version_flag = true)]
 pub struct Args {
-    /// Write the headers, wrappers and pkg-config file under PREFIX, for packaging
+    /// Write the headers, wrappers and pkg-config files under PREFIX, for packaging
     #[arg(long, value_name = "PREFIX", hide = true, exclusive = true)]
     install: Option<PathBuf>,
     /// Passed to the compiler: FERRYWIRE_CC, or cc
@@ -35,6 +35,7 @@ pub fn run(args: Args) -> Result<Outcome, Failure> {
 pub struct Parts {
     pub include: PathBuf,
     pub library: PathBuf,
+    pub pkg_config: PathBuf,
     pub oshcc: PathBuf,
     pub oshrun: PathBuf,
 }
@@ -58,7 +59,7 @@ pub fn parts() -> Result<Parts, Failure> {
         )));
     };
     let [include, oshcc, oshrun] = ["include", "bin/oshcc", "bin/oshrun"].map(|at| prefix.join(at));
-    Ok(Parts { include, library, oshcc, oshrun })
+    Ok(Parts { include, library, pkg_config: prefix.join("lib/pkgconfig"), oshcc, oshrun })
 }
 
 /// For a prefix with the command in `bin` and the library in `lib`. It can be moved afterwards.
@@ -81,6 +82,8 @@ fn write_files(prefix: &Path, bin: &str, lib: &str) -> io::Result<()> {
         update(&include.join(name), &text, 0o644)?;
     }
     let files = [
+        ("include/ferrywire.h", include_str!("../../../c/include/ferrywire.h").to_owned(), 0o644),
+        ("lib/pkgconfig/ferrywire.pc", fill(include_str!("ferrywire.pc.in")), 0o644),
         ("lib/pkgconfig/ferrywire-shmem.pc", fill(include_str!("ferrywire-shmem.pc.in")), 0o644),
         ("bin/oshcc", compiler("FERRYWIRE_CC:-cc"), 0o755),
         ("bin/oshc++", compiler("FERRYWIRE_CXX:-c++"), 0o755),

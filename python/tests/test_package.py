@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import inspect
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -47,6 +48,21 @@ def test_the_c_libraries_are_installed_and_work(tmp_path):
     run(paths["oshcc"], "hello.c", "-o", "hello", cwd=tmp_path)
     output = run(paths["oshrun"], "-np", "2", "./hello", cwd=tmp_path).stdout
     assert sorted(output.split()) == ["0", "1"]
+
+
+def test_the_c_example_builds_against_the_wheel(tmp_path):
+    paths = json.loads(run(COMMAND, "paths", "--json").stdout)
+    library = Path(paths["c_library"])
+    flags = [f"-I{paths['shmem_include']}", library, f"-Wl,-rpath,{library.parent}"]
+    run("cc", ROOT / "examples/transfer.c", *flags, cwd=tmp_path)
+    assert run(tmp_path / "a.out").stdout == "request 7: 8192 bytes, 42 42\n"
+
+
+def test_every_bundled_crate_has_its_notice():
+    listed, _, texts = (PACKAGE / "prefix/NOTICES.txt").read_text().partition("=" * 80)
+    crates = re.findall(r"^(\S+-\d\S*): ", listed, re.MULTILINE)
+    assert len(crates) > 20 and [crate for crate in crates if f"\n{crate}/" not in texts] == []
+    assert re.search(r"^aws-lc-sys-\S+/aws-lc/LICENSE$", texts, re.MULTILINE)
 
 
 def test_the_stubs_match_the_extension(tmp_path):

@@ -59,7 +59,11 @@ fn survives_either_cut(stage: Stage, listen: [&str; 2]) {
     sender.order(&["end-stream"]);
     assert_eq!(receiver.peers(), 1);
     let rails = sender.order(&["rails"]);
-    assert_eq!(rails.split('\t').filter(|rail| rail.starts_with("true")).count(), 2, "{rails}");
+    // Each may have several flows.
+    for far_end in ["192.0.2.2:7000", "198.51.100.2:7000"] {
+        let is_up = |rail: &str| rail.starts_with("true") && rail.ends_with(far_end);
+        assert!(rails.split('\t').any(is_up), "{rails}");
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a session knows of its rails: which work, which carry data, and what is in flight on each.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
@@ -339,14 +339,18 @@ impl Rails {
         self.iter_mut().for_each(|rail| rail.carries_data = rail.info.transport == active);
         self.data_rails = self.iter().filter(|rail| rail.works_for_data()).count();
 
-        let ports =
-            |rail: &RailState| rail.info.route.as_ref().map(|it| (it.local_port, it.remote_port));
-        let third_lanes = self.iter().filter(|rail| rail.works() && rail.lane() >= 2);
-        let wide: BTreeSet<_> = third_lanes.map(ports).collect();
+        let mut top_lanes = BTreeMap::new();
+        let working = self.iter().filter(|rail| rail.works());
+        for route in working.filter_map(|rail| rail.info.route.as_ref()) {
+            let top = top_lanes.entry((route.local_port, route.remote_port)).or_default();
+            *top = route.lane.max(*top);
+        }
         let is_alone = self.data_rails <= 1;
         for rail in self.iter_mut() {
             let window = rail.info.can.window;
-            rail.is_for_messages = rail.lane() == 0 && wide.contains(&ports(rail));
+            let top_lane = (rail.info.route.as_ref())
+                .and_then(|route| top_lanes.get(&(route.local_port, route.remote_port)));
+            rail.is_for_messages = top_lane.is_some_and(|&top| top >= 2) && rail.lane() == 0;
             rail.least_window = if is_alone { window } else { window.min(LEAST_FLOW_WINDOW) };
         }
     }

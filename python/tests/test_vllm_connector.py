@@ -15,6 +15,7 @@ from ferrywire.vllm._heads import heads_of, shares
 from ferrywire.vllm._layers import as_cache
 from ferrywire.vllm._orders import Card
 from ferrywire.vllm._scheduler import Scheduler
+from ferrywire.vllm._ticket import Rank, Refused, Ticket
 from ferrywire.vllm._worker import Worker
 
 torch = pytest.importorskip("torch")
@@ -151,6 +152,18 @@ def test_a_prompts_pages_arrive_between_any_counts_of_ranks(serve, heads, prefil
     assert sent == sum(cache[0][:2].nbytes * LAYERS for cache in decode.caches)
 
 
+def test_a_load_that_vllm_shortens_keeps_its_first_pages(serve):
+    source, expected = kv(), kv(filled=False)
+    prefill, decode = serve(1, source), serve(1, expected)
+    asked = request("d", prefill.prefill("p", [7, 2, 5]))
+    assert decode.scheduler.tokens_to_load(asked, 0) == len(PROMPT)
+    decode.scheduler.pages_allocated(asked, [8, 3], BLOCK + 1)
+    prefill.step()
+    decode.until_all_report(decode.loaded, "d")
+    expected[:, [8, 3]] = source[:, [7, 2]]
+    assert decode.holds(expected)
+
+
 def assert_load_fails(decode, params, caplog, words, prompt=PROMPT):
     decode.decode("again", params, [4, 5, 6], prompt)
     decode.until_all_report(decode.loaded, "again")
@@ -256,6 +269,19 @@ def test_parameters_that_a_client_made_up_dial_nobody(serve):
         assert decode.decode("d", params | change, [1, 2, 3]) == 0
     assert decode.scheduler.tokens_to_load(request("d", "text"), 0) == 0
     assert not decode.engines[0].peers()
+
+
+def test_with_no_token_a_ticket_names_only_this_host():
+    def passed_on(address, key=b""):
+        return Ticket.from_params(Ticket(1, [Rank(address, "")], {}).to_params(key), key)
+
+    with ferrywire.Engine() as engine:
+        for address in (engine.address, "[::1]:7"):
+            assert passed_on(address).ranks == [(address, "")]
+    for address in ("192.0.2.1:7", "host.invalid:7", "127.0.0.1:7,192.0.2.1:7", ""):
+        assert passed_on(address, b"key")
+        with pytest.raises(Refused, match="needs FERRYWIRE_TOKEN"):
+            passed_on(address)
 
 
 def test_a_cache_with_its_layers_interleaved_is_refused():

@@ -1,10 +1,12 @@
 """The calls that vLLM makes, passed on to a `Scheduler` or a `Worker`."""
 
+import json
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import vllm
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
@@ -95,6 +97,10 @@ class FerrywireConnector(KVConnectorBase_V1):  # type: ignore[misc]
         tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, tokens > 0
 
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        # vLLM zeroes the new pages of any other group, which would race with the write.
+        return (0,)
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.pages_allocated(request, blocks.get_block_ids()[0], num_external_tokens)
 
@@ -135,9 +141,12 @@ class FerrywireConnector(KVConnectorBase_V1):  # type: ignore[misc]
         model = self._config.model_config
         backends = sorted(it.get_name() for it in get_current_attn_backends(self._config))
         facts = {
+            "vLLM release": vllm.__version__,
             "model": model.model,
             "revision": model.revision,
             "quantization": model.quantization,
+            "count of KV heads": model.get_total_num_kv_heads(),
+            "position encoding": _rope_of(model),
             "dtype": model.dtype,
             "KV cache dtype": self._config.cache_config.cache_dtype,
             "block size": self._kv_cache_config.kv_cache_groups[0].block_size,
@@ -200,6 +209,12 @@ def _check_supported(config: Any) -> None:
     for what, is_used in lacks.items():
         if is_used:
             raise ValueError(f"FerrywireConnector does not support {what}")
+
+
+def _rope_of(model: Any) -> str:
+    """Keys are cached after their rotation, which `--hf-overrides` can change."""
+    parameters = getattr(model.hf_text_config, "rope_parameters", None)
+    return json.dumps(parameters, sort_keys=True, default=str)
 
 
 def _seconds(value: Any) -> float:

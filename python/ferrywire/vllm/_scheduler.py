@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ._orders import Card, Hold, Load
-from ._ticket import Refused, Ticket, fingerprint
+from ._ticket import Refused, Ticket, fingerprint, signing_key
 
 # Under vLLM's logger, which is the one that a server has set up.
 log = logging.getLogger("vllm.ferrywire")
@@ -18,13 +18,14 @@ class Scheduler:
         self._ranks = [card.rank for card in cards]
         self._cache = cards[0].cache
         self._block_size = block_size
-        self._token = token
+        self._key = signing_key(token)
         self._may_load = loads
         self._last_number = 0
         self._holds: list[Hold] = []
         self._loads: list[Load] = []
         # Of requests that have yet to be given pages.
         self._tickets: dict[str, Ticket] = {}
+        self._computed: dict[str, int] = {}
 
     def take_orders(self) -> tuple[list[Hold], list[Load]]:
         orders = self._holds, self._loads
@@ -34,6 +35,7 @@ class Scheduler:
     def tokens_to_load(self, request: Any, computed: int) -> int:
         if self._ticket_of(request) is None:
             return 0
+        self._computed[request.request_id] = computed
         return max(0, len(request.prompt_token_ids) - computed)
 
     def pages_allocated(self, request: Any, pages: list[int], tokens: int) -> None:
@@ -42,8 +44,9 @@ class Scheduler:
         if ticket is None:
             return
         del self._tickets[request.request_id]
-        length = len(request.prompt_token_ids)
-        places = range((length - tokens) // self._block_size, self._pages_for(length))
+        # vLLM may take fewer tokens than were offered, and then leaves out the last ones.
+        start = self._computed.pop(request.request_id, 0)
+        places = range(start // self._block_size, self._pages_for(start + tokens))
         wanted = {it: pages[it] for it in places if pages[it] != NULL_PAGE} if tokens else {}
         mark = fingerprint(request, self._cache) if wanted else ""
         self._loads.append(Load(request.request_id, ticket, mark, wanted))
@@ -59,7 +62,7 @@ class Scheduler:
         held = pages[: self._pages_for(len(request.prompt_token_ids))]
         mark = fingerprint(request, self._cache)
         self._holds.append(Hold(request.request_id, self._last_number, mark, held))
-        return Ticket(self._last_number, self._ranks, self._cache).to_params(self._token)
+        return Ticket(self._last_number, self._ranks, self._cache).to_params(self._key)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -74,7 +77,7 @@ class Scheduler:
     def _admit(self, request: Any, params: dict[str, Any]) -> None:
         ticket = None
         try:
-            ticket = Ticket.from_params(params, self._token)
+            ticket = Ticket.from_params(params, self._key)
             ticket.check_cache(self._cache)
             if not self._may_load:
                 raise Refused("this server's kv_role is kv_producer")

@@ -4,8 +4,10 @@ HTTP clients can read and change it. It holds no secret, and is signed so that a
 only addresses that a holder of the token has named.
 """
 
+import functools
 import hashlib
 import hmac
+import ipaddress
 import json
 from array import array
 from typing import Any, NamedTuple
@@ -27,22 +29,22 @@ class Ticket(NamedTuple):
     ranks: list[Rank]
     cache: dict[str, str]  # What both servers must agree on.
 
-    def to_params(self, token: str) -> dict[str, Any]:
+    def to_params(self, key: bytes) -> dict[str, Any]:
         # One string, as routers in other languages may change how numbers and lists are written.
         text = json.dumps(self)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "ferrywire_ticket": text,
-            "ferrywire_signature": _sign(text, token),
+            "ferrywire_signature": _sign(text, key),
         }
 
     @classmethod
-    def from_params(cls, params: dict[str, Any], token: str) -> "Ticket":
+    def from_params(cls, params: dict[str, Any], key: bytes) -> "Ticket":
         text, signature = params.get("ferrywire_ticket"), params.get("ferrywire_signature")
         if not isinstance(text, str) or not isinstance(signature, str):
             raise Refused("its kv_transfer_params are not from a FerrywireConnector")
-        if not (signature.isascii() and hmac.compare_digest(signature, _sign(text, token))):
+        if not (signature.isascii() and hmac.compare_digest(signature, _sign(text, key))):
             raise Refused(
                 "its kv_transfer_params were changed, or the servers' FERRYWIRE_TOKEN differs"
             )
@@ -55,6 +57,8 @@ class Ticket(NamedTuple):
             raise Refused("its kv_transfer_params are malformed") from None
         if not 0 < len(ranks) <= _MOST_RANKS:
             raise Refused(f"its kv_transfer_params name {len(ranks)} ranks")
+        if not (key or all(_is_loopback(rank.address) for rank in ranks)):
+            raise Refused("its prefill server is on another host, which needs FERRYWIRE_TOKEN")
         return ticket
 
     def check_cache(self, own: dict[str, str]) -> None:
@@ -70,9 +74,23 @@ class Ticket(NamedTuple):
 _MOST_RANKS = 1024
 
 
-def _sign(text: str, token: str) -> str:
-    message = b"ferrywire vllm ticket " + text.encode(errors="replace")
-    return hmac.new(token.encode(), message, hashlib.sha256).hexdigest()
+@functools.cache
+def signing_key(token: str) -> bytes:
+    """Slow to derive, as any client can test guesses of the token against a ticket."""
+    if not token:
+        return b""
+    return hashlib.scrypt(token.encode(), salt=b"ferrywire vllm ticket", n=1 << 14, r=8, p=1)
+
+
+def _sign(text: str, key: bytes) -> str:
+    return hmac.new(key, text.encode(errors="replace"), hashlib.sha256).hexdigest()
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback
+    except ValueError:
+        return False
 
 
 def fingerprint(request: Any, cache: dict[str, str]) -> str:

@@ -31,6 +31,13 @@ const ASK_FLOWS: u8 = 22;
 const ASK_PAIR: u8 = 23;
 const WIDEN: u8 = 24;
 const WIDENED: u8 = 25;
+const CLAIM: u8 = 26;
+const GRANT: u8 = 27;
+const RECALL: u8 = 28;
+const SETTLE: u8 = 29;
+
+/// The number of a connection's first claim, by which its frames name its first region.
+pub const FIRST_ALIAS: u64 = 1 << 63;
 
 pub fn run(input: &[u8]) -> bool {
     play(input, CONTROL_STEPS)
@@ -56,6 +63,15 @@ pub(crate) fn answers(answer: u8, question: u8) -> bool {
         .contains(&(answer, question))
 }
 
+/// A claim of the lease with this name. `rest` is its regions, and how it bypasses their owner.
+pub(crate) fn claim(alias: u8, lease: &[u8; 16], rest: &[u8]) -> Vec<u8> {
+    [&encode((CLAIM, FIRST_ALIAS + u64::from(alias), lease)), rest].concat()
+}
+
+pub fn settlement(claim: u64, moved: Option<u64>) -> Vec<u8> {
+    encode((SETTLE, claim, moved))
+}
+
 pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
     let region = number(random, 4);
     let rail = number(random, 6) as u32;
@@ -64,7 +80,8 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
     let transport = random.pick(&["rc", "rc", "tcp", "shm"]);
     let yes = random.percent(50);
     let len = number(random, 2 * LEN as u64);
-    let variant = random.pick(&(REGION..=PORTS).chain(ASK_FLOWS..=WIDENED).collect::<Vec<_>>());
+    let claim = FIRST_ALIAS + random.pick(&[0, 0, 2, 4, 8]);
+    let variant = random.pick(&(REGION..=PORTS).chain(ASK_FLOWS..=SETTLE).collect::<Vec<_>>());
     let fields = match variant {
         REGION => {
             let key = random.pick(&[None, Some(KEY), Some(b"")]);
@@ -99,6 +116,14 @@ pub(crate) fn send(script: &mut Script, random: &mut Random, cable: u8) {
             let distances = vec![random.pick(&[0u8, 1, u8::MAX]); random.below(4)];
             encode((region, yes.then_some((random.pick(&[KEY, b""]), distances))))
         }
+        CLAIM => {
+            let regions: Vec<_> = (0..random.below(3)).map(|_| number(random, 4)).collect();
+            let (alias, lease) = (random.pick(&[4u8, 8, 200]), random.below(4) as u8);
+            let fields = encode((alias, lease, regions, yes, random.percent(20)));
+            return script.push(Step::Claim, cable, &fields);
+        }
+        GRANT | RECALL => encode(claim),
+        SETTLE => encode((claim, yes.then_some(len))),
         _ => {
             let mut ports = ports(THEIRS);
             ports.truncate(random.below(3));

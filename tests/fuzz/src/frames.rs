@@ -27,7 +27,8 @@ fn send(script: &mut Script, random: &mut Random, cable: u8) {
             let frame = [head, write].concat();
             let (first, second) = frame.split_at(random.below(frame.len()));
             script.push(Step::Bytes, cable, first);
-            let event = [Step::Collect, Step::CloseRegion, Step::HoldCopies, Step::Tick];
+            let event =
+                [Step::Collect, Step::CloseRegion, Step::CloseLease, Step::HoldCopies, Step::Tick];
             script.push(random.pick(&event), 0, &[]);
             return script.push(Step::Bytes, cable, second);
         }
@@ -52,7 +53,12 @@ fn send(script: &mut Script, random: &mut Random, cable: u8) {
 
 /// The scene's regions have the ids 1 to 4, and the first is the writable one.
 fn region(random: &mut Random) -> [u8; 8] {
-    if random.percent(50) { 1 } else { number(random, 8) }.to_le_bytes()
+    match random.below(10) {
+        0..4 => 1,
+        4..6 => control::FIRST_ALIAS + random.pick(&[0, 0, 1, 4]),
+        _ => number(random, 8),
+    }
+    .to_le_bytes()
 }
 
 fn table(random: &mut Random) -> (Vec<u8>, Vec<u8>) {

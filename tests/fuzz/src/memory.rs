@@ -41,6 +41,13 @@ impl Guarded {
         unsafe { engine.register_raw(self.name, memory, self.access) }.expect("a region")
     }
 
+    /// Call once its region is closed.
+    pub fn forbid_changes(&mut self) {
+        self.check();
+        self.original.clone_from(&self.bytes);
+        self.may_change = 0..0;
+    }
+
     pub fn check(&self) {
         for kept in
             [0..GUARD + self.may_change.start, GUARD + self.may_change.end..self.bytes.len()]

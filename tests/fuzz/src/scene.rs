@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use ferrywire::{
-    Access, Atomic, AtomicOp, Block, Cause, Connecting, Engine, Error, Listing, Lookup, Peer,
-    Region, RemoteRegion, Settings, Then, Transfer, simulation,
+    Access, Atomic, AtomicOp, Block, Cause, Connecting, Engine, Error, Lease, Listing, Lookup,
+    Peer, Region, RemoteRegion, Settings, Then, Transfer, simulation,
 };
 use ferrywire_transport::{self as transport, Transport};
 
@@ -99,6 +99,7 @@ pub struct Scene {
     _attempt: Connecting,
     /// In the order of `memory`.
     regions: Vec<Region>,
+    pub leases: Vec<Lease>,
     remote: Option<RemoteRegion>,
     transfers: Vec<Transfer>,
     lookups: Vec<Lookup>,
@@ -163,11 +164,13 @@ impl Scene {
 
         let [peer, _] = peers;
         let (transfers, lookups, listings) = Default::default();
+        let leases = (0..3).map(|_| host.engine.lease().expect("a lease")).collect();
         Self {
             host,
             peer,
             _attempt: attempt,
             regions,
+            leases,
             remote,
             transfers,
             lookups,
@@ -176,7 +179,7 @@ impl Scene {
         }
     }
 
-    pub const OPERATIONS: u8 = 14;
+    pub const OPERATIONS: u8 = 16;
 
     pub fn start(&mut self, operation: u8) {
         let Self { peer, regions, .. } = self;
@@ -184,6 +187,8 @@ impl Scene {
         let (at, room) = (LANDING.start as u64, LANDING.len() as u64);
         let blocks = [Block::new(at, 0, 40), Block::new(at + 40, 2000, room - 40)];
         let add = Atomic::u64(AtomicOp::Add(1));
+        // The peer is a script, which takes any name.
+        let leased = Then::nothing().lease(self.leases[0].id());
         let started = match (operation % Self::OPERATIONS, &self.remote) {
             (0, _) => peer.receive(0, landing, at, room),
             (1, _) => peer.receive(1, landing, at + room - 16, 16),
@@ -201,6 +206,8 @@ impl Scene {
                 peer.write_then(read_only, remote, &blocks, Then::signal(remote, 8, add))
             }
             (12, Some(remote)) => peer.put(b"put", remote, 3),
+            (13, Some(remote)) => peer.write_then(read_only, remote, &blocks, leased),
+            (14, Some(remote)) => peer.read_then(landing, remote, &blocks, leased),
             (_, Some(remote)) => peer.atomic(remote, 0, add),
         };
         match started {
@@ -213,8 +220,14 @@ impl Scene {
         self.transfers.iter().rev().nth(which.into()).into_iter().for_each(Transfer::cancel);
     }
 
-    pub fn close_region(&self, which: u8) {
-        self.regions[usize::from(which) % self.regions.len()].close().expect("a close");
+    pub fn close_region(&mut self, which: u8) {
+        let which = usize::from(which) % self.regions.len();
+        self.regions[which].close().expect("a close");
+        self.memory[which].forbid_changes();
+    }
+
+    pub fn close_lease(&self, which: u8) {
+        self.leases[usize::from(which) % self.leases.len()].close().expect("a close");
     }
 
     /// Takes notifications, and uses the last region that was found from now on.
@@ -232,7 +245,8 @@ impl Scene {
         let transfers = self.transfers.iter().map(|it| it.try_wait().map(Result::err));
         let lookups = self.lookups.iter().map(|it| it.try_wait().map(Result::err));
         let listings = self.listings.iter().map(|it| it.try_wait().map(Result::err));
-        for (index, outcome) in transfers.chain(lookups).chain(listings).enumerate() {
+        let leases = self.leases.iter().map(|it| it.outcome().map(Result::err));
+        for (index, outcome) in transfers.chain(lookups).chain(listings).chain(leases).enumerate() {
             check(outcome.unwrap_or_else(|| panic!("operation {index} outlives its engine")));
         }
         self.memory.iter().for_each(Guarded::check);

@@ -36,11 +36,14 @@ pub enum Step {
     /// Sends a control message that names what the engine has named: its variant, which of the
     /// engine's ids to put next, and the rest.
     Reply,
+    /// Claims one of the engine's leases: its first alias, which lease, and the rest.
+    Claim,
     /// Answers so many requests, or all if there are no bytes. A second byte refuses them.
     Answer,
     Start,
     Cancel,
     CloseRegion,
+    CloseLease,
     Collect,
     Tick,
     Stall,
@@ -59,10 +62,12 @@ use Step::*;
 pub const ALL_STEPS: &[Step] = &[
     Control,
     Reply,
+    Claim,
     Answer,
     Start,
     Cancel,
     CloseRegion,
+    CloseLease,
     Collect,
     Tick,
     Stall,
@@ -103,6 +108,8 @@ struct Player {
     requests: Vec<VecDeque<(u8, usize)>>,
     /// The encoded ids in the engine's control messages, each with its message's variant.
     ids: Vec<(u8, Vec<u8>)>,
+    /// The names of the engine's leases.
+    leases: Vec<[u8; 16]>,
     /// Otherwise the secret can only have come from the engine's memory.
     knows_secret: bool,
 }
@@ -183,6 +190,11 @@ impl Player {
                     self.send(cable, [kind::CONTROL, 0, 0], &message);
                 }
             }
+            (Claim, [alias, which, rest @ ..]) => {
+                let lease = self.leases.get(usize::from(*which)).unwrap_or(&[0; 16]);
+                let message = crate::control::claim(*alias, lease, rest);
+                self.send(cable, [kind::CONTROL, 0, 0], &message);
+            }
             (Answer, _) => self.answer(cable, index, bytes),
             (Stall, _) => cable.is_stalled ^= true,
             (HangUp, _) => cable.has_hung_up = true,
@@ -202,6 +214,7 @@ pub fn play(input: &[u8], steps: &[Step]) -> bool {
     watched(input, || {
         let mut player = Player { knows_secret: input.contains(&SECRET), ..Player::default() };
         let mut scene = Scene::new(setup, |network| player.overhear(network));
+        player.leases = scene.leases.iter().map(|lease| *lease.id().as_bytes()).collect();
         (0..Scene::OPERATIONS).for_each(|operation| scene.start(operation));
         let mut runs_copies = true;
         for _ in 0..MOST_STEPS {
@@ -215,6 +228,7 @@ pub fn play(input: &[u8], steps: &[Step]) -> bool {
                 Start => scene.start(argument),
                 Cancel => scene.cancel(argument),
                 CloseRegion => scene.close_region(argument),
+                CloseLease => scene.close_lease(argument),
                 Collect => scene.collect(),
                 Tick => (0..=argument % 16).for_each(|_| scene.host.tick(&scene.peer)),
                 HoldCopies => runs_copies ^= true,
@@ -234,6 +248,9 @@ impl Script {
     pub fn generate(random: &mut Random, send: fn(&mut Self, &mut Random, u8)) -> Vec<u8> {
         let early = if random.percent(10) { setup::EARLY } else { 0 };
         let mut script = Self(vec![random.below(8) as u8 | early]);
+        if random.percent(50) {
+            script.claim_the_writable_region(random.percent(30));
+        }
         for _ in 0..random.within(1..30) {
             let cable = random.below(4) as u8;
             let small = random.below(16) as u8;
@@ -245,12 +262,18 @@ impl Script {
                 76..84 => script.push(Start, small, &[]),
                 84..86 => script.push(ReadSize, cable, &[small]),
                 _ => {
-                    let events = [Cancel, CloseRegion, Collect, Tick, Stall, HangUp, HoldCopies];
+                    let events =
+                        [Cancel, CloseRegion, CloseLease, Collect, Tick, Stall, HangUp, HoldCopies];
                     script.push(random.pick(&events), small, &[]);
                 }
             }
         }
         script.0
+    }
+
+    /// Under the first lease, and as the first alias.
+    pub fn claim_the_writable_region(&mut self, by_nic: bool) {
+        self.push(Claim, 0, &crate::encode((0u8, 0u8, vec![1u64], by_nic, false)));
     }
 
     pub fn push(&mut self, step: Step, argument: u8, bytes: &[u8]) {

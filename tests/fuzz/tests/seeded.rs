@@ -2,6 +2,7 @@
 
 use std::panic::catch_unwind;
 
+use ferrywire_test_fuzz::control::{FIRST_ALIAS, settlement};
 use ferrywire_test_fuzz::script::{Script, Step, header, kind, setup};
 use ferrywire_test_fuzz::{CONTROL, FRAMES, HANDSHAKE, Target};
 use ferrywire_test_support::Random;
@@ -74,4 +75,19 @@ fn nothing_is_read_past_a_violation_that_follows_a_goodbye() {
     script.push(Step::ReadSize, 0, &[goodbye.len() as u8]);
     script.push(Step::Bytes, 0, &[goodbye, truncated, ping].concat());
     assert!(!(FRAMES.run)(&script.0));
+}
+
+#[test]
+fn a_write_that_outlasts_its_settled_lease_stops_when_its_region_closes() {
+    const LEN: usize = 100;
+    let block = [&0u64.to_le_bytes()[..], &(LEN as u32).to_le_bytes()].concat();
+    let table = [&FIRST_ALIAS.to_le_bytes()[..], &1u32.to_le_bytes(), &block].concat();
+    let head = [header(kind::WRITE, 0, 0, table.len(), LEN, 0), table].concat();
+    let mut script = Script(vec![setup::RDMA]);
+    script.claim_the_writable_region(false);
+    script.push(Step::Bytes, 0, &head);
+    script.push(Step::Control, 1, &settlement(FIRST_ALIAS, Some(LEN as u64)));
+    script.push(Step::CloseRegion, 0, &[]);
+    script.push(Step::Bytes, 0, &[0x11; LEN]);
+    assert!((FRAMES.run)(&script.0));
 }

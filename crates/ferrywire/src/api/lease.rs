@@ -3,7 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -117,7 +117,7 @@ impl Lease {
     /// read cannot succeed with later bytes. The peer's other transfers go on.
     ///
     /// It needs no answer from the peer. One whose NIC or mapping is writing gets 250 ms to stop,
-    /// and then loses its queue pairs, which are made again, or its mappings.
+    /// and then loses its queue pairs, which are made again, or its mappings of the transfer's regions.
     ///
     /// # Errors
     /// [`Timeout`](ErrorKind::Timeout) if the peer maps the memory and is frozen inside a copy. Call
@@ -154,16 +154,25 @@ impl Lease {
         };
         if let Some(connection) = &connection {
             connection.with(|session| session.recall(holder.claim));
-            if holder.bypass.is_any() && self.node.clock.is_real() {
-                wait(SETTLE_GRACE, &|| self.is_settled() || connection.ended.get().is_some());
+            // Once one lease has fenced a frozen peer, the others have nothing to wait for.
+            let has_stake = || {
+                holder.mapped.iter().any(|&id| self.node.loans.is_open(id, holder.connection_id))
+                    || connection.inspect(|session| session.would_fence(holder.claim))
+            };
+            if self.node.clock.is_real() {
+                wait(SETTLE_GRACE, &|| !has_stake() || self.is_settled());
             }
             connection.with(|session| session.fence_claim(holder.claim));
             wait(Duration::MAX, &|| connection.has_dropped_its_links());
         }
         // Only this process's own copies hold a view, each for one bounded piece of work.
         wait(Duration::MAX, &|| holder.views.iter().all(|view| view.strong_count() == 0));
-        if holder.bypass.by_mapping && !self.is_settled() {
-            self.node.loans.recall(Scope::Connection(holder.connection_id))?;
+        if !self.is_settled() {
+            let connection = holder.connection_id;
+            let loans = || holder.mapped.iter().map(|&region| Scope::Loan { region, connection });
+            loans().for_each(|loan| self.node.loans.revoke(loan));
+            loans().try_for_each(|loan| self.node.loans.recall(loan))?;
+            self.leased.core.is_settled.store(true, Release);
         }
         Ok(())
     }

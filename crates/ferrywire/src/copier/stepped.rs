@@ -26,6 +26,8 @@ pub(crate) struct SteppedCopy {
     pub direction: Direction,
     pub local: Arc<RegionCore>,
     pub remote: Arc<RemoteCore>,
+    /// How requests to the owner name that region: by its id, or by an alias under a lease.
+    pub addressed: u64,
     pub blocks: Batch,
     pub total: u64,
     progress: Mutex<Progress>,
@@ -60,11 +62,12 @@ impl SteppedCopy {
     pub unsafe fn new(
         operation: OperationId,
         direction: Direction,
-        (local, remote): (Arc<RegionCore>, Arc<RemoteCore>),
+        (local, remote, addressed): (Arc<RegionCore>, Arc<RemoteCore>, u64),
         blocks: Batch,
         total: u64,
     ) -> Self {
-        Self { operation, direction, local, remote, blocks, total, progress: Mutex::default() }
+        let progress = Mutex::default();
+        Self { operation, direction, local, remote, addressed, blocks, total, progress }
     }
 
     /// Starts no more steps. True if that ends the copy, as none is under way.
@@ -202,7 +205,7 @@ mod tests {
     fn copy(index: usize, lengths: &[u64]) -> Arc<SteppedCopy> {
         let blocks = lengths.iter().zip(0..).map(|(&len, n)| Block::new(n * 100, n * 100, len));
         let remote = RemoteCore::new(0, Description::default(), None);
-        let regions = (RegionCore::copy_of(1, &[]).unwrap(), remote);
+        let regions = (RegionCore::copy_of(1, &[]).unwrap(), remote, 0);
         let (id, total) = (OperationId { index, serial: 1 }, lengths.iter().sum());
         let blocks = Batch::Many(blocks.collect());
         // SAFETY: nothing is copied.

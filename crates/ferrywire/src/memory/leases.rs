@@ -9,14 +9,14 @@ use ferrywire_sys::sync::lock;
 
 use super::local::RegionCore;
 use crate::error::{Error, Result};
-use crate::wire::control::{Bypass, LeaseName};
+use crate::wire::control::LeaseName;
 
 pub(crate) struct LeaseCore {
     /// The id of the views through which its transfer reaches the regions.
     pub serial: u64,
     /// The transfer's length, or why it will not succeed. The first word stands.
     outcome: OnceLock<Result<u64>>,
-    /// The peer has said that its transfer moves nothing more.
+    /// Its transfer moves nothing more: the peer has said so, or has been fenced.
     pub is_settled: AtomicBool,
     wakers: Mutex<Vec<Waker>>,
 }
@@ -56,7 +56,8 @@ pub(crate) struct Holder<C> {
     pub connection: Weak<C>,
     pub connection_id: u128,
     pub claim: u64,
-    pub bypass: Bypass,
+    /// The ids of the regions that the peer may be writing through its mappings.
+    pub mapped: Vec<u64>,
     /// Whatever may still copy to or from the regions holds one of these.
     pub views: Vec<Weak<RegionCore>>,
 }

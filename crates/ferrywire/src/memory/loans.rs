@@ -37,6 +37,7 @@ pub(crate) enum Scope {
     All,
     Region(u64),
     Connection(u128),
+    Loan { region: u64, connection: u128 },
 }
 
 impl Scope {
@@ -45,6 +46,9 @@ impl Scope {
             Self::All => true,
             Self::Region(id) => loan.region.id == id,
             Self::Connection(id) => loan.connection == id,
+            Self::Loan { region, connection } => {
+                loan.region.id == region && loan.connection == connection
+            }
         }
     }
 }
@@ -68,6 +72,11 @@ impl Loans {
         open.by_region.insert((loan.region.id, loan.connection), loan);
     }
 
+    /// Whether that peer can start a copy that uses that region.
+    pub fn is_open(&self, region: u64, connection: u128) -> bool {
+        lock(&self.open).by_region.contains_key(&(region, connection))
+    }
+
     /// Lets no new copy start.
     pub fn revoke(&self, scope: Scope) {
         let mut open = lock(&self.open);
@@ -80,6 +89,7 @@ impl Loans {
                 let keys = open.by_connection.range((id, 0)..=(id, u64::MAX));
                 keys.map(|&(connection, region)| (region, connection)).collect()
             }
+            Scope::Loan { region, connection } => vec![(region, connection)],
         };
         for (region, connection) in keys {
             open.by_connection.remove(&(connection, region));

@@ -119,6 +119,11 @@ impl RegionCore {
         if let Owner::Region(whole) = &self.owner { whole } else { self }
     }
 
+    /// Whether it is the region with this id, or a view of that.
+    pub fn lies_in(&self, id: u64) -> bool {
+        self.id == id || self.whole().id == id
+    }
+
     #[inline]
     pub fn gate(&self) -> &Gate {
         &self.whole().gate

@@ -30,22 +30,6 @@ impl RemoteCore {
         })
     }
 
-    /// The region under another id, for requests that its owner carries out.
-    pub fn alias(&self, id: u64) -> Arc<Self> {
-        let Description { name, len, writable, key, gpu, .. } = &self.description;
-        let (name, key) = (name.clone(), key.clone());
-        let description = Description {
-            id,
-            name,
-            len: *len,
-            writable: *writable,
-            key,
-            gpu: *gpu,
-            ..Description::default()
-        };
-        Self::new(self.connection, description, None)
-    }
-
     #[inline]
     pub fn is_mapped(&self) -> bool {
         self.window.as_ref().is_some_and(|window| !window.gate().is_closed())

@@ -175,7 +175,7 @@ impl Intake {
 
     pub fn is_landing_in(&self, id: u64) -> bool {
         self.bulk.as_ref().is_some_and(|bulk| match &bulk.landing {
-            Landing::Region(region) | Landing::Stage(region, ..) => region.id == id,
+            Landing::Region(region) | Landing::Stage(region, ..) => region.lies_in(id),
             Landing::Nowhere(_) => false,
         })
     }

@@ -179,7 +179,7 @@ impl Outbox {
 
 impl Segment {
     fn points_into(&self, region: u64) -> bool {
-        matches!(&self.source, Some(Source::Region(source)) if source.id == region)
+        matches!(&self.source, Some(Source::Region(source)) if source.lies_in(region))
     }
 }
 

@@ -145,6 +145,8 @@ pub struct MappedTransfer {
     pub direction: Direction,
     pub local: Arc<RegionCore>,
     pub remote: Arc<RemoteCore>,
+    /// How requests to the owner name that region.
+    pub addressed: u64,
     pub blocks: Batch,
     pub total: u64,
 }

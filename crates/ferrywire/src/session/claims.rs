@@ -44,7 +44,7 @@ impl Session {
         };
         let bypass = Bypass {
             by_nic: writes_where(|part| part.remote.description.key.is_some()),
-            by_mapping: writes_where(|part| part.remote.window.is_some()),
+            by_mapping: writes_where(|part| part.remote.is_mapped()),
         };
         let regions: Vec<_> = whole.parts.iter().map(|part| part.remote.description.id).collect();
         let claim = FIRST_ALIAS + self.claims.aliases_used;

@@ -100,6 +100,12 @@ impl Session {
         }
     }
 
+    /// Whether [`Self::fence_claim`] would cost the peer any queue pair.
+    pub fn would_fence(&self, claim: u64) -> bool {
+        self.grants.by_claim.get(&claim).is_some_and(|grant| grant.bypass.by_nic)
+            && self.rails.iter().any(|rail| rail.info.can.rma)
+    }
+
     /// Stops waiting for a recalled claim to settle. If the peer's NIC may be writing, its queue
     /// pairs go. No new one can be made before the peer has heard of the recall.
     pub fn fence_claim(&mut self, claim: u64) {

@@ -211,16 +211,13 @@ impl Session {
             Route::Packed => Route::Packed,
             _ => return,
         };
-        let remote = match route == Route::Packed && data.addressed != data.remote.description.id {
-            true => data.remote.alias(data.addressed),
-            false => data.remote.clone(),
-        };
         self.actions.push_back(Action::StartCopy(MappedTransfer {
             operation: id,
             route,
             direction: data.direction,
             local: local.clone(),
-            remote,
+            remote: data.remote.clone(),
+            addressed: data.addressed,
             blocks: std::mem::replace(&mut data.blocks, Batch::Many(Vec::new())),
             total: data.total,
         }));

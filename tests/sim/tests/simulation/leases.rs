@@ -158,3 +158,23 @@ fn a_lease_fails_with_its_transfer_its_region_and_its_peer() {
         assert_eq!(lease.outcome().unwrap().unwrap_err().kind(), kind, "{route:?}");
     }
 }
+
+#[test]
+fn a_frozen_writer_loses_only_the_mappings_that_its_lease_used() {
+    let mut scene = Scene::new(ROUTES[6], 1);
+    let engine = &scene.world.engines[1];
+    let _other = Backing::Allocated.region(engine, "other", vec![0; 4096], Access::ReadWrite);
+    let other = scene.world.region(0, "other").unwrap();
+    let (lease, transfer) = scene.start_leased(true);
+    // It never hears of its grant.
+    scene.world.frozen[0] = true;
+    scene.world.run_for(SECOND);
+    lease.close().unwrap();
+    scene.world.frozen[0] = false;
+    assert_eq!(scene.world.wait(&transfer).unwrap_err().kind(), ErrorKind::Closed);
+    assert!(!scene.remote.is_mapped() && other.is_mapped());
+
+    let (lease, transfer) = scene.start_leased(true);
+    scene.world.wait(&transfer).unwrap();
+    assert!(lease.is_done() && bytes(&scene.cache, 0) == bytes(&scene.local, 0));
+}

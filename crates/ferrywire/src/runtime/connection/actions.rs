@@ -199,7 +199,11 @@ impl Locked<'_> {
                 connection: Arc::downgrade(connection),
                 connection_id: connection.identity.id,
                 claim,
-                bypass,
+                mapped: views
+                    .iter()
+                    .filter(|_| bypass.by_mapping)
+                    .map(|it| it.whole().id)
+                    .collect(),
                 views: views.iter().map(Arc::downgrade).collect(),
             }
         });

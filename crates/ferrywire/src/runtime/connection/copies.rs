@@ -24,11 +24,13 @@ thread_local! {
 
 impl Locked<'_> {
     pub fn start_copy(&mut self, transfer: MappedTransfer) {
-        let MappedTransfer { operation, route, direction, local, remote, blocks, total } = transfer;
+        let MappedTransfer { operation, route, direction, local, remote, addressed, blocks, total } =
+            transfer;
         let is_slow = local.needs_staging() || remote.is_on_device();
         // SAFETY: the transfer is in range, and a window has the described size and right.
-        let copy =
-            unsafe { SteppedCopy::new(operation, direction, (local, remote), blocks, total) };
+        let copy = unsafe {
+            SteppedCopy::new(operation, direction, (local, remote, addressed), blocks, total)
+        };
         let copy = Arc::new(copy);
         self.core.copies += 1;
         self.core.mapped.insert(operation, copy.clone());

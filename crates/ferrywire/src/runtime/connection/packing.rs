@@ -190,7 +190,7 @@ fn encode_request(buffer: &RemoteCore, claims: &[Claim]) -> Vec<u8> {
         while left > 0 {
             let mut slices = Slices::new(&claim.copy.blocks, at, left.min(MAX_BULK));
             let pieces = slices.by_ref().take(MAX_PIECES).map(|block| (block.remote, block.len));
-            left -= Table::encode(claim.copy.remote.description.id, pieces, &mut request).1;
+            left -= Table::encode(claim.copy.addressed, pieces, &mut request).1;
             at = slices.position();
         }
     }

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 import ferrywire
 
 SIZE = 1 << 20
-ROUNDS = 9
-TRANSFERS = 200
+ROUNDS = 150
+TRANSFERS = 30
 FREEZES = 20
 
 
@@ -39,27 +39,31 @@ def use(pipe: Connection, transport: str, address: str) -> None:
                 except ferrywire.Closed:
                     pipe.send("closed")
                 continue
-            start, move = time.perf_counter(), getattr(peer, call)
+            times, move = [], getattr(peer, call)
             for lease in leases:
+                start = time.perf_counter()
                 move(local, 0, remote, 0, SIZE, lease=lease).wait()
-            seconds = (time.perf_counter() - start) / len(leases)
-            assert (data == value).all()
-            pipe.send(seconds)
+                times.append(time.perf_counter() - start)
+            assert np.all(data == value)
+            pipe.send(statistics.median(times))
 
 
 def transfer_times(
     engine: ferrywire.Engine, pipe: Connection, cache: NDArray[np.uint8], call: str
-) -> list[float]:
-    """The median times of a plain and of a leased transfer, measured in turns."""
+) -> list[list[float]]:
+    """Each round's time for a plain transfer, and for a leased one. They take turns."""
     times: list[list[float]] = [[], []]
     for turn in range(2 * ROUNDS):
         leases = [engine.lease() for _ in range(TRANSFERS * (turn % 2))]
-        cache[:] = turn + 1 if call == "read" else 0
-        pipe.send((call, turn + 1, [lease.id for lease in leases] or [None] * TRANSFERS))
+        value = turn % 255 + 1
+        cache[:] = value if call == "read" else 0
+        ids: list[bytes | None] = [lease.id for lease in leases]
+        pipe.send((call, value, ids or [None] * TRANSFERS))
         times[turn % 2].append(pipe.recv())
-        assert (cache == turn + 1).all()
-        assert all(lease.done() for lease in leases)
-    return [statistics.median(each) for each in times]
+        assert np.all(cache == value)
+        for lease in leases:
+            lease.wait()
+    return times
 
 
 def close_time(
@@ -84,7 +88,7 @@ def close_time(
 def measure(transport: str, memory: str) -> None:
     with ferrywire.Engine(transports=[transport]) as engine:
         if memory == "allocated":
-            cache = np.frombuffer(engine.allocate(SIZE, name="kv"), np.uint8)
+            cache = np.asarray(engine.allocate(SIZE, name="kv"), np.uint8)
         else:
             cache = np.zeros(SIZE, np.uint8)
             engine.register(cache, name="kv")
@@ -95,9 +99,10 @@ def measure(transport: str, memory: str) -> None:
         user.start()
         for call in ("write", "read"):
             plain, leased = transfer_times(engine, pipe, cache, call)
+            ratio = statistics.median(it / base for base, it in zip(plain, leased, strict=True))
             print(
-                f"{transport}, {memory}, {call}: {plain * 1e6:.1f} us plain, "
-                f"{leased * 1e6:.1f} us leased ({leased / plain - 1:+.1%})"
+                f"{transport}, {memory}, {call}: {statistics.median(plain) * 1e6:.1f} us plain, "
+                f"{ratio - 1:+.1%} leased"
             )
         if memory == "registered" and user.pid is not None:
             longest = max(close_time(engine, pipe, cache, user.pid) for _ in range(FREEZES))

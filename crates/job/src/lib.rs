@@ -48,7 +48,7 @@ use ferrywire_sys::sync::lock;
 
 use ferrywire::{ConnectOptions, Engine, Error, ErrorKind, Peer, Result, Settings};
 use launcher::Launcher;
-use store::Store;
+use store::{Server, Store};
 use tree::Tree;
 pub use unique_id::UniqueId;
 pub use watch::Loss;
@@ -73,6 +73,7 @@ pub struct JobOptions {
     settings: Settings,
     join_timeout: Option<Duration>,
     invitation: Option<(UniqueId, usize, usize)>,
+    is_reunion: bool,
 }
 
 impl JobOptions {
@@ -96,6 +97,12 @@ impl JobOptions {
     /// join any number of such jobs, and an id serves again once its job has left.
     pub fn unique_id(self, id: UniqueId, rank: usize, size: usize) -> Self {
         Self { invitation: Some((id, rank, size)), ..self }
+    }
+
+    /// As [`unique_id`](Self::unique_id), for a launcher's ranks that meet again by
+    /// [`Job::next_id`]. `ferrywire run` is then still told which rank failed first.
+    pub fn reunion(self, id: UniqueId, rank: usize, size: usize) -> Self {
+        Self { is_reunion: true, ..self.unique_id(id, rank, size) }
     }
 
     fn open_store(&self, deadline: Deadline) -> Result<Box<dyn Store>> {
@@ -177,6 +184,12 @@ impl Job {
             })
             .collect();
         store.joined();
+        if options.is_reunion
+            && let own @ Launcher::Pmi { server: Server::Own, .. } =
+                Launcher::detect(&Environment::of_process())?
+        {
+            store = own.open(&settings, deadline)?;
+        }
         let launcher = store.name();
         let watch = Watch::start(tree.clone(), store)?;
         tracing::debug!("rank {rank} of {size} ({launcher}) listens on {}", engine.address());

@@ -57,6 +57,9 @@ impl Tree {
         let dial = |(parent, address)| {
             let options = ConnectOptions::new().label(&label(LABEL, rank));
             let peer = engine.connect_with(address, options).map_err(|e| about(parent, &e))?;
+            // Small messages keep to one rail, whose failure would end the job. Any look-up brings up
+            // the others, so the answer does not matter.
+            let _ = peer.region(LABEL);
             Ok::<_, Error>((parent, peer))
         };
         let parent = parent_of(rank).zip(parent_address).map(dial).transpose()?;

@@ -14,9 +14,11 @@ fn a_killed_rank_is_named_and_fails_the_others_barriers() {
 
 #[test]
 fn a_job_that_has_started_again_still_ends_as_one() {
-    // The launcher is no longer told who was first, so it may give a survivor's status.
-    let killed = suite(3, "restarts raises=9").run().left_nothing_of(3).said("rank 2 was");
-    assert!(matches!(killed.status, Some(1 | 137)), "{killed:?}");
+    // The victim's shell outlives the others, so only their word tells the launcher who was first.
+    let rank =
+        r#""$SUITE" restarts raises=9; status=$?; [ $status = 1 ] || sleep 0.1; exit $status"#;
+    let killed = script(&format!(r#""$FERRYWIRE" run -n 3 sh -c '{rank}'"#)).run();
+    killed.ended(137).left_nothing_of(3).said("rank 2 was lost");
     suite(3, "restarts global_exit=7").run().ended(7).left_nothing_of(3);
 }
 

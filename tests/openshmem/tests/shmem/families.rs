@@ -1,6 +1,6 @@
 //! Each family of routines, over each transport that needs no hardware.
 
-use crate::harness::{FAMILIES, script, suite};
+use crate::harness::{FAMILIES, isolated, script, suite};
 
 #[test]
 fn every_family_works_over_shared_memory() {
@@ -63,9 +63,25 @@ fn alltoallv_survives_more_than_65536_calls() {
 
 #[test]
 fn barriers_complete_puts_and_fences_order_them_across_rails() {
-    let job = || suite(2, "barrier_completes_puts=10000 fence_orders_puts=200");
-    job().run().passed(2);
-    job().over("tcp").env("FERRYWIRE_LISTEN", "127.0.0.1:0,127.0.0.2:0").run().passed(2);
+    const CASES: &str = "barrier_completes_puts=300 fence_orders_puts=60";
+    suite(2, "barrier_completes_puts=10000 fence_orders_puts=200").run().passed(2);
+    // Two hosts with a second link, and each link must carry data.
+    let text = format!(
+        r#"hosts 2
+        ip link add eth1 netns host0 type veth peer name eth1 netns host1
+        for n in 0 1; do
+            ip -n host$n address add 198.51.100.$((n + 1))/24 dev eth1; ip -n host$n link set eth1 up
+        done
+        for n in 0 1; do for link in eth0 eth1; do
+            until ip -n host$n link show $link | grep -q "state UP"; do sleep 0.05; done
+        done; done
+        "$FERRYWIRE" run -n 2 sh -c 'exec ip netns exec host$FERRYWIRE_RANK "$SUITE" {CASES}'
+        for link in eth0 eth1; do
+            ip netns exec host0 awk "/$link:/ {{ exit \$2 + \$10 < 1e5 }}" /proc/net/dev
+        done"#
+    );
+    let Some(job) = isolated(&[], &text) else { return };
+    job.run().passed(2);
 }
 
 #[test]

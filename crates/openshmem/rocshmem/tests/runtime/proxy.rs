@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::os::fd::FromRawFd;
 
+use ferrywire::Peer;
 use ferrywire_rocshmem::layout::AtomicOp;
 use ferrywire_rocshmem::stand_in::Kernel;
 use ferrywire_test_gpu::{Driver, Spin};
@@ -138,17 +139,27 @@ fn reset(rail: &str) {
 fn the_order_holds_across_failovers() {
     Job::new(2, TCP).on_two_hosts().run(|rank| {
         let (kernel, peer) = (rank.kernel(1), rank.pe().remote_heap(rank.next()).unwrap().peer);
+        // The job's own connection is among them, and its loss would end the job too.
+        let peers = rank.pe().job().engine().peers();
         let rails_on = |network: &str| {
-            let rails = peer.stats().rails.into_iter();
-            rails.filter(|rail| rail.up && rail.name.contains(network)).collect::<Vec<_>>()
+            let rails = peers.iter().flat_map(|peer| peer.stats().rails);
+            let working = rails.filter(|rail| rail.up && rail.name.contains(network));
+            working.map(|rail| rail.name).collect::<Vec<_>>()
+        };
+        let has_all = |network: &&str| {
+            let has_it = |peer: &Peer| {
+                peer.stats().rails.iter().any(|rail| rail.up && rail.name.contains(network))
+            };
+            peers.iter().all(has_it)
         };
         for (seed, victim) in (0..).zip(RAILS) {
             let failovers = peer.stats().counters.failovers;
-            eventually("both rails work", || RAILS.iter().all(|it| !rails_on(it).is_empty()));
+            eventually("both rails work", || RAILS.iter().all(has_all));
             exchange_with(rank, &kernel, seed, || {
-                if rank.me == 0 {
-                    rails_on(victim).iter().for_each(|rail| reset(&rail.name));
-                }
+                let victims = if rank.me == 0 { rails_on(victim) } else { Vec::new() };
+                victims.iter().for_each(|name| reset(name));
+                let is_victim = |name: &String| victims.contains(name);
+                eventually("the resets are noticed", || !rails_on(victim).iter().any(is_victim));
             });
             let has_failed_over = || peer.stats().counters.failovers > failovers;
             eventually("a rail has failed", || rank.me != 0 || has_failed_over());

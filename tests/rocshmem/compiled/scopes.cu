@@ -4,7 +4,12 @@
 
 using namespace rocshmem;
 
+#ifdef __NVCC__
+// As in DeepEP. It leaves 64 registers for all that a kernel calls, in relocatable code too.
+#define KERNEL extern "C" __global__ void __launch_bounds__(1024)
+#else
 #define KERNEL extern "C" __attribute__((global)) void
+#endif
 
 KERNEL atomic_add_kernel(long *word, int pe) { rocshmem_long_atomic_add(word, 1, pe); }
 KERNEL fetch_add_kernel(long *word, int pe) { word[1] = rocshmem_long_atomic_fetch_add(word, 1, pe); }

@@ -4,7 +4,6 @@
 namespace {
 
 constexpr int MOST_MEMBERS = 16;
-constexpr size_t HALF = BED_BYTES / 2;
 
 // How many elements one member sends another. A third are 0, and in call 2 all are.
 __device__ size_t count_of(int call, int from, int to, int most) {

@@ -3,8 +3,6 @@
 
 namespace {
 
-constexpr size_t HALF = BED_BYTES / 2;
-
 // Makes the call by the first wave, or by the workgroup.
 #define BY_WAVE_OR_WORKGROUP(scope, name, ...) \
     do { \

@@ -1,11 +1,5 @@
 // The calls that the host shares with kernels, made by the host.
-#include <cstdio>
-#include <cstdlib>
-
 #include "suite.hpp"
-
-#define REQUIRE(condition) \
-    if (!(condition)) fprintf(stderr, "host.cu:%d: %s\n", __LINE__, #condition), exit(1)
 
 CASE(host) {
     clear(bed);

@@ -9,9 +9,6 @@
 
 #include "suite.hpp"
 
-#define REQUIRE(condition) \
-    if (!(condition)) fprintf(stderr, "mlx5.cu:%d: %s\n", __LINE__, #condition), exit(1)
-
 namespace {
 
 namespace device = ferrywire::device;

@@ -24,7 +24,7 @@ __device__ Shape shape(int index) {
 }
 
 // Each shape and group has a block of its own, with zeroes round it.
-constexpr size_t BLOCK = 1408, MARGIN = 16, HALF = BED_BYTES / 2;
+constexpr size_t BLOCK = 1408, MARGIN = 16;
 __device__ size_t block_at(int index, int group) { return (index * 2 + group) * BLOCK + MARGIN; }
 
 __device__ void fill_blocks(Bed bed, Scope scope, char *base) {

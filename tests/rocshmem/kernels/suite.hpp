@@ -3,11 +3,13 @@
 
 #include <hip/hip_runtime.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <rocshmem/rocshmem.hpp>
 
 using namespace rocshmem;
 
-constexpr size_t BED_BYTES = 512 << 10;
+constexpr size_t BED_BYTES = 512 << 10, HALF = BED_BYTES / 2;
 
 // Every case starts with both blocks zeroed on all ranks.
 struct Bed {
@@ -23,6 +25,10 @@ struct Bed {
 };
 
 #define CHECK(condition) (void)((condition) || atomicExch(bed.failed_line, unsigned(__LINE__)))
+
+// The same on the host.
+#define REQUIRE(condition) \
+    if (!(condition)) fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)
 
 // The byte that a sender puts at an index. It is never 0.
 __host__ __device__ inline char pattern(int sender, size_t index) { return char(1 + (sender * 37 + index) % 251); }

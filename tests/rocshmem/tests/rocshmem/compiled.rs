@@ -118,33 +118,36 @@ fn fences_on_sm_90_have_system_scope() {
     run.said(" ROCSHMEM_CTX_DEFAULT[");
 }
 
+/// The vendors' compilers check the names below.
 #[test]
-fn every_name_is_a_function_of_the_right_type_for_every_compiler() {
+fn every_name_is_a_function_of_the_right_type_with_no_standard_library() {
     compile(
-        r#"cp "$TESTS/compiled/names.cu" .
-           $BARE_HIP -c -I"$INCLUDE" names.cu
-           $NVCC -c -I"$INCLUDE" names.cu
-           c++ -x c++ -std=c++17 -ffreestanding -nostdinc++ -Wall -Wextra -Werror -c -I"$INCLUDE" names.cu"#,
+        r#"c++ -x c++ -std=c++17 -ffreestanding -nostdinc++ -Wall -Wextra -Werror -fsyntax-only \
+               -I"$INCLUDE" "$TESTS/compiled/names.cu""#,
     );
 }
 
-/// The example by its documented command; then programs of several translation units, with
-/// relocatable device code as DeepEP has it, and without.
-fn programs_build(compiler: &str, relocatable: &str) {
+/// The example by its documented command; then programs of two translation units, with relocatable
+/// device code as DeepEP has it, and without. The test kernels share one unit, as most of the time
+/// goes to parsing the headers, and are built by `quick_compiler`.
+fn programs_build(compiler: &str, relocatable: &str, quick_compiler: &str) {
     compile(&format!(
         r#"export FERRYWIRE_CC="{compiler}"
            "$FERRYWIRE" cc -O2 "$REPOSITORY/examples/moe_kernels.cu" -o moe
            "$FERRYWIRE" cc -O2 {relocatable} "$REPOSITORY/bench/gpu/put_bandwidth.cu" "$TESTS/compiled/scopes.cu"
-           "$FERRYWIRE" cc -O1 "$TESTS"/kernels/*.cu"#
+           printf '#include "%s"\n' "$TESTS"/kernels/*.cu > kernels.cu
+           FERRYWIRE_CC="{quick_compiler}" "$FERRYWIRE" cc -O1 kernels.cu "$TESTS/compiled/names.cu""#
     ));
 }
 
 #[test]
 fn the_example_and_the_test_kernels_build_for_amd() {
-    programs_build("$HIPCC", "-fgpu-rdc");
+    programs_build("$HIPCC", "-fgpu-rdc", "$HIPCC");
 }
 
 #[test]
 fn the_example_and_the_test_kernels_build_for_nvidia() {
-    programs_build("$NVCC -I$TESTS/cuda", "-rdc=true");
+    // It stops at PTX, as the assembler would take longer than all the rest.
+    let quick = "$GPU/cuda/bin/nvcc -arch=compute_90 -Werror all-warnings -I$TESTS/cuda";
+    programs_build("$NVCC -I$TESTS/cuda", "-rdc=true", quick);
 }

@@ -2,9 +2,16 @@
 #pragma once
 
 #define FERRYWIRE_DEVICE __device__ inline
-#define FERRYWIRE_OUT_OF_LINE __device__ __noinline__ inline
 #define FERRYWIRE_HOST_DEVICE __host__ __device__ inline
 #define FERRYWIRE_SHARED __shared__
+
+// A relocatable function takes what registers it likes, and a kernel with launch bounds may then not
+// call it.
+#ifdef __CUDACC_RDC__
+#define FERRYWIRE_OUT_OF_LINE __device__ __forceinline__
+#else
+#define FERRYWIRE_OUT_OF_LINE __device__ __noinline__ inline
+#endif
 
 // Without relocatable device code, nvcc keeps a device variable to its own translation unit.
 #ifdef __CUDACC_RDC__

@@ -19,6 +19,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const REPEATS: usize = 3;
 /// How long each measurement lasts.
 const MEASURE: Duration = Duration::from_millis(250);
+/// A round goes over its blocks again and again for this long, as those of `ferrywire bench` do.
+const ROUND: Duration = Duration::from_millis(80);
 
 struct Case {
     size: u64,
@@ -137,9 +139,13 @@ fn rank(case: &Case) -> Result<()> {
         if pe.rank() == 0 {
             let began = Instant::now();
             let put = |&(from, to)| kernel.put(1, start + to, start + from, case.size);
-            let sent = blocks.iter().try_for_each(put).and_then(|()| kernel.quiet());
-            sent.map_err(|_| "the kernel was stopped")?;
-            rates.push(blocks.len() as f64 / began.elapsed().as_secs_f64() / 1e6);
+            let (stopped, mut sent) = (|_| "the kernel was stopped", 0);
+            while began.elapsed() < ROUND {
+                blocks.iter().try_for_each(put).map_err(stopped)?;
+                sent += blocks.len();
+            }
+            kernel.quiet().map_err(stopped)?;
+            rates.push(sent as f64 / began.elapsed().as_secs_f64() / 1e6);
             spent += began.elapsed();
         }
         job.barrier(None)?;

@@ -1,5 +1,8 @@
 /* The program's own way to a heap on a GPU, and the cases that only such a heap has. */
 #include <dlfcn.h>
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <unistd.h>
 
 #include "suite.h"
 
@@ -75,4 +78,29 @@ CASE(gpu_by_rank) {
     char *heap = shmem_malloc(8);
     shmem_putmem(heap, allocate_on(me, 8), 8, next);
     shmem_free(heap);
+}
+
+/* Under a name of the driver's, since a thread of the program would keep any wait alive. */
+static void *end_kernel_late(void *write) {
+    prctl(PR_SET_NAME, "cuda-kernel");
+    sleep(5);
+    ((void (*)(void *))dlsym(driver, "test_gpu_release_write"))(write);
+    return NULL;
+}
+
+/* Three ranks, of which the last leaves. Rank 1's GPU ends its first wait, and nothing its second. */
+CASE(waits_for_a_kernel_beside_a_leaver) {
+    static const long one = 1;
+    long *words = shmem_calloc(2, sizeof *words);
+    if (me == 2) exit(0);
+    if (me == 1) {
+        pthread_t thread;
+        use_gpu(1);
+        void *(*create_stream)(int) = dlsym(driver, "test_gpu_create_stream");
+        void *(*queue_write)(int, void *, void *, const void *, size_t) = dlsym(driver, "test_gpu_queue_write");
+        pthread_create(&thread, NULL, end_kernel_late, queue_write(1, create_stream(1), words, &one, sizeof one));
+        shmem_long_wait_until(&words[0], SHMEM_CMP_NE, 0);
+        puts("satisfied");
+    }
+    shmem_long_wait_until(&words[1], SHMEM_CMP_NE, 0);
 }

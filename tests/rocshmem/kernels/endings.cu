@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "suite.hpp"
 
@@ -33,6 +34,14 @@ __global__ void call_wrongly(Bed bed) {
         case 6: return rocshmem_int_broadcast_wg(ROCSHMEM_TEAM_WORLD, word, word, 1, 17);
     }
 }
+
+__global__ void signal_previous(Bed bed) {
+    rocshmem_signal_set(reinterpret_cast<uint64_t *>(bed.heap), 1, bed.previous());
+}
+
+// It runs after the library's exit handler, as a GPU runtime's does.
+bool is_exit_slow = false;
+[[maybe_unused]] const int slow_exit = atexit([] { usleep(is_exit_slow ? 300000 : 0); });
 
 // Runs `wait_in_vain` with a handler, and says what that was told and that the kernel ended.
 void outlive_failure(Bed bed) {
@@ -71,3 +80,25 @@ CASE(miss_barrier) {
 }
 
 CASE(call_wrongly) { RUN(call_wrongly, 1, bed); }
+
+// Odd ranks leave a signal to the proxy, and exit without finalizing.
+CASE(exit_early) {
+    clear(bed);
+    uint64_t *signal = reinterpret_cast<uint64_t *>(bed.heap);
+    if (bed.me % 2) {
+        LAUNCH(signal_previous, 1, 1, bed);
+        check(hipDeviceSynchronize());
+        is_exit_slow = true;
+    } else {
+        rocshmem_signal_wait_until(signal, ROCSHMEM_CMP_EQ, 1);
+        rocshmem_finalize();
+    }
+    printf("ok %d\n", bed.me);
+    exit(0);
+}
+
+CASE(wait_for_a_leaver) {
+    clear(bed);
+    if (bed.me == 1) exit(0);
+    rocshmem_long_wait_until(reinterpret_cast<long *>(bed.heap), ROCSHMEM_CMP_EQ, 1);
+}

@@ -22,6 +22,9 @@ const GRACE: Duration = Duration::from_secs(5);
 /// The exit status, once some thread has begun to end the process.
 static STATUS: OnceLock<i32> = OnceLock::new();
 
+/// What another front end must do before a rank that exits with status 0 leaves its job.
+pub static BEFORE_LEAVING: OnceLock<fn() -> Result<()>> = OnceLock::new();
+
 thread_local!(static IS_ENDING: Cell<bool> = const { Cell::new(false) });
 
 pub trait OrEnd<T> {
@@ -82,6 +85,7 @@ pub fn watch_exit() {
             return;
         }
         if status == 0 {
+            BEFORE_LEAVING.get().map_or(Ok(()), |prepare| prepare()).or_end(&"exit");
             // Other threads, and the exit handlers still to come, may be using the heap.
             life::leave(&"exit");
             return;

@@ -147,6 +147,11 @@ fn introduce(heap_bytes: usize) {
 
 /// Only the call that matches the first start finalizes. The others are barriers.
 pub fn finalize(call: Call) {
+    finalize_with(|met| met.or_end(call));
+}
+
+/// `conclude` is told whether the ranks have met, and runs before the heap is freed.
+pub fn finalize_with(conclude: impl FnOnce(Result<()>)) {
     if ending::has_begun() {
         return;
     }
@@ -154,7 +159,11 @@ pub fn finalize(call: Call) {
     let Some(pe) = running() else { return };
     *starts -= 1;
     let meet = || if *starts == 0 { pe.leave() } else { pe.sync(pe.world()) };
-    contexts::complete_all(pe).and_then(|()| meet()).or_end(call);
+    let met = contexts::complete_all(pe).and_then(|()| meet());
+    if met.is_err() {
+        *starts = 0;
+    }
+    conclude(met);
     if *starts == 0 {
         release();
     }

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ferrywire::{Error, ErrorKind, Result};
+use ferrywire_shmem::raw::lock;
 
 use crate::layout::{Cause, Report, Status};
 use crate::nic::{self, Nic};
@@ -152,7 +153,7 @@ fn describe(report: &Report, timeout: Duration) -> Option<Failure> {
 /// A thread that is told to end, and is waited for, when this is dropped.
 pub struct Worker {
     is_ending: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Worker {
@@ -161,16 +162,20 @@ impl Worker {
         let flag = is_ending.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(move || body(&flag));
         let thread = thread.map_err(|cause| Error::system("cannot start a thread", cause))?;
-        Ok(Self { is_ending, thread: Some(thread) })
+        Ok(Self { is_ending, thread: Mutex::new(Some(thread)) })
+    }
+
+    pub fn stop(&self) {
+        self.is_ending.store(true, Release);
+        if let Some(thread) = lock(&self.thread).take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.is_ending.store(true, Release);
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
+        self.stop();
     }
 }

@@ -68,6 +68,10 @@ impl Heaps {
         Ok(Self { peers, atomics, own: start..start + len, base, gpu, _pins: pins })
     }
 
+    pub fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
     /// The address that the OpenSHMEM runtime knows for one of the program's.
     pub fn for_host(&self, address: usize) -> usize {
         if self.own.contains(&address) { address - self.own.start + self.base } else { address }

@@ -16,9 +16,11 @@ mod runtime;
 pub mod stand_in;
 mod state;
 mod teams;
+mod transfers;
 
 pub use failure::{Alarm, Failure};
 pub use heap::Heaps;
 pub use memory::{Block, Mapped, Memory};
 pub use options::{Backend, HeapKind, Options};
 pub use runtime::{Plan, Runtime};
+pub use transfers::{Direction, Transfer};

@@ -60,6 +60,7 @@ impl Plan {
             move |job: &Job, name: &str, len| placement::allocate(job, &options, memory, name, len);
         Ok(Config {
             memory: HeapMemory::Custom(Box::new(place)),
+            kernels: memory.gpu(),
             settings: self.options.listening_settings()?,
             invitation,
             ..Config::new(self.options.heap_bytes + Teams::heap_bytes(size), "ROCSHMEM_HEAP_SIZE")
@@ -162,6 +163,14 @@ impl<'a> Runtime<'a> {
             self.pe.wait_for(|| (is_drained() || self.check().is_err()).then_some(()))?;
         }
         self.check()
+    }
+
+    /// Completes what kernels have posted, and takes no more. The rank may then leave its job, whose
+    /// closing connections the proxy would take for lost peers.
+    pub fn wind_up(&self) -> Result<()> {
+        self.drain()?;
+        self.proxy.iter().for_each(Proxy::stop);
+        Ok(())
     }
 
     /// Waits for every kernel that is queued on this rank's GPU.

@@ -62,6 +62,12 @@ fn misuse_and_a_lost_rank_end_the_job_with_their_cause() {
 }
 
 #[test]
+fn a_wait_beside_a_rank_that_left_ends_only_when_no_kernel_can_end_it() {
+    let run = on_gpu(Driver::Cuda, suite(3, "waits_for_a_kernel_beside_a_leaver")).run();
+    assert!(run.ended(1).said("rank 2 has finalized or exited").out.contains("satisfied"));
+}
+
+#[test]
 fn a_start_that_cannot_have_its_heap_says_why() {
     let job = || on_gpu(Driver::Cuda, suite(2, ""));
     job().env("TEST_GPU_START", "0").run().ended(1).said("FERRYWIRE_SHMEM_HEAP");

@@ -53,3 +53,14 @@ fn a_wrong_call_ends_the_job_with_its_cause() {
         suite(2, &format!("call_wrongly={number}")).run().failed().said(cause);
     }
 }
+
+#[test]
+fn exiting_with_status_0_finalizes() {
+    suite(2, "exit_early").by_proxy_over("tcp").run().passed(2);
+}
+
+#[test]
+fn a_hosts_wait_that_only_a_rank_that_left_could_end_names_it() {
+    let run = suite(2, "wait_for_a_leaver").by_proxy_over("tcp").run();
+    run.failed().said("rank 1 has finalized or exited");
+}

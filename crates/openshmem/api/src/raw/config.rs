@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferrywire::{Error, ErrorKind, Region, Result, Settings};
+use ferrywire_gpu::Gpu;
 use ferrywire_host::variables::Environment;
 use ferrywire_job::{Job, UniqueId};
 
@@ -15,6 +16,8 @@ pub struct Config {
     /// The variable that sets `heap_bytes`, for errors to name.
     pub heap_variable: &'static str,
     pub memory: HeapMemory,
+    /// The GPU whose kernels use the heap, if that may be host memory.
+    pub kernels: Option<Gpu>,
     /// Whether the executable's global and static variables are symmetric too.
     pub statics: bool,
     pub alltoallv: Alltoallv,
@@ -71,6 +74,7 @@ impl Config {
             heap_bytes,
             heap_variable,
             memory: HeapMemory::Host,
+            kernels: None,
             statics: false,
             alltoallv: Alltoallv::BySize,
             settings: Settings::new(),

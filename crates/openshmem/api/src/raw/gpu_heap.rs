@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use ferrywire::{Atomic, Error, Region, RemoteRegion, Result};
-use ferrywire_gpu::{DeviceMemory, Place};
+use ferrywire_gpu::{DeviceMemory, Gpu, Place};
 use ferrywire_transport::Move;
 
 use super::{invalid, lock};
@@ -21,6 +21,10 @@ impl GpuHeap {
         let device = locate(region.as_ptr(), region.len() as usize)?
             .ok_or_else(|| invalid("the heap that was made for a GPU is in host memory"))?;
         Ok(Self { region, device, mappings: Mutex::default() })
+    }
+
+    pub fn gpu(&self) -> Result<Gpu> {
+        Gpu::of(&*self.device).map_err(|cause| Error::system("cannot find the heap's GPU", cause))
     }
 
     pub fn base(&self) -> usize {

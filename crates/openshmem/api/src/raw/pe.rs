@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use ferrywire::{Access, Error, Region, Result};
+use ferrywire_gpu::Gpu;
 use ferrywire_job::{Job, JobOptions, UniqueId};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,8 @@ pub struct Pe {
     pub(super) links: Box<[RankLink]>,
     pub(super) segments: Segments,
     pub(super) gpu: Option<GpuHeap>,
+    /// The GPU whose kernels may write heaps.
+    pub(super) kernels: Option<Gpu>,
     pub(super) slots: Slots,
     pub(super) alltoallv: Alltoallv,
     /// There are more ranks on this host than processors.
@@ -73,8 +76,10 @@ impl Pe {
             options = options.join_timeout(limit);
         }
         let reunion = config.invitation.is_none().then(|| lock(&REUNION).take()).flatten();
-        if let Some((id, rank, size)) = config.invitation.or(reunion) {
+        if let Some((id, rank, size)) = config.invitation {
             options = options.unique_id(id, rank, size);
+        } else if let Some((id, rank, size)) = reunion {
+            options = options.reunion(id, rank, size);
         }
         let job = Job::join(options)?;
         let (rank, size) = (job.rank(), job.size());
@@ -126,6 +131,7 @@ impl Pe {
             heaps,
             links: (0..size).map(|_| RankLink::default()).collect(),
             segments,
+            kernels: config.kernels.or(gpu.as_ref().map(GpuHeap::gpu).transpose()?),
             gpu,
             reunion,
             alltoallv: config.alltoallv,

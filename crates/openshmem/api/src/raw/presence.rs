@@ -1,10 +1,11 @@
 //! What a rank shows the others of itself: that it runs, is stalled, or has left.
 //!
 //! A wait on a word cannot know which rank would write it. It is a deadlock only if every rank has
-//! left or is *stalled*: each of its threads is in a wait or sleeps until another wakes it, and
-//! all that it sent has landed.
+//! left or is *stalled*: each of its threads is in a wait or sleeps until another wakes it, its GPU
+//! is idle, and all that it sent has landed.
 
 use std::collections::HashMap;
+use std::thread::{self, JoinHandle};
 
 use super::threads::Sleepers;
 
@@ -68,7 +69,15 @@ pub(super) struct Waiters {
     sleepers: Option<Sleepers>,
     stall: u32,
     looks: u32,
+    gpu_wait: Option<GpuWait>,
     pub has_left: bool,
+}
+
+/// A thread that waits for the GPU's work, as no driver call just says whether there is any.
+struct GpuWait {
+    thread: JoinHandle<()>,
+    /// The program's other threads when it began. `None` once a waiting thread has gone on.
+    sleepers: Option<Sleepers>,
 }
 
 impl Waiters {
@@ -93,7 +102,22 @@ impl Waiters {
         Presence::Stalled { stall: self.stall, looks: self.looks }
     }
 
+    /// Whether `finish`, which waits for the GPU, has run since any thread could launch a kernel.
+    pub fn is_gpu_idle(&mut self, now: &Sleepers, finish: impl FnOnce() + Send + 'static) -> bool {
+        match &self.gpu_wait {
+            Some(wait) if !wait.thread.is_finished() => false,
+            Some(wait) if wait.sleepers.as_ref() == Some(now) => true,
+            _ => {
+                let thread = thread::Builder::new().name("ferrywire-idle".into()).spawn(finish);
+                let sleepers = Some(now.clone());
+                self.gpu_wait = thread.ok().map(|thread| GpuWait { thread, sleepers });
+                false
+            }
+        }
+    }
+
     pub fn resumed(&mut self, thread: i32) {
+        self.gpu_wait.iter_mut().for_each(|wait| wait.sleepers = None);
         self.threads.remove(&thread);
         self.stall = (self.stall + 1) % STALLS;
     }
@@ -120,6 +144,22 @@ mod tests {
         waiters.resumed(1);
         assert!(!waiters.looked(1, Some(vec![(2, 6)])).has_idled_since(woken, 0));
         assert!(!Presence::Left { cause: 0 }.has_idled_since(first, 0));
+    }
+
+    #[test]
+    fn a_gpu_is_not_idle_once_a_thread_may_have_launched_a_kernel() {
+        let mut waiters = Waiters::default();
+        let becomes_idle = |waiters: &mut Waiters, sleeps| {
+            let mut is_idle = || waiters.is_gpu_idle(&vec![(2, sleeps)], || ());
+            assert!(!is_idle());
+            while !is_idle() {
+                thread::yield_now();
+            }
+        };
+        becomes_idle(&mut waiters, 5);
+        becomes_idle(&mut waiters, 6);
+        waiters.resumed(1);
+        becomes_idle(&mut waiters, 6);
     }
 
     proptest::proptest! {

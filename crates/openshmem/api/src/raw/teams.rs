@@ -16,6 +16,8 @@ const VOTES: usize = SYNC_WORDS * 8;
 pub(super) const ARRIVALS: usize = VOTES + TEAM_SLOTS;
 /// In the world's slot: this rank's packed `Presence`.
 pub(super) const PRESENCE: usize = ARRIVALS + 8;
+/// Beside it: not 0 once this rank may show itself as stalled only if its GPU is idle.
+pub(super) const GPU_QUESTION: usize = PRESENCE + 8;
 pub(super) const NOTES: usize = ARRIVALS + 64;
 
 pub(super) struct Slots {

@@ -15,6 +15,13 @@ pub(super) fn all() -> Option<BTreeSet<i32>> {
     threads.map(|thread| thread.ok()?.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// Whether a library has named the thread with this prefix. Other threads have the program's name.
+pub(super) fn is_named(id: i32, prefix: &str) -> bool {
+    let name = |folder: &str| fs::read_to_string(format!("/proc/self/{folder}/comm")).ok();
+    let own = name(&format!("task/{id}"));
+    own.as_ref().is_some_and(|own| own.starts_with(prefix)) && own != name(".")
+}
+
 /// The threads that `counts`, if each sleeps until another thread wakes it, as one does that joins
 /// a thread or idles in a pool. `None` if any may run by itself.
 pub(super) fn sleepers(counts: impl Fn(&i32) -> bool) -> Option<Sleepers> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferrywire::{Atomic, AtomicOp, Error, ErrorKind, Result};
 
 use super::presence::Presence;
-use super::teams::PRESENCE;
+use super::teams::{GPU_QUESTION, PRESENCE};
 use super::{Pe, lock, threads};
 
 /// How often a wait looks for a reason to give up.
@@ -70,7 +70,7 @@ impl Pe {
     }
 
     fn wait_long(&self, needed: Option<usize>, ready: &mut dyn FnMut() -> bool) -> Result<()> {
-        let (mut standstill, mut stall) = (None, None);
+        let (mut standstill, mut stall, mut has_asked) = (None, None, false);
         for slice in 1_u64.. {
             match self.job().engine().wait_until(Some(SLICE), &mut *ready) {
                 Err(error) if error.kind() == ErrorKind::Timeout => {}
@@ -91,10 +91,23 @@ impl Pe {
                 break;
             }
             if let Some(left) = self.hopeless(&mut standstill)? {
-                return Err(self.stranded(&left, "and no other rank can end this wait"));
+                if self.kernels.is_none() || has_asked {
+                    return Err(self.stranded(&left, "and no other rank can end this wait"));
+                }
+                self.ask_about_gpus()?;
+                (standstill, has_asked) = (None, true);
             }
         }
         Ok(())
+    }
+
+    /// A kernel may yet end a wait that no host can. But waiting for a GPU would break a graph
+    /// capture, so ranks look at theirs only once a rank has left and every host has stalled.
+    fn ask_about_gpus(&self) -> Result<()> {
+        let (word, set) = (self.world_word(GPU_QUESTION), Atomic::u64(AtomicOp::Swap(1)));
+        // SAFETY: the word lies in the world's slot.
+        (0..self.size())
+            .try_for_each(|rank| unsafe { self.fetch_atomic(word, set, rank) }.map(drop))
     }
 
     /// The ranks that have left, once it is certain that no rank will ever run again.
@@ -173,17 +186,24 @@ impl Pe {
     }
 
     fn show(&self, presence: Presence) {
-        self.own(self.presence_word()).store(presence.pack(), Ordering::SeqCst);
+        self.own(self.world_word(PRESENCE)).store(presence.pack(), Ordering::SeqCst);
     }
 
     fn presence_of(&self, rank: usize) -> Result<Presence> {
         let load = Atomic::u64(AtomicOp::Load);
         // SAFETY: the word lies in the world's slot.
-        unsafe { self.fetch_atomic(self.presence_word(), load, rank) }.map(Presence::unpack)
+        unsafe { self.fetch_atomic(self.world_word(PRESENCE), load, rank) }.map(Presence::unpack)
     }
 
-    fn presence_word(&self) -> *mut u8 {
-        (self.world().words + PRESENCE) as *mut u8
+    fn world_word(&self, offset: usize) -> *mut u8 {
+        (self.world().words + offset) as *mut u8
+    }
+
+    /// Whether a thread runs none of the program's code, or only as part of its GPU's work.
+    fn is_library_thread(&self, id: i32) -> bool {
+        self.library_threads.contains(&id)
+            || threads::is_named(id, "ferrywire")
+            || self.kernels.is_some() && threads::is_named(id, "cuda")
     }
 }
 
@@ -196,10 +216,13 @@ impl Stall<'_> {
         let pe = self.0;
         let mut waiters = lock(&pe.waiters);
         let me = threads::current();
-        let counts =
-            |&id: &i32| id != me && !waiters.contains(id) && !pe.library_threads.contains(&id);
-        // A running kernel may yet write a word of a GPU's heap.
-        let sleepers = pe.gpu.is_none().then(|| threads::sleepers(counts)).flatten();
+        let counts = |&id: &i32| id != me && !waiters.contains(id) && !pe.is_library_thread(id);
+        let mut sleepers = threads::sleepers(counts);
+        let is_asked = pe.own(pe.world_word(GPU_QUESTION)).load(Ordering::SeqCst) != 0;
+        if let Some(gpu) = pe.kernels.filter(|_| is_asked) {
+            // A GPU that has failed runs nothing either.
+            sleepers = sleepers.filter(|all| waiters.is_gpu_idle(all, move || drop(gpu.finish())));
+        }
         if sleepers.is_some() {
             pe.flush_routes()?;
         }

@@ -93,6 +93,7 @@ fn start(layout_version: u32, invitation: Option<(UniqueId, usize, usize)>) -> R
     modules::fill_all(runtime.symbols())?;
     *lock(&ALARM) = Some(runtime.alarm().clone());
     pe.sync(pe.world()).and_then(|()| pe.job().check())?;
+    ending::BEFORE_LEAVING.get_or_init(|| || running().map_or(Ok(()), Runtime::wind_up));
     RUNTIME.store(Box::into_raw(Box::new(runtime)), Ordering::Release);
     Ok(())
 }
@@ -132,14 +133,12 @@ fn on_failure(failure: &Failure) {
 }
 
 /// For the calls by which a program cleans up, which an error ends only if there is no handler.
-/// True if there was no error.
-pub fn survives(call: Call, runtime: &Runtime<'_>, outcome: Result<()>) -> bool {
-    let Err(error) = outcome else { return true };
+pub fn survive(call: Call, runtime: &Runtime<'_>, outcome: Result<()>) {
+    let Err(error) = outcome else { return };
     if lock(&HANDLER).is_none() {
         ending::fail(call, error);
     }
     runtime.alarm().raise(Failure { rank: None, error });
-    false
 }
 
 #[unsafe(no_mangle)]
@@ -148,12 +147,20 @@ extern "C" fn ferrywire_rocshmem_finalize() {
     let _alone = lock(&CHANGING);
     let Some(runtime) = running().filter(|_| !ending::has_begun()) else { return };
     runtime.finish_kernels().or_end(call);
-    // Other ranks' kernels may use this rank's heap and queues until they too have come this far.
-    let is_whole = survives(call, runtime, super::collectives::barrier(runtime));
-    detach();
-    // SAFETY: it came from a box, and nothing is using it any more.
-    drop(unsafe { Box::from_raw(RUNTIME.swap(null_mut(), Ordering::AcqRel)) });
-    if is_whole { life::finalize(call) } else { life::abandon() }
+    let conclude = |outcome| {
+        survive(call, runtime, outcome);
+        detach();
+        // SAFETY: it came from a box, and nothing is using it any more.
+        drop(unsafe { Box::from_raw(RUNTIME.swap(null_mut(), Ordering::AcqRel)) });
+    };
+    match runtime.wind_up() {
+        // Other ranks' kernels may use this rank's heap and queues until they too have come this far.
+        Ok(()) => life::finalize_with(conclude),
+        failure => {
+            conclude(failure);
+            life::abandon();
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

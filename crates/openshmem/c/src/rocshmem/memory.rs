@@ -1,7 +1,7 @@
 //! The symmetric heap, and registered buffers.
 
 use super::collectives::barrier;
-use super::life::{runtime, status, survives};
+use super::life::{runtime, status, survive};
 use crate::ending::{OrEnd, has_begun};
 use crate::life;
 
@@ -31,7 +31,7 @@ extern "C" fn ferrywire_rocshmem_free(block: usize) {
         return;
     }
     let runtime = runtime(call);
-    survives(call, runtime, barrier(runtime));
+    survive(call, runtime, barrier(runtime));
     runtime.pe().heap().free(runtime.heaps().for_host(block) as *mut u8).or_end(call);
 }
 

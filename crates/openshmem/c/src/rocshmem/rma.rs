@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 
 use ferrywire::Result;
-use ferrywire_rocshmem::Runtime;
 use ferrywire_rocshmem::layout::AtomicOp;
+use ferrywire_rocshmem::{Direction, Runtime, Transfer};
 use ferrywire_shmem::raw::{Return, invalid};
 
 use super::life::runtime;
@@ -29,10 +29,6 @@ fn enter(call: Call, context: usize) -> &'static Runtime<'static> {
     runtime
 }
 
-fn when(blocks: bool) -> Return {
-    if blocks { Return::WhenReusable } else { Return::AtOnce }
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn ferrywire_rocshmem_quiet() {
     let call = &"rocshmem_quiet";
@@ -40,37 +36,21 @@ extern "C" fn ferrywire_rocshmem_quiet() {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ferrywire_rocshmem_put(
+unsafe extern "C" fn ferrywire_rocshmem_transfer(
     context: usize,
-    dest: usize,
-    source: usize,
+    is_put: bool,
+    local: usize,
+    remote: usize,
     len: usize,
     rank: i32,
     blocks: bool,
 ) {
-    let call = &"rocshmem_put";
-    let runtime = enter(call, context);
-    let [dest, source] = on_host(runtime, [dest, source]);
+    let (call, direction) =
+        if is_put { (&"rocshmem_put", Direction::Put) } else { (&"rocshmem_get", Direction::Get) };
+    let transfer = Transfer { direction, local, remote, len, rank: rank as usize };
+    let when = if blocks { Return::WhenReusable } else { Return::AtOnce };
     // SAFETY: as the program vouches.
-    unsafe { runtime.pe().put(&DEFAULT, dest, source, len, rank as usize, when(blocks)) }
-        .or_end(call);
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ferrywire_rocshmem_get(
-    context: usize,
-    dest: usize,
-    source: usize,
-    len: usize,
-    rank: i32,
-    blocks: bool,
-) {
-    let call = &"rocshmem_get";
-    let runtime = enter(call, context);
-    let [dest, source] = on_host(runtime, [dest, source]);
-    // SAFETY: as the program vouches.
-    unsafe { runtime.pe().get(&DEFAULT, dest, source, len, rank as usize, when(blocks)) }
-        .or_end(call);
+    unsafe { enter(call, context).transfer(&DEFAULT, transfer, when) }.or_end(call);
 }
 
 /// As in kernels, it follows the puts and gets before it.

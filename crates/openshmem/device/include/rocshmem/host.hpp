@@ -119,8 +119,8 @@ void ferrywire_rocshmem_reduce(uint64_t *team, void *dest, const void *source, s
                                void (*combine)(void *into, const void *from, size_t count));
 
 void ferrywire_rocshmem_quiet();
-void ferrywire_rocshmem_put(void *context, void *dest, const void *source, size_t bytes, int pe, bool blocks);
-void ferrywire_rocshmem_get(void *context, void *dest, const void *source, size_t bytes, int pe, bool blocks);
+void ferrywire_rocshmem_transfer(void *context, bool is_put, const void *local, const void *remote, size_t bytes,
+                                 int pe, bool blocks);
 uint64_t ferrywire_rocshmem_atomic(void *context, void *word, uint32_t width, uint8_t op, uint64_t value,
                                    uint64_t compare, int pe);
 [[noreturn]] void ferrywire_rocshmem_bad_comparison(int cmp);
@@ -156,11 +156,11 @@ inline void barrier_all() { ferrywire_rocshmem_barrier_all(); }
 inline void sync_all() { ferrywire_rocshmem_sync_all(); }
 
 inline void put(Context ctx, void *dest, const void *source, size_t bytes, int pe, bool blocks) {
-    ferrywire_rocshmem_put(ctx.ctx_opaque, dest, source, bytes, pe, blocks);
+    ferrywire_rocshmem_transfer(ctx.ctx_opaque, true, source, dest, bytes, pe, blocks);
 }
 
 inline void get(Context ctx, void *dest, const void *source, size_t bytes, int pe, bool blocks) {
-    ferrywire_rocshmem_get(ctx.ctx_opaque, dest, source, bytes, pe, blocks);
+    ferrywire_rocshmem_transfer(ctx.ctx_opaque, false, dest, source, bytes, pe, blocks);
 }
 
 // Every one is complete on return, and gives the old value.

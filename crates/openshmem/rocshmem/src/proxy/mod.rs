@@ -112,6 +112,10 @@ impl Proxy {
         self.rings[index].context()
     }
 
+    pub fn stop(&self) {
+        self.worker.iter().for_each(Worker::stop);
+    }
+
     /// Gives a test of whether all that kernels have posted so far is complete.
     pub fn mark(&self) -> impl Fn() -> bool {
         let ends: Vec<_> = self.rings.iter().map(Ring::end_of_posted).collect();
@@ -121,7 +125,7 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.worker = None;
+        self.stop();
         // No peer maps the region, so this cannot fail.
         let _ = self.region.close();
     }

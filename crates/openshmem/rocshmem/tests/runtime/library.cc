@@ -1,4 +1,5 @@
 // Two processes with no launcher, which start the library as DeepEP does, and start it again.
+#include <dlfcn.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -7,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <rocshmem/host.hpp>
+#include <vector>
 
 using namespace rocshmem;
 namespace host = ferrywire::host;
@@ -51,6 +53,35 @@ static void exchange_words(int rank) {
     rocshmem_free(words);
 }
 
+// Calls the driver that the library has loaded.
+template <class... Arguments> static void call(const char *cuda_name, const char *hip_name, Arguments... arguments) {
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    void *function = cuda ? dlsym(cuda, cuda_name) : dlsym(dlopen("libamdhip64.so", RTLD_NOW), hip_name);
+    REQUIRE(reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0);
+}
+
+// Wherever the heap is. The blocks are longer than a piece of the library's copy.
+static void exchange_gpu_buffers(int rank) {
+    constexpr size_t WORDS = 600000, BYTES = WORDS * 8;
+    constexpr int HIP_MEMCPY_DEFAULT = 4;
+    std::vector<uint64_t> sent(WORDS), got(WORDS);
+    for (size_t i = 0; i < WORDS; i++) sent[i] = 2 * i + rank;
+    void *context, *block = rocshmem_malloc(BYTES);
+    char *buffers;
+    if (dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD)) {
+        call("cuDevicePrimaryCtxRetain", "", &context, 0);
+        call("cuCtxSetCurrent", "", context);
+    }
+    call("cuMemAlloc_v2", "hipMalloc", &buffers, 2 * BYTES);
+    call("cuMemcpy", "hipMemcpy", buffers, sent.data(), BYTES, HIP_MEMCPY_DEFAULT);
+    host::put(host::default_ctx(), block, buffers, BYTES, 1 - rank, false);
+    host::barrier_all();
+    host::get(host::default_ctx(), buffers + BYTES, block, BYTES, 1 - rank, true);
+    call("cuMemcpy", "hipMemcpy", got.data(), buffers + BYTES, BYTES, HIP_MEMCPY_DEFAULT);
+    REQUIRE(got == sent);
+    rocshmem_free(block);
+}
+
 int main() {
     REQUIRE(pipe(ids) == 0);
     pid_t child = fork();
@@ -61,6 +92,7 @@ int main() {
     for (int round = 1; round <= 2; round++) {
         REQUIRE(start(rank, 2) == ROCSHMEM_SUCCESS && fills == round);
         exchange_words(rank);
+        exchange_gpu_buffers(rank);
         rocshmem_finalize();
     }
 

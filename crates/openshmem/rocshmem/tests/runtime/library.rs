@@ -26,7 +26,7 @@ fn a_program_starts_by_id_outlives_a_loss_and_starts_again() {
         let output = (driver.install(&mut Command::new(&program)))
             .env("FERRYWIRE_TRANSPORTS", transport)
             .env("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "=lo")
-            .env("ROCSHMEM_HEAP_SIZE", "1M")
+            .env("ROCSHMEM_HEAP_SIZE", "5M")
             .output()
             .unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);

@@ -2,7 +2,7 @@
 
 use ferrywire_gpu::{self as gpu, Gpu};
 use ferrywire_test_gpu::Driver;
-use ferrywire_test_support::process::{Child, Role};
+use ferrywire_test_support::process::{Child, PATIENCE, Role};
 
 /// Declares a test for each stand-in that calls `$name(driver)` in a process of its own.
 macro_rules! on_stand_ins {
@@ -87,7 +87,8 @@ fn alone(driver: Option<Driver>, variables: &[(&str, &str)], body: impl FnOnce()
     }
     command.envs(variables.iter().copied());
     let mut child = Child::spawn(command);
-    assert_eq!(child.hear(), "passed");
+    // This waits for a whole test, and some move gibibytes.
+    assert_eq!(child.hear_within(10 * PATIENCE), "passed");
     child.finish();
 }
 

@@ -32,7 +32,10 @@ from ._native import (
     Region,
     RemotePages,
     RemoteRegion,
+    RemoteTensors,
+    Shard,
     Signal,
+    Tensors,
     Transfer,
 )
 from ._native import __version__ as __version__
@@ -59,7 +62,10 @@ __all__ = [
     "Region",
     "RemotePages",
     "RemoteRegion",
+    "RemoteTensors",
+    "Shard",
     "Signal",
+    "Tensors",
     "Timeout",
     "Transfer",
     "Truncated",

@@ -36,6 +36,8 @@ def test_device_memory_moves_by_every_route_into_the_package(drivers, transport)
         "other_arrays_follow_their_own_streams",
         "allocated_memory_is_viewed_and_ordered",
         "allocated_memory_follows_each_framework",
+        "shards_move_between_gpus_and_hosts_by_every_route",
+        "updates_and_tensors_follow_the_stream",
         "fp8_keeps_its_dtype",
         "other_threads_run_while_the_gpu_is_busy",
         "drop_ins_follow_the_streams_that_their_originals_do",

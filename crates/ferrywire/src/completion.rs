@@ -43,6 +43,11 @@ impl Completion {
         at.filter(|&at| at > 0).map(Duration::from_nanos)
     }
 
+    /// The version of the tensors that it has begun to move.
+    pub fn version(&self) -> Option<u64> {
+        if let Answer::Version(version) = **self.answer.get()? { Some(version) } else { None }
+    }
+
     /// Whether it holds only a number, and so can serve again.
     #[inline]
     pub fn is_plain(&self) -> bool {
@@ -64,6 +69,8 @@ impl Completion {
 pub(crate) enum Answer {
     Region(Arc<RemoteCore>),
     Names(Vec<String>),
+    /// Of the tensors that a transfer has begun to move.
+    Version(u64),
 }
 
 #[cfg(test)]

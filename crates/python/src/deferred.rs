@@ -73,6 +73,10 @@ impl Owner {
     pub fn new(object: Py<PyAny>) -> Self {
         Self(Some(object))
     }
+
+    pub fn bind<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {
+        self.0.as_ref().expect("it has not been dropped").bind(py)
+    }
 }
 
 impl Drop for Owner {

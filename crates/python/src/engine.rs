@@ -19,6 +19,7 @@ use crate::pages::Pages;
 use crate::peer::Peer;
 use crate::region::Region;
 use crate::registry::{Registry, Shared};
+use crate::tensors::Tensors;
 use crate::{deferred, logging, modules, process, stats, streams, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
@@ -248,6 +249,23 @@ impl Engine {
         deferred::flush_after(this.py(), register)
     }
 
+    /// Offers named tensors, such as a `state_dict`, with any strides and without a copy.
+    ///
+    /// `shards` says by name where a tensor lies in a larger one. A tensor with no `Shard` is
+    /// whole, and a `DTensor` brings its own. The other keywords are those of `register`.
+    #[pyo3(signature = (tensors, *, name=None, writable=true, shared=true, shards=None))]
+    fn register_tensors(
+        this: &Bound<'_, Self>,
+        tensors: &Bound<'_, PyAny>,
+        name: Option<&str>,
+        writable: bool,
+        shared: bool,
+        shards: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Tensors> {
+        let offer = Offer::new(name, writable, shared)?;
+        deferred::flush_after(this.py(), || Tensors::register(this, tensors, shards, &offer))
+    }
+
     /// Makes a new connection to the engine at `address`. Either side may start transfers on it.
     ///
     /// `token` and `timeout` default to this engine's.
@@ -294,12 +312,15 @@ impl Engine {
         Events::new(this)
     }
 
-    /// The open regions and paged caches that peers can reach, by name, dropped ones too.
+    /// The open regions, paged caches and tensors that peers can reach, by name, dropped ones too.
     fn regions<'py>(this: &Bound<'py, Self>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let wrap = |shared| match shared {
             Shared::Region { handle, allocated } => {
                 let region = Region::of_handle(this, &handle.get()?, handle, allocated);
                 Some(region.into_bound_py_any(this.py()))
+            }
+            Shared::Tensors(handle) => {
+                Some(Tensors::of_handle(this, &handle.get()?, handle).into_bound_py_any(this.py()))
             }
             Shared::Pages(handle) => {
                 Some(Pages::of_handle(this, &handle.get()?, handle).into_bound_py_any(this.py()))

@@ -24,10 +24,13 @@ mod process;
 mod queue;
 mod region;
 mod registry;
+mod shard;
 mod stats;
 mod streams;
+mod tensors;
 mod text;
 mod transfer;
+mod update;
 mod waiting;
 
 use ferrywire_sys::sync::lock;
@@ -53,7 +56,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<queue::CompletionQueue>()?;
     module.add_class::<region::Region>()?;
     module.add_class::<region::RemoteRegion>()?;
+    module.add_class::<shard::Shard>()?;
+    module.add_class::<tensors::RemoteTensors>()?;
+    module.add_class::<tensors::Tensors>()?;
     module.add_class::<transfer::Transfer>()?;
+    module.add_class::<update::Update>()?;
     module.add_function(wrap_pyfunction!(process::shut_down, module)?)?;
     module.add_function(wrap_pyfunction!(stats::all_stats, module)?)?;
     compat::export(module)?;

@@ -16,6 +16,7 @@ pub static DEVICES: Module = Module::new("ferrywire._devices");
 pub static LOG: Module = Module::new("ferrywire._log");
 pub static LOOPS: Module = Module::new("ferrywire._loops");
 pub static STREAMS: Module = Module::new("ferrywire._streams");
+pub static TENSORS: Module = Module::new("ferrywire._tensors");
 
 impl Module {
     const fn new(name: &'static str) -> Self {
@@ -29,7 +30,7 @@ impl Module {
 }
 
 pub fn load(py: Python<'_>) -> PyResult<()> {
-    [&ARRAYS, &DEVICES, &LOG, &LOOPS, &STREAMS]
+    [&ARRAYS, &DEVICES, &LOG, &LOOPS, &STREAMS, &TENSORS]
         .iter()
         .try_for_each(|module| module.get(py).map(drop))
 }

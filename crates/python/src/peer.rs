@@ -16,6 +16,7 @@ use crate::integers::{Batch, Column, integer, is_int};
 use crate::page_part::page_part;
 use crate::pages::{Pages, RemotePages};
 use crate::region::{Region, RemoteRegion};
+use crate::tensors::{RemoteTensors, Tensors};
 use crate::transfer::Transfer;
 use crate::{awaiting, lease, stats, streams, text, waiting};
 
@@ -112,8 +113,8 @@ fn check_name(name: &str) -> PyResult<()> {
     Err(exception(ErrorKind::NotFound, message))
 }
 
-/// A paged cache reserves its name with an empty, read-only region.
-fn may_name_cache(region: &ferrywire::RemoteRegion) -> bool {
+/// A paged cache, or a set of tensors, reserves its name with an empty, read-only region.
+fn may_be_label(region: &ferrywire::RemoteRegion) -> bool {
     region.is_empty() && !region.is_writable()
 }
 
@@ -124,12 +125,25 @@ fn is_found<T>(outcome: ferrywire::Result<T>) -> ferrywire::Result<bool> {
     }
 }
 
-fn not_a_region(peer: &ferrywire::Peer, name: &str) -> ferrywire::Error {
-    let message = format!(
-        "{name:?} is a paged cache of peer {}, and no region: ask for it with peer.pages()",
-        peer.address()
-    );
-    ferrywire::Error::new(ErrorKind::NotFound, message)
+/// Fails if `region` is only the empty one that reserves the name of a paged cache or of tensors.
+async fn check_plain(
+    peer: &ferrywire::Peer,
+    region: &ferrywire::RemoteRegion,
+) -> ferrywire::Result<()> {
+    let name = region.name();
+    let (kind, call) = if !may_be_label(region) {
+        return Ok(());
+    } else if is_found(peer.start_pages_lookup(name).await)? {
+        ("a paged cache", "pages")
+    } else if is_found(peer.find_tensors(name).await)? {
+        ("a set of tensors", "tensors")
+    } else {
+        return Ok(());
+    };
+    let peer = peer.address();
+    let message =
+        format!("{name:?} is {kind} of peer {peer}, and no region: ask for it with peer.{call}()");
+    Err(ferrywire::Error::new(ErrorKind::NotFound, message))
 }
 
 impl Peer {
@@ -205,17 +219,28 @@ impl Peer {
         Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 
-    fn drain(&self, py: Python<'_>) -> PyResult<()> {
-        waiting::wait(py, |slice| self.inner.drain(Some(slice)))
+    fn submit_tensors(
+        &self,
+        direction: Direction,
+        local: &Bound<'_, Tensors>,
+        remote: &RemoteTensors,
+        options: Options,
+    ) -> PyResult<Transfer> {
+        let (py, local) = (local.py(), local.get());
+        local.check_unmoved(py)?;
+        let notification = options.notification()?;
+        let then = options.then(notification.as_deref())?;
+        let ordered = streams::behind(py, &self.inner, local.homes(), options.stream)?;
+        let (peer, local) = (ordered.as_ref().unwrap_or(&self.inner), local.inner()?);
+        let transfer = py.detach(|| match direction {
+            Direction::Write => peer.write_tensors(&local, &remote.0, then),
+            Direction::Read => peer.read_tensors(&local, &remote.0, then),
+        });
+        Ok(Transfer::new(py, &self.engine, transfer.or_raise()?))
     }
 
-    /// Whether `region` is only the empty one that reserves a paged cache's name.
-    fn is_cache(&self, py: Python<'_>, region: &ferrywire::RemoteRegion) -> PyResult<bool> {
-        if !may_name_cache(region) {
-            return Ok(false);
-        }
-        let mut lookup = py.detach(|| self.inner.start_pages_lookup(region.name()));
-        waiting::wait(py, |slice| is_found(lookup.wait(Some(slice))))
+    fn drain(&self, py: Python<'_>) -> PyResult<()> {
+        waiting::wait(py, |slice| self.inner.drain(Some(slice)))
     }
 
     pub fn region_names(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
@@ -265,8 +290,11 @@ impl Peer {
         check_name(name)?;
         let lookup = py.detach(|| self.inner.start_lookup(name)).or_raise()?;
         let region = waiting::wait(py, |slice| lookup.wait(Some(slice)))?;
-        if self.is_cache(py, &region)? {
-            return Err(raise(not_a_region(&self.inner, name)));
+        if may_be_label(&region) {
+            let (peer, label) = (self.inner.clone(), region.clone());
+            let queue = ferrywire::CompletionQueue::new().or_raise()?;
+            py.detach(|| queue.push(0, async move { check_plain(&peer, &label).await }));
+            waiting::wait(py, |slice| queue.pop(Some(slice))?.1)?;
         }
         Ok(RemoteRegion(region))
     }
@@ -278,15 +306,28 @@ impl Peer {
         waiting::wait(py, |slice| lookup.wait(Some(slice))).map(RemotePages)
     }
 
+    /// Asks the peer for its tensors of this name. Raises `NotFound` if it has none.
+    fn tensors(&self, py: Python<'_>, name: String) -> PyResult<RemoteTensors> {
+        check_name(&name)?;
+        let peer = self.inner.clone();
+        waiting::offloaded(py, move || peer.tensors(&name)).map(RemoteTensors)
+    }
+
+    /// `tensors` for asyncio.
+    fn tensors_async(this: Py<Self>, py: Python<'_>, name: String) -> PyResult<Bound<'_, PyAny>> {
+        check_name(&name)?;
+        awaiting::coroutine(py, async move {
+            Ok(finish(RemoteTensors(this.get().inner.find_tensors(&name).await?)))
+        })
+    }
+
     /// `region` for asyncio. Look-ups that are awaited together share a round trip.
     fn region_async(this: Py<Self>, py: Python<'_>, name: String) -> PyResult<Bound<'_, PyAny>> {
         check_name(&name)?;
         awaiting::coroutine(py, async move {
             let peer = &this.get().inner;
             let region = peer.start_lookup(&name)?.await?;
-            if may_name_cache(&region) && is_found(peer.start_pages_lookup(&name).await)? {
-                return Err(not_a_region(peer, &name));
-            }
+            check_plain(peer, &region).await?;
             Ok(finish(RemoteRegion(region)))
         })
     }
@@ -418,6 +459,47 @@ impl Peer {
         let part = page_part([layers, remote_layers, heads, remote_heads], head_axis)?;
         let options = Options { notify, signal, lease, stream };
         self.submit_pages(Direction::Read, (local, local_ids), (remote, remote_ids), &part, options)
+    }
+
+    /// Starts copying, for each local name, the part of that tensor which both sides hold.
+    ///
+    /// The transfer gives the one version that it moved, or fails. A tensor that the peer lacks, or
+    /// whose dtype or whole shape differs, raises `ValueError`. The keywords are those of `write`.
+    #[pyo3(signature = (local, remote, *, notify=None, signal=None, lease=None, stream=None))]
+    fn read_tensors(
+        &self,
+        local: &Bound<'_, Tensors>,
+        remote: &RemoteTensors,
+        notify: Option<Any>,
+        signal: Option<&Signal>,
+        lease: Option<Any>,
+        stream: Option<Any>,
+    ) -> PyResult<Transfer> {
+        self.submit_tensors(
+            Direction::Read,
+            local,
+            remote,
+            Options { notify, signal, lease, stream },
+        )
+    }
+
+    /// As `read_tensors`, from the local tensors into the peer's.
+    #[pyo3(signature = (local, remote, *, notify=None, signal=None, lease=None, stream=None))]
+    fn write_tensors(
+        &self,
+        local: &Bound<'_, Tensors>,
+        remote: &RemoteTensors,
+        notify: Option<Any>,
+        signal: Option<&Signal>,
+        lease: Option<Any>,
+        stream: Option<Any>,
+    ) -> PyResult<Transfer> {
+        self.submit_tensors(
+            Direction::Write,
+            local,
+            remote,
+            Options { notify, signal, lease, stream },
+        )
     }
 
     /// Sends a notification. Such notifications keep their order and do not wait for transfers.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use pyo3::exceptions::PyResourceWarning;
 use pyo3::prelude::*;
 
+use crate::deferred::Owner;
 use crate::streams::Home;
 use crate::{lock, process, text};
 
@@ -38,11 +39,19 @@ impl<T: Send> Clear for Handle<T> {
     }
 }
 
+/// Tensors, and the `ferrywire._tensors.Watch` on the program's own.
+#[derive(Clone)]
+pub struct Watched {
+    pub tensors: ferrywire::Tensors,
+    pub watch: Arc<Owner>,
+}
+
 /// Something that peers can reach, and that stays open when its Python object is dropped.
 #[derive(Clone)]
 pub enum Shared {
     Region { handle: Arc<Handle<ferrywire::Region>>, allocated: bool },
     Pages(Arc<Handle<ferrywire::Pages>>),
+    Tensors(Arc<Handle<Watched>>),
 }
 
 impl Shared {
@@ -50,6 +59,7 @@ impl Shared {
         match self {
             Self::Region { handle, .. } => handle.get().is_some_and(|region| !region.is_closed()),
             Self::Pages(handle) => handle.get().is_some_and(|pages| !pages.is_closed()),
+            Self::Tensors(handle) => handle.get().is_some_and(|it| !it.tensors.is_closed()),
         }
     }
 }

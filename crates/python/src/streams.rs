@@ -50,7 +50,23 @@ pub fn behind(
     homes: &[Home],
     stream: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Option<ferrywire::Peer>> {
-    let stream = match stream {
+    // SAFETY: the handle serves one call, during which its caller or framework keeps the stream.
+    Ok(chosen(py, homes, stream)?.map(|stream| unsafe { peer.behind(stream) }))
+}
+
+/// Waits for the work on the stream that the argument `stream` stands for.
+pub fn finish(py: Python<'_>, homes: &[Home], stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+    let Some(stream) = chosen(py, homes, stream)? else { return Ok(()) };
+    py.detach(|| homes.iter().try_for_each(|home| wait_for(home.address, &[stream]))).or_raise()
+}
+
+#[inline]
+fn chosen(
+    py: Python<'_>,
+    homes: &[Home],
+    stream: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Option<usize>> {
+    Ok(match stream {
         None if homes.is_empty() => None,
         None => current(py, homes)?,
         Some(given) if given.is(&*PyBool::new(py, false)) => None,
@@ -58,9 +74,7 @@ pub fn behind(
             let streams = modules::STREAMS.get(py)?;
             Some(streams.call_method1(intern!(py, "handle_of"), (given,))?.extract()?)
         }
-    };
-    // SAFETY: the handle serves one call, during which its caller or framework keeps the stream.
-    Ok(stream.map(|stream| unsafe { peer.behind(stream) }))
+    })
 }
 
 fn current(py: Python<'_>, homes: &[Home]) -> PyResult<Option<usize>> {

@@ -22,7 +22,7 @@ const SPIN_SLICE: Duration = Duration::from_micros(100);
 #[pyclass(frozen, generic, module = "ferrywire")]
 pub struct Transfer {
     pub inner: ferrywire::Transfer,
-    /// Only a receive and an atomic give a value. The others give `None`.
+    /// Only a receive and an atomic give a value. The others give their version, if any.
     has_value: bool,
     last_polled: Mutex<Option<Instant>>,
     _engine: Py<Engine>,
@@ -46,13 +46,19 @@ impl Transfer {
     pub fn with_value(self) -> Self {
         Self { has_value: true, ..self }
     }
+
+    #[inline]
+    fn result(&self, value: u64) -> Option<u64> {
+        if self.has_value { Some(value) } else { self.inner.version() }
+    }
 }
 
 #[pymethods]
 impl Transfer {
     /// Returns once every byte is in the destination's memory, and raises if the transfer failed.
     ///
-    /// It gives a received message's length, an atomic's old value, or else `None`.
+    /// It gives a received message's length, an atomic's old value, the version of the tensors
+    /// that it moved, or else `None`.
     /// After `Timeout` or `KeyboardInterrupt` the transfer is still running.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<u64>> {
@@ -66,7 +72,13 @@ impl Transfer {
                 |error, limit| still_running(error.peer().unwrap_or_default(), limit),
             ),
         }
-        .map(|value| self.has_value.then_some(value))
+        .map(|value| self.result(value))
+    }
+
+    /// The version that a transfer of tensors has moved, once it has succeeded. Else `None`.
+    #[getter]
+    fn version(&self) -> Option<u64> {
+        self.inner.version()
     }
 
     /// Whether it has ended, well or badly; `wait` tells which.
@@ -120,7 +132,7 @@ impl Transfer {
     fn _pending(this: Py<Self>) -> Pending {
         Pending::new(async move {
             let value = (&this.get().inner).await?;
-            Ok(finish(this.get().has_value.then_some(value)))
+            Ok(finish(this.get().result(value)))
         })
     }
 

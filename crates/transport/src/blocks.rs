@@ -20,6 +20,24 @@ impl Block {
     }
 }
 
+/// Makes a block the first of `count` rows, each these many bytes after the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repeat {
+    pub count: u64,
+    pub local: i64,
+    pub remote: i64,
+}
+
+impl Repeat {
+    pub const ONCE: Self = Self { count: 1, local: 0, remote: 0 };
+
+    #[inline]
+    fn row(&self, first: Block, index: u64) -> Block {
+        let at = |start: u64, stride: i64| start.wrapping_add(index.wrapping_mul(stride as u64));
+        Block::new(at(first.local, self.local), at(first.remote, self.remote), first.len)
+    }
+}
+
 /// Rounds a limit down to whole lines of 128 bytes, unless it is less than one.
 ///
 /// Blocks are cut only at such limits. Under NCCL's LL128 protocol a kernel takes a line's last
@@ -34,7 +52,7 @@ pub fn whole_lines(limit: u64) -> u64 {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
     pub block: usize,
-    /// Bytes of that block that lie before this place.
+    /// Bytes of that block, in all its rows, that lie before this place.
     pub offset: u64,
 }
 
@@ -42,6 +60,8 @@ pub struct Position {
 #[derive(Clone, Debug)]
 pub struct Slices<'a> {
     blocks: &'a [Block],
+    /// One for each block, or none.
+    repeats: &'a [Repeat],
     position: Position,
     budget: u64,
 }
@@ -49,14 +69,30 @@ pub struct Slices<'a> {
 impl<'a> Slices<'a> {
     #[inline]
     pub fn new(blocks: &'a [Block], position: Position, budget: u64) -> Self {
-        Self { blocks, position, budget }
+        Self { blocks, repeats: &[], position, budget }
     }
 
-    /// What is left of the current block within the budget; never empty.
+    /// Walks every row of each block. `repeats` has one for each block, or is empty.
+    #[inline]
+    #[must_use]
+    pub fn repeated(self, repeats: &'a [Repeat]) -> Self {
+        Self { repeats, ..self }
+    }
+
+    #[inline]
+    pub fn is_strided(&self) -> bool {
+        !self.repeats.is_empty()
+    }
+
+    /// What is left of the current row within the budget; never empty.
     #[inline]
     pub fn peek(&self) -> Option<Block> {
-        let block = self.blocks.get(self.position.block)?;
-        let done = self.position.offset;
+        let mut block = *self.blocks.get(self.position.block)?;
+        let mut done = self.position.offset;
+        if let Some(repeat) = self.repeats.get(self.position.block) {
+            block = repeat.row(block, done / block.len);
+            done %= block.len;
+        }
         let len = (block.len - done).min(self.budget);
         (len > 0).then(|| Block::new(block.local + done, block.remote + done, len))
     }
@@ -66,7 +102,8 @@ impl<'a> Slices<'a> {
     pub fn advance(&mut self, len: u64) {
         self.budget -= len;
         self.position.offset += len;
-        if self.position.offset == self.blocks[self.position.block].len {
+        let rows = self.repeats.get(self.position.block).map_or(1, |repeat| repeat.count);
+        if self.position.offset == self.blocks[self.position.block].len * rows {
             self.position = Position { block: self.position.block + 1, offset: 0 };
         }
     }

@@ -19,7 +19,7 @@ pub mod verbs;
 
 use std::sync::Arc;
 
-pub use blocks::{Block, Position, Slices, whole_lines};
+pub use blocks::{Block, Position, Repeat, Slices, whole_lines};
 pub use ferrywire_gpu::{DeviceMemory, DeviceRoute, Place, Staging, Vendor};
 pub use ferrywire_sys::{Error, ErrorKind, Move, Result, Span};
 pub use link::{Capabilities, Direction, Link, Local, Post, RemoteKey, Sleep, Standing};

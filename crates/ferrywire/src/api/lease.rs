@@ -10,11 +10,12 @@ use std::time::Duration;
 use super::engine::{drive_peers, hand_back};
 use super::{Engine, LeaseId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Holder, Leased, Scope};
+use crate::memory::{Leased, Scope};
 use crate::poll::poll_until;
 use crate::random::random;
 use crate::runtime::wait::{IDLE_SPIN, drive, park, thread_waker};
 use crate::runtime::{Connection, Effort, Node};
+use crate::wire::control::LeaseName;
 
 /// How long a peer gets to stop a write that bypasses this engine, before it is fenced.
 const SETTLE_GRACE: Duration = Duration::from_millis(250);
@@ -123,59 +124,57 @@ impl Lease {
     /// [`Timeout`](ErrorKind::Timeout) if the peer maps the memory and is frozen inside a copy. Call
     /// again once it has moved on or exited.
     pub fn close(&self) -> Result<()> {
-        if self.node.is_inherited() {
-            return Ok(());
-        }
-        let core = &self.leased.core;
-        self.node.end_lease(self.id.as_bytes(), core);
-        match self.leased.holder.get() {
-            Some(holder) if !self.is_settled() => self.take_back(holder),
-            _ => Ok(()),
-        }
+        close_lease(&self.node, self.id.as_bytes(), &self.leased)
     }
+}
 
-    fn is_settled(&self) -> bool {
-        self.leased.core.is_settled.load(Acquire)
+pub(super) fn close_lease(
+    node: &Node,
+    name: &LeaseName,
+    leased: &Leased<Connection>,
+) -> Result<()> {
+    if node.is_inherited() {
+        return Ok(());
     }
-
-    fn take_back(&self, holder: &Holder<Connection>) -> Result<()> {
-        let connection = holder.connection.upgrade();
-        // The workers may have stopped, so this thread takes the news in itself.
-        let wait = |limit, is_over: &dyn Fn() -> bool| {
-            poll_until(limit, || {
-                is_over() || {
-                    self.node.run_simulated_tasks();
-                    if let Some(connection) = &connection {
-                        connection.turn(false);
-                    }
-                    is_over()
+    node.end_lease(name, &leased.core);
+    let is_settled = || leased.core.is_settled.load(Acquire);
+    let Some(holder) = leased.holder.get().filter(|_| !is_settled()) else { return Ok(()) };
+    let connection = holder.connection.upgrade();
+    // The workers may have stopped, so this thread takes the news in itself.
+    let wait = |limit, is_over: &dyn Fn() -> bool| {
+        poll_until(limit, || {
+            is_over() || {
+                node.run_simulated_tasks();
+                if let Some(connection) = &connection {
+                    connection.turn(false);
                 }
-            })
-        };
-        if let Some(connection) = &connection {
-            connection.with(|session| session.recall(holder.claim));
-            // Once one lease has fenced a frozen peer, the others have nothing to wait for.
-            let has_stake = || {
-                holder.mapped.iter().any(|&id| self.node.loans.is_open(id, holder.connection_id))
-                    || connection.inspect(|session| session.would_fence(holder.claim))
-            };
-            if self.node.clock.is_real() {
-                wait(SETTLE_GRACE, &|| !has_stake() || self.is_settled());
+                is_over()
             }
-            connection.with(|session| session.fence_claim(holder.claim));
-            wait(Duration::MAX, &|| connection.has_dropped_its_links());
+        })
+    };
+    if let Some(connection) = &connection {
+        connection.with(|session| session.recall(holder.claim));
+        // Once one lease has fenced a frozen peer, the others have nothing to wait for.
+        let has_stake = || {
+            holder.mapped.iter().any(|&id| node.loans.is_open(id, holder.connection_id))
+                || connection.inspect(|session| session.would_fence(holder.claim))
+        };
+        if node.clock.is_real() {
+            wait(SETTLE_GRACE, &|| !has_stake() || is_settled());
         }
-        // Only this process's own copies hold a view, each for one bounded piece of work.
-        wait(Duration::MAX, &|| holder.views.iter().all(|view| view.strong_count() == 0));
-        if !self.is_settled() {
-            let connection = holder.connection_id;
-            let loans = || holder.mapped.iter().map(|&region| Scope::Loan { region, connection });
-            loans().for_each(|loan| self.node.loans.revoke(loan));
-            loans().try_for_each(|loan| self.node.loans.recall(loan))?;
-            self.leased.core.is_settled.store(true, Release);
-        }
-        Ok(())
+        connection.with(|session| session.fence_claim(holder.claim));
+        wait(Duration::MAX, &|| connection.has_dropped_its_links());
     }
+    // Only this process's own copies hold a view, each for one bounded piece of work.
+    wait(Duration::MAX, &|| holder.views.iter().all(|view| view.strong_count() == 0));
+    if !is_settled() {
+        let connection = holder.connection_id;
+        let loans = || holder.mapped.iter().map(|&region| Scope::Loan { region, connection });
+        loans().for_each(|loan| node.loans.revoke(loan));
+        loans().try_for_each(|loan| node.loans.recall(loan))?;
+        leased.core.is_settled.store(true, Release);
+    }
+    Ok(())
 }
 
 impl Future for &Lease {

@@ -20,6 +20,7 @@ mod remote;
 #[doc(hidden)]
 pub mod simulation;
 mod streams;
+mod tensors;
 mod then;
 mod transfer;
 
@@ -39,5 +40,6 @@ pub use region::{Access, Region};
 pub use register::inspect_host_memory;
 pub use register::{RawMemory, Registered};
 pub use remote::RemoteRegion;
+pub use tensors::{RemoteTensors, Shard, Tensor, Tensors, Update};
 pub use then::Then;
 pub use transfer::Transfer;

@@ -320,7 +320,7 @@ impl Peer {
     }
 
     #[inline]
-    fn check_remote<'a>(&self, remote: &'a RemoteRegion) -> Result<&'a Arc<RemoteCore>> {
+    pub(super) fn check_remote<'a>(&self, remote: &'a RemoteRegion) -> Result<&'a Arc<RemoteCore>> {
         self.check_open()?;
         if remote.core.connection != self.connection.identity.id {
             return Err(stale(remote));
@@ -329,7 +329,7 @@ impl Peer {
     }
 
     #[inline]
-    fn check_then(&self, then: Then<'_>) -> Result<()> {
+    pub(super) fn check_then(&self, then: Then<'_>) -> Result<()> {
         match then.next {
             Next::Nothing => Ok(()),
             Next::Signal(region, offset, atomic) => {

@@ -1,7 +1,7 @@
 //! Making regions of every kind of memory.
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -145,7 +145,7 @@ impl Engine {
             .collect()
     }
 
-    fn add_region(&self, mut region: RegionCore, access: Access) -> Result<Region> {
+    pub(super) fn add_region(&self, mut region: RegionCore, access: Access) -> Result<Region> {
         region.is_published = access != Access::Local;
         region.memory.writable = access == Access::ReadWrite;
         if region.memory.writable && !region.memory.locally_writable {
@@ -280,14 +280,53 @@ impl RawMemory {
         self
     }
 
+    /// Bytes of a region, which it keeps alive. `instead` is the call for other regions.
+    pub(super) fn of_region(region: &Region, bytes: Range<u64>, instead: &str) -> Result<Self> {
+        let (name, size) = (region.name(), region.len());
+        if bytes.start > bytes.end || bytes.end > size {
+            return Err(Error::invalid(format!(
+                "bytes {bytes:?} are out of range for the region {name:?} of {size} bytes"
+            )));
+        }
+        if !matches!(region.core.owner, Owner::Engine(_)) {
+            return Err(Error::invalid(format!(
+                "the region {name:?} does not own its memory, so that cannot be kept alive; use \
+                 {instead}"
+            )));
+        }
+        let address = region.as_ptr().wrapping_add(bytes.start as usize);
+        let mut raw = Self::new(address, bytes.end - bytes.start);
+        raw.memory.locally_writable = region.core.memory.locally_writable;
+        Ok(raw.owner(Box::new(region.core.clone())))
+    }
+
+    /// A range that `parts` cover between them. It keeps their owners.
+    pub(super) fn joined(addresses: Range<u64>, parts: Vec<Self>) -> Result<Self> {
+        let address = std::ptr::with_exposed_provenance_mut(addresses.start as usize);
+        let mut joined = Self::new(address, addresses.end - addresses.start);
+        joined.memory.locally_writable = parts.iter().all(|part| part.memory.locally_writable);
+        let owners: Vec<_> = parts.into_iter().map(|part| part.owner).collect();
+        match owners.iter().filter(|owner| matches!(owner, Owner::Engine(_))).count() {
+            0 => Ok(joined),
+            count if count == owners.len() => Ok(joined.owner(Box::new(owners))),
+            _ => Err(Error::invalid("only some of the views of its memory have an owner")),
+        }
+    }
+
+    pub(super) fn addresses(&self) -> Result<Range<u64>> {
+        let (address, len) = (self.memory.address as u64, self.memory.len);
+        if (address == 0 && len > 0) || !fits(address, len, u64::MAX - 1) {
+            return Err(Error::invalid(format!("{len} bytes at {address:#x} are not memory")));
+        }
+        Ok(address..address + len)
+    }
+
     /// Finds out what the memory really is. Its owner may not know: a tensor over a read-only
     /// mapping looks like any other.
     pub(crate) fn locate(self, id: u64, name: &str) -> Result<RegionCore> {
+        self.addresses()?;
         let Self { mut memory, owner, lands_in_order } = self;
         let (address, len) = (memory.address, memory.len);
-        if (address == 0 && len > 0) || !fits(address as u64, len, u64::MAX) {
-            return Err(Error::invalid(format!("{len} bytes at {address:#x} are not memory")));
-        }
         if memory.device.is_none() && len > 0 && !lands_in_order {
             memory.device = gpu::locate(address, len)
                 .map_err(|cause| Error::system("cannot tell whose memory this is", cause))?;

@@ -97,6 +97,12 @@ impl Transfer {
         connection.node.clock.instant(completion.ended_at()?)
     }
 
+    /// The version that a transfer of [`Tensors`](crate::Tensors) has moved, once it has succeeded.
+    pub fn version(&self) -> Option<u64> {
+        let State::Submitted { completion, .. } = &self.0 else { return None };
+        completion.outcome()?.ok().and(completion.version())
+    }
+
     pub(crate) fn answer(&self) -> Option<&Answer> {
         let State::Submitted { completion, .. } = &self.0 else { return None };
         completion.answer.get().map(|answer| &**answer)

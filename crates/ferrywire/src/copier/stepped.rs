@@ -105,7 +105,7 @@ impl SteppedCopy {
             return None;
         }
         let at = progress.next;
-        let mut slices = Slices::new(&self.blocks, at, room.bytes);
+        let mut slices = self.blocks.slices(at, room.bytes);
         room.blocks -= slices.by_ref().take(room.blocks).count();
         let bytes = std::mem::replace(&mut room.bytes, slices.budget()) - slices.budget();
         room.copies -= 1;
@@ -117,7 +117,7 @@ impl SteppedCopy {
 
 impl Claim {
     pub fn blocks(&self) -> Slices<'_> {
-        Slices::new(&self.copy.blocks, self.at, self.bytes)
+        self.copy.blocks.slices(self.at, self.bytes)
     }
 
     /// Cuts a step into passes of at most `bytes`. They only show its blocks, and are not finished.

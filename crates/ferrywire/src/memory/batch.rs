@@ -1,12 +1,14 @@
 //! Checking and merging the blocks of a batch.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use ferrywire_sys::Pages;
 
-use ferrywire_transport::Block;
+use ferrywire_transport::{Block, Position, Slices};
 
 use super::local::{RegionCore, fits, out_of_range};
+use super::runs::Runs;
 use crate::error::{Error, Result};
 use crate::wire::control::Description;
 
@@ -20,6 +22,8 @@ pub(crate) enum Batch {
     Many(Vec<Block>),
     /// The pages begin with this many blocks.
     Huge(Pages, usize),
+    /// A plan's, which its transfers share.
+    Runs(Arc<Runs>),
 }
 
 impl Batch {
@@ -52,11 +56,30 @@ impl Batch {
         Ok(Self::Many(runs))
     }
 
+    /// Walks its rows from `at` on, for up to `budget` bytes.
+    #[inline]
+    pub fn slices(&self, at: Position, budget: u64) -> Slices<'_> {
+        match self {
+            Self::Runs(runs) => runs.slices(at, budget),
+            _ => Slices::new(self, at, budget),
+        }
+    }
+
+    /// How many contiguous pieces it has.
+    #[inline]
+    pub fn rows(&self) -> usize {
+        if let Self::Runs(runs) = self { runs.rows() } else { self.len() }
+    }
+
+    pub fn try_clone(&self) -> Result<Self> {
+        if let Self::Runs(runs) = self { Ok(Self::Runs(runs.clone())) } else { Self::merged(self) }
+    }
+
     /// The memory that it takes beside itself.
     #[inline]
     pub fn footprint(&self) -> usize {
         match self {
-            Self::One(_) => 0,
+            Self::One(_) | Self::Runs(_) => 0,
             Self::Many(blocks) => blocks.capacity() * size_of::<Block>(),
             Self::Huge(_, count) => count * size_of::<Block>(),
         }
@@ -77,6 +100,7 @@ fn merge(blocks: &[Block], mut keep: impl FnMut(Block)) {
     keep(run);
 }
 
+/// Of a run, this shows only the first row. [`Batch::slices`] gives them all.
 impl Deref for Batch {
     type Target = [Block];
 
@@ -85,6 +109,7 @@ impl Deref for Batch {
         match self {
             Self::One(block) => std::slice::from_ref(block),
             Self::Many(blocks) => blocks,
+            Self::Runs(runs) => runs.first_rows(),
             // SAFETY: `merged` wrote that many, and nothing writes them again.
             Self::Huge(pages, count) => unsafe {
                 std::slice::from_raw_parts(pages.span().address.cast(), *count)

@@ -95,6 +95,10 @@ impl<C> OpenLeases<C> {
         Some(lease.core.clone())
     }
 
+    pub fn find(&self, name: &LeaseName) -> Option<Arc<Leased<C>>> {
+        lock(&self.0).get(name).cloned()
+    }
+
     pub fn remove(&self, name: &LeaseName) {
         lock(&self.0).remove(name);
     }

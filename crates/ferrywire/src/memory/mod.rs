@@ -11,6 +11,8 @@ mod loans;
 mod local;
 mod names;
 mod remote;
+mod runs;
+mod turns;
 
 pub(crate) use allocations::Allocations;
 pub(crate) use batch::{Batch, measure};
@@ -23,3 +25,5 @@ pub(crate) use loans::{Loan, Loans, Scope};
 pub(crate) use local::{Owner, RegionCore, fits, host_memory, misaligned, out_of_range, try_copy};
 pub use names::secret_name;
 pub(crate) use remote::RemoteCore;
+pub(crate) use runs::Runs;
+pub(crate) use turns::{Keeper, Keepers, PeersTurn};

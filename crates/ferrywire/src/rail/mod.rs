@@ -377,8 +377,7 @@ impl Rail {
         let kind = if direction == Direction::Write { Kind::Write } else { Kind::Read };
         let mut draft = self.outbox.begin(Header::new(kind));
         let here = slices.clone().take(MAX_PIECES).map(|block| (block.local, block.len));
-        let there = slices.take(MAX_PIECES).map(|block| (block.remote, block.len));
-        let size = Table::encode(remote, there, draft.buffer());
+        let size = Table::of_slices(remote, slices, draft.buffer());
         match (direction, source) {
             (Direction::Write, Source::Region(region)) => {
                 // SAFETY: the caller's contract.

@@ -13,7 +13,15 @@ pub struct Spans {
 impl Spans {
     pub fn set(&mut self, spans: impl Iterator<Item = Span>) {
         self.list.clear();
-        self.list.extend(spans.filter(|span| span.len > 0));
+        for span in spans.filter(|span| span.len > 0) {
+            // Rows that are apart at one end often follow each other at the other.
+            match self.list.last_mut() {
+                Some(last) if last.address.wrapping_add(last.len) == span.address => {
+                    last.len += span.len;
+                }
+                _ => self.list.push(span),
+            }
+        }
         self.next = 0;
         self.left = self.list.iter().map(|span| span.len).sum();
     }

@@ -21,7 +21,8 @@ use crate::copier::Copier;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
 use crate::memory::{
-    Allocations, BufferBudget, Coverage, Directory, LeaseCore, Loans, OpenLeases, RegionCore,
+    Allocations, BufferBudget, Coverage, Directory, Keepers, LeaseCore, Loans, OpenLeases,
+    RegionCore,
 };
 use crate::pool::{self, Pool};
 use crate::settings::Config;
@@ -48,12 +49,14 @@ pub(crate) enum Queue {
     Registering,
     /// Dropping the links of the connection with this serial number.
     Closing(u64),
+    /// Waiting for a turn on the set of tensors with this id.
+    Turns(u64),
 }
 
 impl pool::Key for Queue {
     fn width(self) -> usize {
         match self {
-            Self::Survey => 1,
+            Self::Survey | Self::Turns(_) => 1,
             Self::Port(_) | Self::Mappings | Self::GpuBuffers | Self::Closing(_) => 2,
             Self::FirstRail | Self::Names => 4,
             Self::Registering => 8,
@@ -76,6 +79,7 @@ pub(crate) struct Shared<C> {
     pub allocations: Allocations,
     pub loans: Loans,
     pub leases: OpenLeases<C>,
+    pub keepers: Keepers<C>,
     gpu_buffers: BufferBudget,
     /// One for each worker that may run. The first is the main worker's.
     pub mailboxes: Box<[Mailbox<C>]>,
@@ -130,6 +134,7 @@ impl<C: Sender> Shared<C> {
             allocations: Allocations::default(),
             loans: Loans::default(),
             leases: OpenLeases::default(),
+            keepers: Keepers::default(),
             gpu_buffers: BufferBudget::default(),
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),

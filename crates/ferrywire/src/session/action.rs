@@ -12,7 +12,7 @@ use super::ids::RailIndex;
 use crate::atomic::Atomic;
 use crate::error::Error;
 use crate::memory::{Batch, LeaseCore, RegionCore, RemoteCore};
-use crate::wire::control::{Bypass, Description, LeaseName, OperationId, RailId};
+use crate::wire::control::{Bypass, Description, LeaseName, OperationId, RailId, TurnClaim};
 
 pub type Actions = VecDeque<Action>;
 
@@ -69,6 +69,8 @@ pub enum Action {
 
     /// Find an open lease, and make its views: `handle_claimed`.
     Claim(ClaimRequest),
+    /// The same, and then wait for a turn on the tensors: `handle_turn`.
+    ClaimTurn(TurnClaim),
     /// Wake whoever waits for it.
     LeaseEnded(Arc<LeaseCore>),
 

@@ -23,8 +23,29 @@ const MOST_REGIONS: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Claims {
-    running: BTreeMap<u64, OperationId>,
+    pub(super) running: BTreeMap<u64, OperationId>,
     aliases_used: u64,
+}
+
+impl Claims {
+    /// Gives the number of a new claim, which is the first of its aliases.
+    pub(super) fn reserve(&mut self, aliases: usize) -> u64 {
+        let claim = FIRST_ALIAS + self.aliases_used;
+        self.aliases_used += aliases as u64 + 1;
+        claim
+    }
+}
+
+impl Whole {
+    /// How it may write without the owner's engine seeing it.
+    pub(super) fn bypass(&self) -> Bypass {
+        let writes_where =
+            |is: fn(&Part) -> bool| self.direction == Direction::Write && self.parts.iter().any(is);
+        Bypass {
+            by_nic: writes_where(|part| part.remote.description.key.is_some()),
+            by_mapping: writes_where(|part| part.remote.is_mapped()),
+        }
+    }
 }
 
 impl Session {
@@ -39,16 +60,9 @@ impl Session {
                 "a leased transfer spans at most {MOST_REGIONS} pairs of regions, not {count}"
             )));
         }
-        let writes_where = |is: fn(&Part) -> bool| {
-            whole.direction == Direction::Write && whole.parts.iter().any(is)
-        };
-        let bypass = Bypass {
-            by_nic: writes_where(|part| part.remote.description.key.is_some()),
-            by_mapping: writes_where(|part| part.remote.is_mapped()),
-        };
+        let bypass = whole.bypass();
         let regions: Vec<_> = whole.parts.iter().map(|part| part.remote.description.id).collect();
-        let claim = FIRST_ALIAS + self.claims.aliases_used;
-        self.claims.aliases_used += regions.len() as u64 + 1;
+        let claim = self.claims.reserve(regions.len());
         whole.holds += u8::from(bypass.is_any());
 
         let state = Claim { number: claim, bypass, is_known: false };
@@ -59,7 +73,7 @@ impl Session {
         Ok(ticket)
     }
 
-    fn claimant(&self, claim: u64) -> Option<OperationIndex> {
+    pub(super) fn claimant(&self, claim: u64) -> Option<OperationIndex> {
         self.operations.find(*self.claims.running.get(&claim)?)
     }
 
@@ -77,8 +91,8 @@ impl Session {
     }
 
     pub(super) fn recall_arrived(&mut self, claim: u64) {
-        if let Some(&id) = self.claims.running.get(&claim) {
-            self.operations.stop(id, &self.lease_closed());
+        if let Some(index) = self.claimant(claim) {
+            self.operations.stop(self.operations.id(index), &self.lease_closed(index));
         }
     }
 
@@ -103,10 +117,17 @@ impl Session {
     }
 
     pub(super) fn settlement_answered(&mut self, index: OperationIndex, verdict: Verdict) {
-        self.operations.resolve(index, verdict.err().map(|_| self.lease_closed()));
+        self.operations.resolve(index, verdict.err().map(|_| self.lease_closed(index)));
     }
 
-    fn lease_closed(&self) -> Error {
+    fn lease_closed(&self, index: OperationIndex) -> Error {
+        if self.operations[index].completion.version().is_some() {
+            return Error::closed(format!(
+                "peer {} took its tensors back during the transfer: it stopped waiting for it, or \
+                 closed its lease",
+                self.peer
+            ));
+        }
         Error::closed(format!(
             "the lease is not open at peer {}: it has been closed or used, or is another engine's",
             self.peer

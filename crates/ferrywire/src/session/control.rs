@@ -115,6 +115,8 @@ impl Session {
             Control::Claim { claim, lease, regions, bypass } => {
                 self.claim_arrived(claim, lease, &regions, bypass)?
             }
+            Control::ClaimTurn(request) => self.turn_claim_arrived(request)?,
+            Control::Turn { claim, version } => self.turn_arrived(claim, version),
             Control::Grant { claim } => self.grant_arrived(claim),
             Control::Recall { claim } => self.recall_arrived(claim),
             Control::Settle { claim, moved } => return Ok(self.settlement_arrived(claim, moved)),

@@ -267,7 +267,7 @@ impl Session {
         let chunk = self.oldest_chunk(index)?;
         let operation = &self.operations[chunk.operation];
         let local = operation.local.as_ref().filter(|local| !local.gate().is_closed())?;
-        Some((local, Slices::new(&operation.data.as_ref()?.blocks, chunk.at, chunk.bytes)))
+        Some((local, operation.data.as_ref()?.blocks.slices(chunk.at, chunk.bytes)))
     }
 
     /// All of that data has come. Gives the operation for [`Self::handle_landed`].

@@ -29,6 +29,19 @@ struct Grant {
     regions: Vec<u64>,
 }
 
+impl Grants {
+    pub(super) fn use_aliases(
+        &mut self,
+        claim: u64,
+        count: u64,
+    ) -> std::result::Result<(), Violation> {
+        let is_fresh = claim >= self.next_alias.max(FIRST_ALIAS);
+        let end = claim.checked_add(count + 1).filter(|_| is_fresh);
+        self.next_alias = end.ok_or("a claim out of turn")?;
+        Ok(())
+    }
+}
+
 impl Session {
     pub(super) fn claim_arrived(
         &mut self,
@@ -37,9 +50,7 @@ impl Session {
         regions: &[u64],
         bypass: Bypass,
     ) -> std::result::Result<(), Violation> {
-        let is_fresh = claim >= self.grants.next_alias.max(FIRST_ALIAS);
-        let end = claim.checked_add(regions.len() as u64 + 1).filter(|_| is_fresh);
-        self.grants.next_alias = end.ok_or("a claim out of turn")?;
+        self.grants.use_aliases(claim, regions.len() as u64)?;
         let whole =
             |&id: &u64| self.regions.served(id).filter(|it| it.is_published && id < FIRST_ALIAS);
         let regions = regions.iter().map(|id| whole(id).cloned()).collect();

@@ -58,6 +58,7 @@ mod tests;
 mod timers;
 mod timing;
 mod transports;
+mod turns;
 mod wishes;
 mod withdrawal;
 
@@ -77,3 +78,4 @@ pub(crate) use state::{Config, Session};
 pub(crate) use submit::{Part, Whole};
 pub(crate) use timing::Timing;
 pub(crate) use transports::Choice;
+pub(crate) use turns::{TurnRequest, no_turn};

@@ -216,7 +216,7 @@ impl Scheduler {
         let route = route(Facts {
             direction: data.direction,
             bytes: data.total,
-            blocks: data.blocks.len(),
+            blocks: data.blocks.rows(),
             has_follow_up: false,
             is_mapped: false,
             needs_staging: local.is_some_and(RegionCore::needs_staging),

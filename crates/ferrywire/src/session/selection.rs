@@ -15,7 +15,7 @@ use super::ids::RailIndex;
 use super::operations::Data;
 use super::rails::{RailState, Rails};
 use super::transports::Choice;
-use crate::memory::{Coverage, RegionCore};
+use crate::memory::{Batch, Coverage, RegionCore};
 use crate::wire::control::UNCOVERED;
 
 /// For how many ticks transfers wait for a rail, and for a registration, before they go another way.
@@ -23,6 +23,9 @@ const RAIL_TICKS: u64 = 3;
 const REGISTRATION_TICKS: u64 = 20;
 /// The most rails that are asked for between two GPUs.
 const MOST_PAIRS: usize = 8;
+/// From this many rows of tensors on, those that are shorter than this on average take a stream.
+const MANY_ROWS: usize = 4096;
+const SHORT_ROW: u64 = 128;
 
 pub struct Candidate {
     pub index: RailIndex,
@@ -172,6 +175,13 @@ impl Selector {
     }
 }
 
+/// A frame describes thousands of such rows in one entry, where a NIC needs a request for each.
+#[inline]
+fn is_finely_strided(data: &Data) -> bool {
+    let Batch::Runs(runs) = &data.blocks else { return false };
+    runs.rows() >= MANY_ROWS && data.total < runs.rows() as u64 * SHORT_ROW
+}
+
 impl Selection {
     /// Takes the rails that reach both regions with the least detour, and gives that detour.
     fn take_native(&mut self, ends: &Ends<'_>, rails: &Rails) -> Option<u16> {
@@ -222,6 +232,9 @@ impl<'a> Ends<'a> {
     #[inline]
     fn of(local: Option<&'a Arc<RegionCore>>, data: &'a Data, transport: &Choice) -> Option<Self> {
         data.remote.description.key.as_ref()?;
+        if is_finely_strided(data) {
+            return None;
+        }
         let lands_on_device = data.direction == Direction::Read && local?.memory.device.is_some();
         if lands_on_device && !transport.confirms_device_reads {
             return None;

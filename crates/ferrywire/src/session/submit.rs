@@ -195,7 +195,7 @@ impl Session {
         let route = route(Facts {
             direction: data.direction,
             bytes: data.total,
-            blocks: data.blocks.len(),
+            blocks: data.blocks.rows(),
             has_follow_up: false,
             is_mapped: data.remote.is_mapped() && operation.copied_by.is_none(),
             needs_staging: local.needs_staging(),

@@ -39,6 +39,38 @@ impl Bypass {
     }
 }
 
+/// A transfer's wish to read or write a set of tensors. It is a claim too, on a lease that the
+/// owner makes if none is named.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TurnClaim {
+    pub claim: u64,
+    pub lease: Option<LeaseName>,
+    /// The id of the region that describes the set.
+    pub set: u64,
+    /// A write names each region of the set by an alias, in order. A read needs none.
+    pub aliases: u32,
+    pub bypass: Bypass,
+    /// `None` for a read.
+    pub write: Option<Delivery>,
+}
+
+/// What a transfer leaves in a set of tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub version: u64,
+    /// It fills every tensor.
+    pub is_whole: bool,
+}
+
+/// Why a transfer gets no turn on a set of tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NoTurn {
+    /// The set holds no whole version.
+    Mixed,
+    /// Writes into it have gone on for the owner's `timeout`.
+    Busy,
+}
+
 /// The distance of a port that a region's key does not cover.
 pub const UNCOVERED: u8 = u8::MAX;
 
@@ -242,6 +274,13 @@ pub enum Control {
     Settle {
         claim: u64,
         moved: Option<u64>,
+    },
+
+    ClaimTurn(TurnClaim),
+    /// The transfer may start, and this is the version that it moves.
+    Turn {
+        claim: u64,
+        version: Result<u64, NoTurn>,
     },
 }
 

@@ -3,6 +3,7 @@
 //! A frame is a header, `inline` bytes that are read whole before anything is done, and `bulk`
 //! bytes that go straight to their place. Each request is answered on its own rail, in order.
 
+use ferrywire_transport::Slices;
 use serde::{Deserialize, Serialize};
 
 use crate::atomic::{Atomic, AtomicOp};
@@ -17,6 +18,9 @@ pub const MAX_BULK: u64 = 16 << 20;
 pub const MAX_PIECES: usize = 4096;
 /// The size of one entry in a [`Table`].
 pub const ENTRY: usize = 12;
+/// The same in a strided table, which has this bit in its count.
+const STRIDED_ENTRY: usize = 24;
+const STRIDED: u32 = 1 << 31;
 /// In `code` of an ordered frame: a table and its payload come first, and are applied first.
 pub const AFTER_WRITE: u8 = 1;
 /// In `code` of an ordered frame: nobody waits for its answer, which may go with later ones.
@@ -162,10 +166,13 @@ pub fn take_u64(bytes: &mut &[u8]) -> Result<u64, Violation> {
 }
 
 /// Pieces of one region: its id, their count (32 bits), then each offset and length (32 bits).
+///
+/// In a strided table each entry goes on with a count of rows (32 bits) and their stride. Only
+/// transfers of tensors send those, so the peer has that feature.
 #[derive(Clone, Copy)]
 pub struct Table<'a> {
     pub region: u64,
-    entries: &'a [[u8; ENTRY]],
+    pieces: Pieces<'a>,
     pub total: u64,
     /// The end of the piece that reaches furthest.
     pub extent: u64,
@@ -193,35 +200,126 @@ impl<'a> Table<'a> {
         (count, total)
     }
 
+    /// As [`Self::encode`], for the remote side of as many slices as a table holds.
+    #[inline]
+    pub fn of_slices(region: u64, slices: &mut Slices<'_>, to: &mut Vec<u8>) -> (usize, u64) {
+        let is_strided = slices.is_strided();
+        let pieces = slices.take(MAX_PIECES).map(|block| (block.remote, block.len));
+        if is_strided {
+            Self::encode_strided(region, pieces, to)
+        } else {
+            Self::encode(region, pieces, to)
+        }
+    }
+
+    /// As [`Self::encode`], with one entry for all evenly spaced pieces of one length.
+    pub fn encode_strided(
+        region: u64,
+        pieces: impl Iterator<Item = Piece>,
+        to: &mut Vec<u8>,
+    ) -> (usize, u64) {
+        to.extend_from_slice(&region.to_le_bytes());
+        let count_at = to.len();
+        to.extend_from_slice(&[0; 4]);
+        let (mut entries, mut count, mut total) = (0, 0, 0);
+        let mut pieces = pieces.peekable();
+        while let Some((offset, len)) = pieces.next() {
+            let stride = pieces.peek().map_or(0, |next| next.0.wrapping_sub(offset));
+            let (mut rows, mut last) = (1u32, offset);
+            while pieces.next_if_eq(&(last.wrapping_add(stride), len)).is_some() {
+                last = last.wrapping_add(stride);
+                rows += 1;
+            }
+            to.extend_from_slice(&offset.to_le_bytes());
+            to.extend_from_slice(&(len as u32).to_le_bytes());
+            to.extend_from_slice(&rows.to_le_bytes());
+            to.extend_from_slice(&stride.to_le_bytes());
+            entries += 1;
+            count += rows as usize;
+            total += u64::from(rows) * len;
+        }
+        to[count_at..count_at + 4].copy_from_slice(&(entries | STRIDED).to_le_bytes());
+        (count, total)
+    }
+
     #[inline(always)]
     pub fn take(bytes: &mut &'a [u8]) -> Result<Self, Violation> {
         let region = take_u64(bytes)?;
-        let count = u32::from_le_bytes(take(bytes)?) as usize;
+        let word = u32::from_le_bytes(take(bytes)?);
+        let (is_strided, mut count) = (word & STRIDED != 0, (word & !STRIDED) as usize);
+        let size = count * if is_strided { STRIDED_ENTRY } else { ENTRY };
+        let (entries, rest) = bytes.split_at_checked(size).ok_or("a truncated table")?;
+        *bytes = rest;
+        if is_strided {
+            count = count_rows(entries)?;
+        }
         if count > MAX_PIECES {
             return Err("too many blocks in one frame");
         }
-        let (entries, rest) = bytes.split_at_checked(count * ENTRY).ok_or("a truncated table")?;
-        *bytes = rest;
-        let table = Self { region, entries: entries.as_chunks().0, total: 0, extent: 0 };
-        let (total, extent) = table.pieces().fold((0, 0), |(total, extent), (offset, len)| {
+        let pieces = Pieces { entries, is_strided, left: count, row: 0 };
+        let (total, extent) = pieces.fold((0, 0), |(total, extent), (offset, len)| {
             (total + len, offset.saturating_add(len).max(extent))
         });
         if total > MAX_BULK {
             return Err("an oversized request");
         }
-        Ok(Self { total, extent, ..table })
+        Ok(Self { region, pieces, total, extent })
     }
 
     #[inline]
     pub fn count(&self) -> usize {
-        self.entries.len()
+        self.pieces.left
     }
 
     #[inline]
     pub fn pieces(&self) -> impl Iterator<Item = Piece> + use<'a> {
-        self.entries.iter().map(|&[offset @ .., a, b, c, d]| {
-            (u64::from_le_bytes(offset), u32::from_le_bytes([a, b, c, d]).into())
-        })
+        self.pieces
+    }
+}
+
+fn count_rows(entries: &[u8]) -> Result<usize, Violation> {
+    entries.as_chunks::<STRIDED_ENTRY>().0.iter().try_fold(0, |count, entry| {
+        match u32::from_le_bytes(take(&mut &entry[ENTRY..])?) {
+            0 => Err("a run of no rows"),
+            rows => Ok(count + rows as usize),
+        }
+    })
+}
+
+/// The rest of a table.
+#[derive(Clone, Copy)]
+struct Pieces<'a> {
+    entries: &'a [u8],
+    is_strided: bool,
+    left: usize,
+    /// How many rows of the first entry have been given.
+    row: u32,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Piece;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        let mut rest = self.entries;
+        let mut offset = take_u64(&mut rest).ok()?;
+        let len = u32::from_le_bytes(take(&mut rest).ok()?);
+        if self.is_strided {
+            let rows = u32::from_le_bytes(take(&mut rest).ok()?);
+            let stride = take_u64(&mut rest).ok()?;
+            offset = offset.wrapping_add(stride.wrapping_mul(self.row.into()));
+            self.row = if self.row + 1 < rows { self.row + 1 } else { 0 };
+        }
+        if self.row == 0 {
+            self.entries = rest;
+        }
+        self.left -= 1;
+        Some((offset, len.into()))
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
     }
 }
 
@@ -333,6 +431,35 @@ mod tests {
             prop_assert_eq!(table.pieces().collect::<Vec<_>>(), pieces);
             prop_assert!(table.pieces().all(|(at, len)| at.saturating_add(len) <= table.extent));
             prop_assert!((0..bytes.len()).all(|cut| Table::take(&mut &bytes[..cut]).is_err()));
+        }
+
+        #[test]
+        fn strided_tables_round_trip_with_an_entry_for_each_run(
+            runs in prop::collection::vec((any::<u64>(), 1..9u64, 1..200u64, -99..99i64), 0..9),
+        ) {
+            let rows = |&(at, len, count, stride): &(u64, u64, u64, i64)| {
+                (0..count).map(move |row| (at.wrapping_add_signed(row as i64 * stride), len))
+            };
+            let pieces: Vec<_> = runs.iter().flat_map(rows).collect();
+            let mut bytes = Vec::new();
+            let size = Table::encode_strided(7, pieces.iter().copied(), &mut bytes);
+            let table = Table::take(&mut &bytes[..]).unwrap();
+            prop_assert!(bytes.len() <= 12 + runs.len() * STRIDED_ENTRY);
+            prop_assert_eq!((table.count(), table.total), size);
+            prop_assert_eq!(table.pieces().collect::<Vec<_>>(), pieces);
+            prop_assert!(table.pieces().all(|(at, len)| at.saturating_add(len) <= table.extent));
+            prop_assert!((0..bytes.len()).all(|cut| Table::take(&mut &bytes[..cut]).is_err()));
+        }
+
+        #[test]
+        fn a_run_has_rows_and_no_more_than_a_frame_holds(
+            rows in prop_oneof![0..3u32, 4095..4098u32, any::<u32>()],
+        ) {
+            let mut bytes = Vec::new();
+            Table::encode_strided(7, [(0, 1)].into_iter(), &mut bytes);
+            bytes[24..28].copy_from_slice(&rows.to_le_bytes());
+            let count = Table::take(&mut &bytes[..]).ok().map(|table| table.pieces().count());
+            prop_assert_eq!(count, Some(rows as usize).filter(|it| (1..=MAX_PIECES).contains(it)));
         }
 
         #[test]

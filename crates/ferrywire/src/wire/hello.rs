@@ -29,6 +29,8 @@ impl Features {
     pub const PARTIAL_KEYS: Self = Self(32);
     /// It claims and grants leases.
     pub const LEASES: Self = Self(64);
+    /// It takes turns on sets of tensors, and reads strided tables.
+    pub const TENSORS: Self = Self(128);
     pub const OURS: Self = Self(
         Self::PARTIAL_MAPPINGS.0
             | Self::ADDRESS_UPDATES.0
@@ -36,7 +38,8 @@ impl Features {
             | Self::NIC_ATOMICS.0
             | Self::RAIL_REQUESTS.0
             | Self::PARTIAL_KEYS.0
-            | Self::LEASES.0,
+            | Self::LEASES.0
+            | Self::TENSORS.0,
     );
 
     pub fn shared_with(self, other: Self) -> Self {

@@ -245,6 +245,16 @@ fn every_control_message_keeps_its_bytes() {
         Grant { claim: 300 },
         Recall { claim: 300 },
         Settle { claim: 300, moved: Some(4096) },
+        ClaimTurn(control::TurnClaim {
+            claim: 300,
+            lease: Some([0xaa; 16]),
+            set: 7,
+            aliases: 2,
+            bypass: Bypass { by_nic: true, by_mapping: false },
+            write: Some(control::Delivery { version: 9, is_whole: true }),
+        }),
+        Turn { claim: 300, version: Ok(9) },
+        Turn { claim: 300, version: Err(control::NoTurn::Busy) },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -280,6 +290,9 @@ fn every_control_message_keeps_its_bytes() {
             Grant { .. } => "1b ac02",
             Recall { .. } => "1c ac02",
             Settle { .. } => "1d ac02 01 8020",
+            ClaimTurn(_) => "1e ac02 01 aa*16 07 02 0100 01 09 01",
+            Turn { version: Ok(_), .. } => "1f ac02 00 09",
+            Turn { .. } => "1f ac02 01 01",
             Widened { .. } => "19 07 01 01aa 0200ff",
         };
         words.to_owned()

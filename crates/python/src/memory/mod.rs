@@ -5,7 +5,7 @@ pub mod dtype;
 
 use std::sync::Arc;
 
-use ferrywire::{Access, Error, ErrorKind, RawMemory};
+use ferrywire::{Access, Error, ErrorKind, RawMemory, Tensor};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -18,9 +18,11 @@ use crate::streams::CurrentStream;
 use crate::{modules, waiting};
 
 pub struct Pinned {
+    /// Of its lowest byte. It has `len` bytes up to its highest.
     address: usize,
     len: u64,
     pub shape: Vec<u64>,
+    elements: Elements,
     pub dtype: String,
     pub read_only: bool,
     /// `None` for memory that is known only by its address.
@@ -37,27 +39,70 @@ fn row_major(shape: &[u64], width: i64) -> Vec<i64> {
     strides
 }
 
-fn not_contiguous() -> PyErr {
-    invalid("the array is not C-contiguous, and a copy of it would not be the caller's memory")
+/// How an array's elements lie in its memory.
+struct Elements {
+    /// Of one element.
+    bits: u64,
+    /// In bytes. `None` if the array is C-contiguous.
+    strides: Option<Vec<i64>>,
+    /// From the lowest byte to the first element.
+    offset: u64,
 }
 
-/// The size in bytes of a contiguous array, whose strides count `width` for an element.
-fn contiguous_len(shape: &[u64], strides: &[i64], width: i64, bits: u64) -> PyResult<u64> {
-    let expected = row_major(shape, width);
-    let mut axes = shape.iter().zip(strides).zip(&expected);
-    if !shape.contains(&0) && axes.any(|((&extent, is), should)| extent > 1 && is != should) {
-        return Err(not_contiguous());
+impl Elements {
+    /// `strides` are in bytes, or empty for a C-contiguous array. Also gives the bytes it spans.
+    fn new(shape: &[u64], strides: &[i64], bits: u64) -> PyResult<(Self, u64)> {
+        let overflow = || invalid("the array's size overflows");
+        let width = bits.div_ceil(8);
+        let mut axes = shape.iter().zip(strides).zip(row_major(shape, width as i64));
+        if shape.contains(&0) || axes.all(|((&extent, &is), should)| extent == 1 || is == should) {
+            let all = shape.iter().try_fold(bits, |bits, &extent| bits.checked_mul(extent));
+            let len = all.ok_or_else(overflow)?.div_ceil(8);
+            return Ok((Self { bits, strides: None, offset: 0 }, len));
+        }
+        let (mut offset, mut len) = (0, width);
+        for (&extent, &stride) in shape.iter().zip(strides) {
+            let reach = stride.unsigned_abs().checked_mul(extent - 1).ok_or_else(overflow)?;
+            len = len.checked_add(reach).ok_or_else(overflow)?;
+            offset += if stride < 0 { reach } else { 0 };
+        }
+        Ok((Self { bits, strides: Some(strides.into()), offset }, len))
     }
-    let bits = shape.iter().try_fold(bits, |bits, &extent| bits.checked_mul(extent));
-    bits.map(|bits| bits.div_ceil(8)).ok_or_else(|| invalid("the array's size overflows"))
 }
 
 impl Pinned {
-    fn bare(address: usize, len: u64, shape: Vec<u64>, dtype: String, read_only: bool) -> Self {
-        Self { address, len, shape, dtype, read_only, current_stream: None, owner: None }
+    /// `first` is the address of the first element. The rest is as for [`Elements::new`].
+    fn bare(
+        first: usize,
+        (shape, strides, bits): (Vec<u64>, &[i64], u64),
+        dtype: String,
+        read_only: bool,
+    ) -> PyResult<Self> {
+        let (elements, len) = Elements::new(&shape, strides, bits)?;
+        let address = first.wrapping_sub(elements.offset as usize);
+        Ok(Self {
+            address,
+            len,
+            shape,
+            elements,
+            dtype,
+            read_only,
+            current_stream: None,
+            owner: None,
+        })
     }
 
     pub fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let pinned = Self::strided(object)?;
+        if pinned.elements.strides.is_some() {
+            return Err(invalid(
+                "the array is not C-contiguous, and a copy of it would not be the caller's memory",
+            ));
+        }
+        Ok(pinned)
+    }
+
+    pub fn strided(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = object.py();
         let (source, dtype, hold): (Bound<'_, PyAny>, Option<String>, Bound<'_, PyAny>) =
             modules::ARRAYS.get(py)?.call_method1("prepare", (object,))?.extract()?;
@@ -92,7 +137,7 @@ impl Pinned {
     pub fn at_address(py: Python<'_>, address: usize, len: u64) -> PyResult<Self> {
         let writable = is_on_device(py, address, len)?
             || waiting::detached(py, || ferrywire::inspect_host_memory(address, len))?.is_writable;
-        Ok(Self::bare(address, len, vec![len], "uint8".into(), !writable))
+        Self::bare(address, (vec![len], &[], 8), "uint8".into(), !writable)
     }
 
     fn of_view(view: &Bound<'_, PyMemoryView>) -> PyResult<Self> {
@@ -101,8 +146,8 @@ impl Pinned {
         if format.split(':').step_by(2).any(|codes| codes.contains('O')) {
             return Err(PyTypeError::new_err("an array of Python objects cannot be shared"));
         }
-        if !view.getattr("c_contiguous")?.is_truthy()? {
-            return Err(not_contiguous());
+        if view.getattr("suboffsets")?.is_truthy()? {
+            return Err(invalid("an array of pointers to its rows cannot be shared"));
         }
         let shape: Vec<u64> = view.getattr("shape")?.extract()?;
         let flat = if shape.is_empty() {
@@ -111,23 +156,28 @@ impl Pinned {
             view.clone().into_any()
         };
         let buffer = PyUntypedBuffer::get(&flat)?;
-        let (address, len) = (buffer.buf_ptr() as usize, buffer.len_bytes() as u64);
-        let dtype = dtype::of_format(&format, view.getattr("itemsize")?.extract()?);
-        Ok(Self::bare(address, len, shape, dtype, buffer.readonly()))
+        let width: usize = view.getattr("itemsize")?.extract()?;
+        let strides: Vec<i64> = view.getattr("strides")?.extract()?;
+        let (layout, dtype) =
+            ((shape, &*strides, width as u64 * 8), dtype::of_format(&format, width));
+        Self::bare(buffer.buf_ptr() as usize, layout, dtype, buffer.readonly())
     }
 
     fn of_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<(Self, Bound<'py, PyAny>)> {
         let tensor = dlpack::Import::new(object)?;
-        let len = contiguous_len(&tensor.shape, &tensor.strides, 1, tensor.bits)?;
-        let needs_driver = tensor.is_on_device() && len > 0;
         let (code, bits, lanes) = tensor.element;
-        let dtype = dtype::of_dlpack(code, bits, lanes);
-        let dlpack::Import { capsule, address, shape, read_only, .. } = tensor;
-        if !is_on_device(object.py(), address, len)? && needs_driver {
+        let (dtype, needs_driver) = (dtype::of_dlpack(code, bits, lanes), tensor.is_on_device());
+        let dlpack::Import { capsule, address, shape, mut strides, bits, read_only, .. } = tensor;
+        strides
+            .iter_mut()
+            .for_each(|stride| *stride = stride.wrapping_mul(bits.div_ceil(8) as i64));
+        let pinned = Self::bare(address, (shape, &strides, bits), dtype, read_only)?;
+        if !is_on_device(object.py(), pinned.address, pinned.len)? && needs_driver && pinned.len > 0
+        {
             let message = "the tensor is on a GPU, but no CUDA or HIP driver library knows it";
             return Err(exception(ErrorKind::Unsupported, message));
         }
-        Ok((Self::bare(address, len, shape, dtype, read_only), capsule))
+        Ok((pinned, capsule))
     }
 
     fn of_cuda_array(interface: &Bound<'_, PyAny>) -> PyResult<Self> {
@@ -138,11 +188,32 @@ impl Pinned {
         let width = width.ok_or_else(|| invalid(format!("the typestr {code:?} gives no size")))?;
         let strides: Option<Vec<i64>> = interface.call_method1("get", ("strides",))?.extract()?;
         let strides = strides.unwrap_or_default();
-        let len = contiguous_len(&shape, &strides, width.into(), u64::from(width) * 8)?;
-        // The interface also serves pinned and managed memory, which the CPU can reach.
-        let found = Self::at_address(interface.py(), address, len)?;
         let dtype = dtype::of_typestr(&code, width as usize);
-        Ok(Self { shape, dtype, read_only: found.read_only || read_only, ..found })
+        let mut pinned =
+            Self::bare(address, (shape, &strides, u64::from(width) * 8), dtype, read_only)?;
+        // The interface also serves pinned and managed memory, which the CPU can reach.
+        pinned.read_only |= Self::at_address(interface.py(), pinned.address, pinned.len)?.read_only;
+        Ok(pinned)
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn into_tensor(mut self) -> PyResult<Tensor> {
+        let (dtype, shape) = (std::mem::take(&mut self.dtype), std::mem::take(&mut self.shape));
+        let (Elements { bits, offset, .. }, strides) =
+            (&self.elements, self.elements.strides.clone());
+        if !bits.is_multiple_of(8) {
+            return Err(invalid(format!(
+                "an element of {dtype} is part of a byte; view it as uint8"
+            )));
+        }
+        let (offset, item_bytes) = (*offset, bits / 8);
+        // SAFETY: the memory's owner keeps it alive and in place.
+        let tensor =
+            unsafe { Tensor::from_raw(self.into_raw(), offset, &dtype, item_bytes, &shape) };
+        Ok(if let Some(strides) = strides { tensor.strides(&strides) } else { tensor })
     }
 
     pub fn check_writable(&self, offer: &Offer) -> PyResult<()> {

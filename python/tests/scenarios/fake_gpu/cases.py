@@ -308,6 +308,57 @@ def mori_unmaps_what_its_owner_deregisters():
         time.sleep(0.002)
 
 
+def strided(address, shape, strides=None, stream=None):
+    array = Interface(address, 0, stream)
+    array.__cuda_array_interface__ |= {"shape": shape, "strides": strides}
+    return array
+
+
+def shards_move_between_gpus_and_hosts_by_every_route():
+    for transport in ("shm", "tcp"):
+        near, far = (ferrywire.Engine(transports=[transport]) for _ in range(2))
+        peer, matrix = near.connect(far.address), np.arange(SIZE).astype(np.uint8).reshape(-1, 16)
+        matrix += np.arange(len(matrix), dtype=np.uint8)[:, None]
+        host = near.register_tensors({"w": matrix}, shared=False)
+        pool = far.allocate(SIZE, device=0, name="pool").__cuda_array_interface__["data"][0]
+        for address in (stand_in.allocate(SIZE), pool):
+            # Column-major there, and five columns of it here.
+            owned = far.register_tensors({"w": strided(address, (256, 16), (1, 256))}, name="w")
+            here, shards = stand_in.allocate(SIZE), {"w": ferrywire.Shard((256, 16), (0, 3))}
+            local = near.register_tensors(
+                {"w": strided(here, (256, 5))}, shared=False, shards=shards
+            )
+            remote, expected = peer.tensors("w"), matrix.copy()
+            peer.write_tensors(host, remote).wait()
+            peer.read_tensors(local, remote).wait()
+            assert (stand_in.read(here, 256 * 5).reshape(256, 5) == matrix[:, 3:8]).all()
+            stand_in.write(here, 1, SIZE)
+            expected[:, 3:8] = 1
+            peer.write_tensors(local, remote).wait()
+            assert (stand_in.read(address, SIZE).reshape(16, 256).T == expected).all()
+            owned.close()
+
+
+def updates_and_tensors_follow_the_stream():
+    pair, address, side = Pair(), stand_in.allocate(SIZE), stand_in.create_stream()
+    pair.far.register_tensors({"w": pair.target}, name="weights")
+    local = pair.near.register_tensors({"w": Interface(address, SIZE, side)}, shared=False)
+    remote = pair.peer.tensors("weights")
+    pair.assert_follows(side, address, lambda: pair.peer.write_tensors(local, remote))
+    with slow_fill(side, address, 7):
+        with local.update():
+            write = pair.peer.write_tensors(local, remote, stream=False)
+        assert write.wait() == 1 and (pair.target == 7).all()
+
+    # A write that has its turn, and is held up, fails when an update stops waiting for it.
+    release = stand_in.queue_fill(side, address, 8, SIZE)
+    write = pair.peer.write_tensors(local, remote)
+    with local.update(timeout=0):
+        release()
+    with pytest.raises(ferrywire.Closed, match="could not wait"):
+        write.wait()
+
+
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(60, exit=True)
     globals()[sys.argv[1]]()

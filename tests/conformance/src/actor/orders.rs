@@ -12,6 +12,7 @@ use ferrywire_verify::{Landing, Pattern};
 use super::forks::{assert_succeeds, fork, fork_heir};
 use super::stream::{self, Stream};
 use crate::cases::endless;
+use crate::cases::tensors::flat_set;
 use crate::{Memory, Side, all_blank, whole};
 
 /// Writes that a flood keeps in flight, so that some are under way whenever it is interrupted.
@@ -87,6 +88,17 @@ impl State<'_> {
                 let (blocks, then) = (endless(target.len()), Then::nothing().lease(lease));
                 let write = self.peer().write_then(&source, &target, &blocks, then)?;
                 self.flood = Some(thread::spawn(move || write.wait().unwrap_err()));
+            }
+            ["start-tensors", call, len] => {
+                let local = flat_set(&self.side, &self.side.painted(Pattern::new(1), number(len)));
+                let start = if call == "read" { Peer::read_tensors } else { Peer::write_tensors };
+                let remote = self.peer().tensors("weights")?;
+                let transfer = start(self.peer(), &local, &remote, Then::nothing())?;
+                self.flood = Some(thread::spawn(move || {
+                    let error = transfer.wait().unwrap_err();
+                    local.close().unwrap();
+                    error
+                }));
             }
             ["peers"] => return Ok(engine.peers().len().to_string()),
             ["await-notification"] => {

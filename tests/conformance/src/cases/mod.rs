@@ -7,6 +7,7 @@ pub mod messages;
 pub mod notifications;
 pub mod processes;
 pub mod regions;
+pub mod tensors;
 pub mod transfers;
 pub mod waiting;
 
@@ -89,6 +90,11 @@ macro_rules! with_cases {
                 a_lease_closed_under_load_takes_no_more_and_spares_the_others,
                 a_read_whose_lease_is_closed_never_succeeds_with_later_bytes,
                 a_frozen_writer_whose_lease_is_closed_lands_nothing_on_waking,
+            ]
+            tensors: [
+                strided_shards_are_read_and_written_in_either_order_of_rows,
+                a_transfer_that_races_an_update_moves_one_version_or_fails,
+                an_update_outlasts_a_frozen_reader_or_writer_which_then_fails,
             ]
             processes: [
                 a_killed_peer_fails_its_transfers_promptly_and_may_restart,

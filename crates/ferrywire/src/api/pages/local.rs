@@ -10,7 +10,6 @@ use super::names::{self, ArrayName};
 use crate::api::{Access, Engine, RawMemory, Region};
 use crate::error::{Error, Result};
 use crate::limits::MAX_NAME;
-use crate::memory::Owner;
 
 /// One C-contiguous array of a paged cache, for [`Engine::register_pages`].
 ///
@@ -40,24 +39,7 @@ impl PageArray {
         shape: &[u64],
         axis: usize,
     ) -> Result<Self> {
-        let (name, size) = (region.name(), region.len());
-        if bytes.start > bytes.end || bytes.end > size {
-            return Err(Error::invalid(format!(
-                "bytes {bytes:?} are out of range for the region {name:?} of {size} bytes"
-            )));
-        }
-        if !matches!(region.core.owner, Owner::Engine(_)) {
-            return Err(Error::invalid(format!(
-                "the region {name:?} does not own its memory, so a cache cannot keep that alive; \
-                 use PageArray::from_raw"
-            )));
-        }
-        let address = region.as_ptr().wrapping_add(bytes.start as usize);
-        let mut memory =
-            RawMemory::new(address, bytes.end - bytes.start).owner(Box::new(region.core.clone()));
-        if !region.core.memory.locally_writable {
-            memory = memory.read_only();
-        }
+        let memory = RawMemory::of_region(region, bytes, "PageArray::from_raw")?;
         // SAFETY: the range is within the region, whose core owns the memory and is now held.
         Ok(unsafe { Self::from_raw(memory, dtype, shape, axis) })
     }

@@ -10,7 +10,10 @@ use super::locked::Locked;
 use super::state::Input;
 use crate::copier::{self, Interruption, Job, Unmapping};
 use crate::error::Error;
-use crate::memory::{CopyFailure, Coverage, Holder, Loan, RegionCore, RemoteCore, Scope};
+use crate::memory::{
+    CopyFailure, Coverage, Holder, Loan, PeersTurn, RegionCore, RemoteCore, Scope,
+};
+use crate::random::random;
 use crate::runtime::dial::{Dial, Purpose};
 use crate::runtime::events::Change;
 use crate::runtime::mailbox::Mail;
@@ -18,7 +21,7 @@ use crate::runtime::node::Queue;
 use crate::session::{
     Action, Addition, Choice, ClaimRequest, Disposal, Fault, FollowUp, Linking, RailIndex, Session,
 };
-use crate::wire::control::{Declined, Description, OperationId, RailId, WiderKey};
+use crate::wire::control::{Declined, Description, OperationId, RailId, TurnClaim, WiderKey};
 use crate::wire::frame::{Header, Kind};
 use crate::wire::hello::Features;
 
@@ -89,6 +92,7 @@ impl Locked<'_> {
             Action::TakeBufferBack(buffer) => self.take_buffer_back(buffer),
 
             Action::Claim(request) => self.claim(request),
+            Action::ClaimTurn(request) => self.claim_turn(request),
             Action::LeaseEnded(lease) => self.wake_later(lease.take_wakers()),
 
             Action::StartCopy(transfer) => self.start_copy(transfer),
@@ -208,6 +212,29 @@ impl Locked<'_> {
             }
         });
         self.core.session.handle_claimed(claim, bypass, lease, regions.map(|_| views));
+    }
+
+    fn claim_turn(&mut self, request: TurnClaim) {
+        let TurnClaim { claim, lease, set, aliases, bypass, write } = request;
+        let connection = self.connection;
+        let node = &connection.node;
+        let keeper = node.keepers.find(set).filter(|_| self.core.session.serves(set));
+        let regions = keeper.as_ref().and_then(|keeper| keeper.aliased(write.is_some()));
+        let regions = regions.filter(|regions| regions.len() == aliases as usize);
+        let own_lease = || random().ok().inspect(|&it| drop(node.leases.open(it, node.next_id())));
+        let Some(name) = lease.or_else(own_lease) else {
+            return self.core.session.handle_claimed(claim, bypass, None, None);
+        };
+        let leased = node.leases.find(&name);
+        self.claim(ClaimRequest { claim, lease: name, regions, bypass });
+        let is_ours =
+            |it: &Holder<_>| it.connection_id == connection.identity.id && it.claim == claim;
+        let leased = leased.filter(|leased| leased.holder.get().is_some_and(is_ours));
+        if let Some((keeper, leased)) = keeper.zip(leased) {
+            let (connection, is_invited) = (connection.clone(), lease.is_some());
+            let turn = PeersTurn { connection, claim, name, leased, write, is_invited };
+            self.defer(move || keeper.ask(turn));
+        }
     }
 
     fn find(&mut self, query: OperationId, name: String) {

@@ -13,7 +13,6 @@ use super::locked::Locked;
 use super::state::{Connection, Input};
 use crate::copier::{self, Claim, Copied, CopyQueue, Detached, Interruption, SteppedCopy};
 use crate::error::{Cause, Error, ErrorKind};
-use crate::memory::Batch;
 use crate::runtime::wakers::wake_all;
 use crate::session::{MappedTransfer, Route, Session};
 use crate::wire::control::OperationId;
@@ -53,7 +52,7 @@ impl Locked<'_> {
         let outcome = match copied {
             Ok(()) => Ok(None),
             Err(Interruption::Failed(error)) => Err(error),
-            Err(Interruption::Unmapped) => Batch::merged(&copy.blocks).map(Some),
+            Err(Interruption::Unmapped) => copy.blocks.try_clone().map(Some),
         };
         self.core.session.handle_mapped_copy_ended(id, outcome);
     }

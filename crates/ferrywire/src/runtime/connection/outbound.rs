@@ -163,7 +163,7 @@ impl Locked<'_> {
         let Some((local, data)) = session.source(assignment) else { return };
         let source = local.map_or(Source::Bytes(&data.bytes), Source::Region);
         let remote = &data.remote.description;
-        let mut slices = Slices::new(&data.blocks, at, budget);
+        let mut slices = data.blocks.slices(at, budget);
         let started = |slices: &Slices<'_>, pieces, frame_end| Started {
             bytes: budget - slices.budget(),
             next: slices.position(),
@@ -193,11 +193,7 @@ impl Locked<'_> {
                 let pieces: Vec<_> =
                     slices.clone().take(MAX_PIECES).map(|it| (it.local, it.len)).collect();
                 let mut table = Vec::new();
-                Table::encode(
-                    data.addressed,
-                    slices.by_ref().take(MAX_PIECES).map(|it| (it.remote, it.len)),
-                    &mut table,
-                );
+                Table::of_slices(data.addressed, &mut slices, &mut table);
                 let started = started(&slices, pieces.len(), 0);
                 let ticket = session.handle_chunk_gathering(assignment, &started);
                 let input = move |outcome| Input::Gathered(ticket, table, outcome);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrywire_sys::sync::lock;
-use ferrywire_transport::{Block, Direction, Slices};
+use ferrywire_transport::{Block, Direction};
 
 use super::buffers::Buffers;
 use super::locked::Locked;
@@ -24,7 +24,7 @@ use crate::memory::{Batch, RegionCore, RemoteCore, Scope};
 use crate::runtime::node::Queue;
 use crate::session::{Part, Session, Ticket};
 use crate::wire::control::OperationId;
-use crate::wire::frame::{Kind, MAX_BULK, MAX_PIECES, Table};
+use crate::wire::frame::{Kind, MAX_BULK, Table};
 
 /// Short enough for one step's kernels to overlap another's time on the wire.
 const NIC_STEP_BYTES: u64 = 16 << 20;
@@ -188,9 +188,8 @@ fn encode_request(buffer: &RemoteCore, claims: &[Claim]) -> Vec<u8> {
     for claim in claims {
         let (mut at, mut left) = (claim.blocks().position(), claim.bytes);
         while left > 0 {
-            let mut slices = Slices::new(&claim.copy.blocks, at, left.min(MAX_BULK));
-            let pieces = slices.by_ref().take(MAX_PIECES).map(|block| (block.remote, block.len));
-            left -= Table::encode(claim.copy.addressed, pieces, &mut request).1;
+            let mut slices = claim.copy.blocks.slices(at, left.min(MAX_BULK));
+            left -= Table::of_slices(claim.copy.addressed, &mut slices, &mut request).1;
             at = slices.position();
         }
     }

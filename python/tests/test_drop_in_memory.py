@@ -104,7 +104,7 @@ def test_nixl_reads_the_metadata_of_the_first_release():
     for offset in (64, 0):
         name = f"{far.base + offset:#x}/{len(regions)}"
         regions.append(
-            ferrywire._native.register_address(far.agent._engine, name, far.base + offset, 8)
+            ferrywire._native.register_address(far.agent.agent._engine, name, far.base + offset, 8)
         )
         card = json.loads(far.card())
         del card["proof"]
@@ -135,7 +135,7 @@ def test_the_names_of_closed_regions_are_forgotten():
         assert near.write(whole, offer, 8)
         far.release(offer)
     near.meet(far.card())
-    link = near.agent._remote("far").link
+    link = near.agent.agent._remotes.get("far").link
     del far
     gc.collect()
     # Without a connection, a region that is still remembered counts as there.

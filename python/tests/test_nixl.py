@@ -1,6 +1,8 @@
 """Where the NIXL drop-in promises more than the original does."""
 
 import json
+import os
+import pickle
 import sys
 
 import numpy as np
@@ -159,15 +161,92 @@ def test_it_binds_one_address_which_its_variables_choose():
 def test_ucx_tls_narrows_the_transports(monkeypatch, tls, transport):
     monkeypatch.setenv("UCX_TLS", tls)
     agent = nixl.nixl_agent("alone")
-    assert eventually(lambda: agent._remote("alone").link.transport) == transport
+    assert eventually(lambda: agent.agent._remotes.get("alone").link.transport) == transport
 
 
 def test_what_is_not_offered_names_itself(monkeypatch):
     agent = nixl.nixl_agent("agent")
-    with pytest.raises(ferrywire.Unsupported, match="nixl_agent.fetch_remote_metadata"):
+    with pytest.raises(ferrywire.Unsupported, match="nixl_agent.prep_mem_view"):
+        agent.prep_mem_view(None)
+    with pytest.raises(ferrywire.Unsupported, match="etcd"):
         agent.fetch_remote_metadata("other")
-    with pytest.raises(ferrywire.Unsupported, match="FILE"):
-        agent.register_memory([(0, 8, 3, "")], "FILE")
+    with pytest.raises(ferrywire.Unsupported, match="object stores"):
+        agent.register_memory([(0, 8, 3, "key")], "OBJ")
+    with pytest.raises(ferrywire.Unsupported, match="object stores"):
+        agent.register_memory(nixl.nixlRegDList(nixl.nixlBind.OBJ_SEG, [(0, 8, 3, "key")]))
+    with pytest.raises(nixl.nixlNotFoundError, match="object stores"):
+        agent.create_backend("OBJ")
     monkeypatch.setenv("UCX_NET_DEVICES", "absent_0:1")
     with pytest.raises(nixl.nixlInvalidParamError, match="UCX_NET_DEVICES.*absent_0"):
         nixl.nixl_agent("agent")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_serialised_lists_come_back_equal_and_damaged_ones_are_refused(seed):
+    rng, agent = np.random.default_rng(seed), nixl.nixl_agent("agent")
+    rows = rng.integers(2**64, size=(seed * 3, 3), dtype=np.uint64)
+    noted = [(*row, rng.bytes(rng.integers(9))) for row in rows.tolist()]
+    for descs in (agent.get_xfer_descs(rows, "VRAM"), agent.get_reg_descs(noted, "FILE")):
+        data = agent.get_serialized_descs(descs)
+        assert agent.deserialize_descs(data) == descs
+        huge = data[:10] + b"\xff" * 8 + data[18:]
+        for damaged in [*(data[:end] for end in range(len(data))), data + b"\0", huge]:
+            with pytest.raises(nixl.nixlMismatchError):
+                agent.deserialize_descs(damaged)
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (tmp_path / "made",)
+
+    with pytest.raises(nixl.nixlMismatchError, match="unpickles nothing"):
+        nixl.nixl_agent("agent").deserialize_descs(pickle.dumps(MakesAFolder()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_callers_may_pickle_lists_themselves_under_the_first_releases_names():
+    descs = nixl.nixlXferDList(nixl.nixlBind.DRAM_SEG, [(8, 8, 0)])
+    data = pickle.dumps(descs)
+    assert pickle.loads(data) == descs and b"_bindings" in data and b"_lists" not in data
+
+
+def test_what_describes_no_memory_is_logged_or_raised_as_in_nixl(caplog):
+    agent = agent_with("agent", pattern(8))
+    assert agent.get_xfer_descs([(1, 2, 3)]) is None and "mem_type" in caplog.text
+    assert agent.get_xfer_descs(agent.descs) is None
+    with pytest.raises(KeyError, match="^mem_type.*V-RAM"):
+        agent.get_xfer_descs([(1, 2, 3)], "V-RAM")
+    with pytest.raises(KeyError, match="RD"):
+        agent.initialize_xfer("RD", agent.descs.trim(), agent.descs.trim(), "agent")
+    for call in (agent.register_memory, agent.deregister_memory, agent.get_serialized_descs):
+        with pytest.raises(nixl.nixlInvalidParamError, match="NoneType"):
+            call(None)
+    with pytest.raises(nixl.nixlInvalidParamError, match="NoneType"):
+        agent.initialize_xfer("READ", None, agent.descs.trim(), "agent")
+
+
+def test_the_lower_agent_may_be_replaced_and_used_alone(monkeypatch):
+    bindings, config = nixl.nixlBind, nixl.nixl_agent_config(False, False, 9, backends=[])
+    assert (config.enable_pthread, config.enable_listen, config.port) == (False, False, 9)
+    near, far = nixl.nixl_agent("replaced", config), agent_with("far", np.zeros(8, np.uint8))
+    lower = near.agent = bindings.nixlAgent("near", bindings.nixlAgentConfig())
+    assert "POSIX" in lower.getAvailPlugins() and "FILE_SEG" in near.get_plugin_mem_types("POSIX")
+    near.create_backend("LIBFABRIC", {"num_threads": "2"})
+    assert near.get_backend_params("LIBFABRIC") == {"num_threads": "2"}
+    source = pattern(8)
+    near.register_memory([(source.ctypes.data, 8, 0, "")], "DRAM")
+    sides = [bindings.nixlXferDList(bindings.DRAM_SEG) for _ in range(2)]
+    for side, array in zip(sides, (source, far.array), strict=True):
+        for offset in (0, 4):
+            side.addDesc((array.ctypes.data + offset, 4, 0))
+    name = lower.loadRemoteMD(far.get_agent_metadata())
+    handle = lower.createXferReq(bindings.NIXL_WRITE, *sides, name, "note")
+    lower.postXferReq(handle)
+    eventually(lambda: lower.getXferStatus(handle) == bindings.NIXL_SUCCESS)
+    assert eventually(far.get_new_notifs) == {"near": [b"note"]}
+    assert np.array_equal(far.array, source) and near.query_xfer_backend(handle) == "LIBFABRIC"
+    assert near.get_xfer_telemetry(handle).descCount == 2
+    monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", ' "No" ')
+    with pytest.raises(nixl.nixlNoTelemetryError):
+        nixl.nixl_agent("quiet").get_xfer_telemetry(handle)

@@ -98,6 +98,11 @@ impl Gpu {
         self.driver.vendor
     }
 
+    /// The number that its driver gives it in this process.
+    pub fn ordinal(&self) -> usize {
+        self.device.ordinal as usize
+    }
+
     pub fn pci_address(&self) -> Option<String> {
         self.device.pci_address.clone()
     }

@@ -103,6 +103,13 @@ pub fn current() -> Result<Option<Gpu>> {
     Ok(gpus.iter().find(is_current).or(gpus.first()).copied())
 }
 
+/// Waits for the work on a raw stream. The default streams are those of the [`current`] GPU.
+pub fn wait_for_stream(stream: usize) -> Result<()> {
+    // With no driver loaded, nothing can have been queued.
+    let Some(gpu) = loaded().then(current).transpose()?.flatten() else { return Ok(()) };
+    event::record(gpu, stream)?.map_or(Ok(()), |event| event.wait())
+}
+
 fn of_one_driver() -> Result<Vec<Gpu>> {
     let mut gpus = library::running_gpus(Vendor::Nvidia)?;
     if gpus.is_empty() {

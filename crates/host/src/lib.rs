@@ -22,7 +22,7 @@ pub use lists::DeviceList;
 pub use port::{Device, Fabric, Port};
 pub use select::{Choice, Selection, Verdict};
 pub use text::unquote;
-pub use topology::{Distance, Location, PciGpu, numa_node_of, pci_gpus};
+pub use topology::{Distance, Location, PciGpu, numa_node_of, numa_nodes, pci_gpus};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

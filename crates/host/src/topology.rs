@@ -100,6 +100,15 @@ pub fn numa_node_of(address: usize) -> Option<u32> {
     node.try_into().ok()
 }
 
+/// The NUMA nodes' numbers, in order.
+pub fn numa_nodes(root: &Path) -> Vec<u32> {
+    let names = sysfs::entries(root.join("devices/system/node"));
+    let mut nodes: Vec<_> =
+        names.iter().filter_map(|name| name.strip_prefix("node")?.parse().ok()).collect();
+    nodes.sort_unstable();
+    nodes
+}
+
 /// A GPU as the PCI bus lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PciGpu {

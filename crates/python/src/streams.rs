@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferrywire::{Error, ErrorKind, Result};
+use ferrywire_gpu::Event;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyTuple};
@@ -99,11 +100,35 @@ fn current(py: Python<'_>, homes: &[Home]) -> PyResult<Option<usize>> {
 
 /// Waits for the work that is queued on `streams` of the GPU that holds `address`.
 pub fn wait_for(address: usize, streams: &[usize]) -> Result<()> {
-    let wait = || {
-        let Some(device) = ferrywire_gpu::locate_unchecked(address, 1)? else { return Ok(()) };
-        streams.iter().try_for_each(|&it| device.record(it)?.map_or(Ok(()), |event| event.wait()))
-    };
-    wait().map_err(|cause| {
-        Error::new(ErrorKind::System, format!("cannot wait for a GPU stream: {cause}"))
-    })
+    let mut marks = Marks::default();
+    marks.add(address, streams)?;
+    marks.wait()
+}
+
+/// Points in GPU streams, which any thread may wait for. An idle stream leaves none.
+#[derive(Default)]
+pub struct Marks(Vec<Box<dyn Event>>);
+
+impl Marks {
+    /// Marks the work that is queued on `streams` of the GPU that holds `address`.
+    pub fn add(&mut self, address: usize, streams: &[usize]) -> Result<()> {
+        if let Some(device) = ferrywire_gpu::locate_unchecked(address, 1).map_err(cannot_wait)? {
+            for &stream in streams {
+                self.0.extend(device.record(stream).map_err(cannot_wait)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn wait(self) -> Result<()> {
+        self.0.iter().try_for_each(|event| event.wait()).map_err(cannot_wait)
+    }
+}
+
+pub fn cannot_wait(cause: ferrywire_sys::Error) -> Error {
+    Error::new(ErrorKind::System, format!("cannot wait for a GPU stream: {cause}"))
 }

@@ -103,10 +103,27 @@ class Registry:
             raise
         return True
 
+    def name_of(self, key: Hashable) -> str | None:
+        """The region's name of the latest registration with this key."""
+        with self._lock:
+            same = self._by_key.get(key)
+            return same[-1].region.name if same else None
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return [one.region.name for same in self._by_key.values() for one in same]
+
     def listing(self, before: bytes, after: bytes) -> bytes:
         """The regions' names, oldest first, as the items of a JSON array between two texts."""
         with self._lock, memoryview(self._listing) as items, items[1:] as rest:
             return b"".join((before, rest, after))
+
+
+def oldest_address(names: Iterable[str]) -> int | None:
+    """Where the first that was registered of these regions lies."""
+    fields = (name.split("/") for name in names)
+    found = min(((int(serial, 16), int(at, 16)) for at, serial, *_ in fields), default=None)
+    return None if found is None else found[1]
 
 
 def _item(region: Region) -> bytes:

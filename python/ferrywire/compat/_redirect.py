@@ -78,7 +78,10 @@ class _Redirector:
 
     def exec_module(self, module: ModuleType) -> None:
         source = _REPLACED.get(module.__name__) or _SUPPLIED[module.__name__]
-        if source is not None:
+        if source == "nixl._bindings":
+            # `nixl_agent` finds `nixlAgent` in this very module, where callers may replace it.
+            sys.modules[module.__name__] = import_module(f"ferrywire.compat.{source}")
+        elif source is not None:
             names = vars(import_module(f"ferrywire.compat.{source}"))
             public = names.get("__all__") or [name for name in names if not name.startswith("_")]
             vars(module).update({name: names[name] for name in public}, __doc__=names["__doc__"])

@@ -4,6 +4,7 @@ mod connecting;
 mod drain;
 mod engine;
 mod events;
+mod fence;
 mod lease;
 mod lease_id;
 mod lookup;

@@ -1,8 +1,10 @@
 //! What this engine tells a peer of itself, and the connection that each end then starts.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use ferrywire_sys::sync::lock;
 use ferrywire_transport::Link;
 
 use super::addresses::further_sockets;
@@ -104,6 +106,7 @@ pub(crate) struct Admitted {
 
 impl Admitted {
     pub fn new(node: &Node, theirs: &Introduction, terms: Terms, label: Vec<u8>) -> Result<Self> {
+        check_unfenced(&lock(&node.fenced), &label)?;
         let identity = identify(u128::from_le_bytes(random()?), theirs, terms, label);
         Ok(Self { identity, common: common_transports(node, theirs)? })
     }
@@ -113,8 +116,15 @@ impl Admitted {
     }
 
     pub fn start(self, node: &Arc<Node>, socket: Box<dyn Link>) -> Result<Arc<Connection>> {
+        // A fence that came since the welcome either stops it here, or finds it among the peers.
+        let fenced = lock(&node.fenced);
+        check_unfenced(&fenced, &self.identity.label)?;
         Connection::start(node, self.identity, socket, self.common, None)
     }
+}
+
+fn check_unfenced(fenced: &HashSet<Vec<u8>>, label: &[u8]) -> Result<()> {
+    if fenced.contains(label) { Err(Error::lost("it has fenced this peer")) } else { Ok(()) }
 }
 
 /// Starts the dialler's end. `sockets` are the addresses of its sockets, the one in use first.

@@ -1,5 +1,6 @@
 //! What an engine's handles, connections and threads share.
 
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
@@ -86,6 +87,8 @@ pub(crate) struct Shared<C> {
     pub threads: Mutex<Vec<JoinHandle<()>>>,
     pub providers: Mutex<Arc<Providers>>,
     pub regions: Mutex<Directory>,
+    /// The labels of the diallers that are refused. It is held while an inbound peer is added.
+    pub fenced: Mutex<HashSet<Vec<u8>>>,
     peers: Mutex<Peers<C>>,
     /// Rises when a peer comes or goes.
     peers_version: AtomicU64,
@@ -139,6 +142,7 @@ impl<C: Sender> Shared<C> {
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
+            fenced: Mutex::default(),
             peers: Mutex::new(Peers {
                 live: Arc::default(),
                 retired: Counters::default(),

@@ -21,6 +21,11 @@ pub static NIXL: Ecosystem = Ecosystem {
         Variable::new("UCX_IB_PKEY", Number(Atoi, 1, 0xffff), "").feeds("partition_key"),
         Variable::new("NIXL_LOG_LEVEL", Text, "The log level."),
         Variable::new(
+            "NIXL_TELEMETRY_ENABLE",
+            Text,
+            "`n` or another word for no turns telemetry off.",
+        ),
+        Variable::new(
             "VLLM_NIXL_SIDE_CHANNEL_HOST",
             Text,
             "Where to listen, if it is an address of this host.",

@@ -101,6 +101,7 @@ fn is_unreachable(error: &Error) -> bool {
 
 /// Makes a connection, and moves the directory to it.
 fn connect(link: &Link) -> Result<Peer> {
+    drop(link.note_lost_connection());
     let peer = dial(link)?;
     let answers = check_identity(link, &peer).and_then(|()| {
         let names = write(&link.directory).take_all();
@@ -117,6 +118,7 @@ fn connect(link: &Link) -> Result<Peer> {
     }
     write(&link.directory).connect(peer.clone(), answers);
     *lock(&link.refusal) = None;
+    lock(&link.outage).is_on = false;
     link.is_lost.store(false, Relaxed);
     Ok(peer)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrywire::{Peer, RemoteRegion};
+use ferrywire::{Error, Peer, RemoteRegion};
 
 use super::names;
 use super::table::{Span, Table};
@@ -54,6 +54,15 @@ impl Directory {
     /// `None` if the name is not known.
     pub fn get(&self, name: &str) -> Option<&Found> {
         self.entries.get(name).map(|entry| &entry.found)
+    }
+
+    /// Why the last connection ended, if it has.
+    pub fn ending(&self) -> Option<Error> {
+        self.peer.as_ref()?.error()
+    }
+
+    pub fn open_names(&self) -> impl Iterator<Item = &String> {
+        self.entries.iter().filter(|(_, entry)| is_open(&entry.found)).map(|(name, _)| name)
     }
 
     /// Notes a name, to be looked up.

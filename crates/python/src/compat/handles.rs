@@ -19,6 +19,7 @@ use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
 use crate::peer::{Direction, payload};
 use crate::region::Region;
+use crate::streams::Marks;
 use crate::transfer::still_running;
 use crate::waiting::{self, sized, sized_on};
 
@@ -48,7 +49,8 @@ fn spec(work: Arc<Work>, read: bool, notification: Option<Any>) -> PyResult<Spec
         return Err(invalid(message));
     }
     let direction = if read { Direction::Read } else { Direction::Write };
-    Ok(Spec { work, direction, notification: notification.map(Into::into), posted })
+    let notification = notification.map(Into::into);
+    Ok(Spec { work, direction, notification, posted, behind: Mutex::default() })
 }
 
 impl Link {
@@ -132,14 +134,34 @@ impl Link {
         self.link.is_lost.load(Relaxed)
     }
 
+    /// How many of its requests wait or run.
+    #[getter]
+    fn unfinished(&self) -> PyResult<u64> {
+        self.link.check_open().or_raise()?;
+        let waiting = lock(&self.link.queue).waiting.len() as u64;
+        Ok(waiting + self.link.peer().map_or(0, |peer| peer.stats().counters.in_flight))
+    }
+
+    /// Why the peer was lost, once for each time that it was.
+    fn take_failure(&self) -> Option<String> {
+        self.link.check_open().ok()?;
+        self.link.note_lost_connection().unreported.take().map(|error| error.to_string())
+    }
+
+    /// The names of the peer's regions that are known to be open.
+    fn open_regions(&self) -> PyResult<Vec<String>> {
+        self.link.check_open().or_raise()?;
+        Ok(read(&self.link.directory).open_names().cloned().collect())
+    }
+
     /// Dials if there is no connection, and looks up new regions, both in the background.
     fn contact(&self) -> PyResult<()> {
         self.link.contact().or_raise()
     }
 
     /// Notes the regions of an agent's metadata. From `start` to `end` are their names in quotes,
-    /// oldest first.
-    fn load(&self, metadata: &[u8], start: usize, end: usize) -> PyResult<()> {
+    /// oldest first. `has_gaps` says that this or some earlier metadata has left regions out.
+    fn load(&self, metadata: &[u8], start: usize, end: usize, has_gaps: bool) -> PyResult<()> {
         self.link.check_open().or_raise()?;
         let listing = metadata.get(start..end).unwrap_or_default();
         let quoted = listing.rsplit(|&byte| byte == b'"').skip(1).step_by(2);
@@ -148,7 +170,7 @@ impl Link {
         for name in quoted.filter_map(|name| str::from_utf8(name).ok()) {
             match names::parse(name) {
                 // The metadata that brought this one brought every older one too.
-                Some((_, Some(_))) if directory.get(name).is_some() => break,
+                Some((_, Some(_))) if !has_gaps && directory.get(name).is_some() => break,
                 Some(_) => fresh.push(name),
                 None => {}
             }
@@ -200,9 +222,12 @@ impl Link {
         Ok(Prepared { link: this.clone().unbind(), work, planned: Mutex::new(planned) })
     }
 
-    /// Starts moving blocks that are given by address. If `ordered`, it first waits for the
-    /// default streams of their GPUs.
-    #[pyo3(signature = (read, local, remote, lengths, ordered=false))]
+    /// Starts moving blocks that are given by address. If `ordered`, they follow the work on the
+    /// default streams of their GPUs, for which this call waits only if it `may_wait`.
+    #[pyo3(signature = (
+        read, local, remote, lengths, ordered=false, may_wait=true, notification=None
+    ))]
+    #[allow(clippy::too_many_arguments)]
     fn move_addresses(
         this: &Bound<'_, Self>,
         read: bool,
@@ -210,6 +235,8 @@ impl Link {
         remote: Any,
         lengths: Any,
         ordered: bool,
+        may_wait: bool,
+        notification: Option<Any>,
     ) -> PyResult<Request> {
         let blocks = Batch::new([
             (local, "local addresses"),
@@ -219,14 +246,24 @@ impl Link {
         let link = &this.get().link;
         link.check_open().or_raise()?;
         // One stream is this thread's own, and the request may start on the dialler's thread.
+        let mut behind = Marks::default();
         if ordered && link.local.has_gpu_memory() {
-            this.py().detach(|| link.local.wait_for_default_streams(&blocks)).or_raise()?;
+            let mark = || match link.local.mark_default_streams(&blocks)? {
+                marks if may_wait => marks.wait().map(|()| Marks::default()),
+                marks => Ok(marks),
+            };
+            behind = this.py().detach(mark).or_raise()?;
         }
         // The peer may just have replaced a region. A request that starts on the old one fails.
         if let Some(peer) = link.peer() {
             this.py().detach(|| peer.progress());
         }
-        Self::post(this, spec(Arc::new(Work::Addresses(blocks)), read, None)?, None)
+        let spec = spec(Arc::new(Work::Addresses(blocks)), read, notification)?;
+        if behind.is_empty() {
+            return Self::post(this, spec, None);
+        }
+        let spec = Spec { behind: Mutex::new(behind), ..spec };
+        Ok(Request::new(this, this.py().detach(|| link.post(spec, None)).or_raise()?))
     }
 
     /// Starts moving blocks between `local` and the region of that name and length.

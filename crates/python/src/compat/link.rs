@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock};
 use std::time::Duration;
 
-use ferrywire::{ConnectOptions, Error, ErrorKind, Peer, Plan, Result, Then, Transfer};
+use ferrywire::{Cause, ConnectOptions, Error, ErrorKind, Peer, Plan, Result, Then, Transfer};
 use ferrywire_sys::sync::{lock, read, write};
 
 use super::dialler;
@@ -75,6 +75,22 @@ impl Planned {
     }
 }
 
+/// The time from losing the peer until it answers again.
+#[derive(Default)]
+pub struct Outage {
+    pub is_on: bool,
+    /// Why the latest one began, until that is asked for.
+    pub unreported: Option<Error>,
+}
+
+impl Outage {
+    pub fn note(&mut self, why: &Error) {
+        if !std::mem::replace(&mut self.is_on, true) {
+            self.unreported = Some(why.clone());
+        }
+    }
+}
+
 pub struct Link {
     pub local: Arc<Local>,
     pub target: Target,
@@ -87,6 +103,7 @@ pub struct Link {
     pub refusal: Mutex<Option<Error>>,
     /// A request has failed for want of the peer, which has not answered since.
     pub is_lost: AtomicBool,
+    pub outage: Mutex<Outage>,
     is_closed: AtomicBool,
 }
 
@@ -101,6 +118,7 @@ impl Link {
             notifications: Mutex::default(),
             refusal: Mutex::default(),
             is_lost: AtomicBool::new(false),
+            outage: Mutex::default(),
             is_closed: AtomicBool::new(false),
         })
     }
@@ -121,6 +139,18 @@ impl Link {
 
     fn closed_error(&self) -> Error {
         Error::new(ErrorKind::Closed, format!("peer {} has been removed", self.target.address))
+    }
+
+    /// Starts an outage if the last connection ended without a goodbye.
+    pub fn note_lost_connection(&self) -> MutexGuard<'_, Outage> {
+        let mut outage = lock(&self.outage);
+        if let Some(why) = read(&self.directory).ending()
+            && why.kind() == ErrorKind::PeerLost
+            && why.cause() != Some(Cause::PeerClosed)
+        {
+            outage.note(&why);
+        }
+        outage
     }
 
     /// Dials in the background if need be, and looks up the regions that are new.

@@ -16,7 +16,7 @@ use crate::engine::Engine;
 use crate::errors::OrRaise;
 use crate::integers::Batch;
 use crate::region::Region;
-use crate::streams;
+use crate::streams::Marks;
 
 /// The memory that an engine's waiting requests may take.
 const MAX_BACKLOG: usize = 1 << 30;
@@ -48,8 +48,8 @@ impl Local {
         Err(Error::new(ErrorKind::Closed, message))
     }
 
-    /// Waits for the default streams of the GPUs that the blocks' local sides are on.
-    pub fn wait_for_default_streams(&self, blocks: &Batch) -> Result<()> {
+    /// Marks the work on the default streams of the GPUs that the blocks' local sides are on.
+    pub fn mark_default_streams(&self, blocks: &Batch) -> Result<Marks> {
         let mut gpus = Vec::new();
         let table = read(&self.table);
         let mut finder = table.finder(|_| true);
@@ -61,7 +61,9 @@ impl Local {
             }
         }
         drop(table);
-        gpus.iter().try_for_each(|&(_, address)| streams::wait_for(address, &DEFAULT_STREAMS))
+        let mut marks = Marks::default();
+        gpus.iter().try_for_each(|&(_, address)| marks.add(address, &DEFAULT_STREAMS))?;
+        Ok(marks)
     }
 
     #[inline]

@@ -2,14 +2,17 @@
 
 mod dialler;
 mod directory;
+mod fence;
 mod handles;
 mod link;
 mod local;
 mod names;
+mod raw;
 mod request;
 mod runs;
 mod settings;
 mod table;
+mod topology;
 mod work;
 
 use pyo3::prelude::*;
@@ -119,5 +122,8 @@ pub fn export(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(register_address, module)?)?;
     module.add_function(wrap_pyfunction!(split_address, module)?)?;
     module.add_function(wrap_pyfunction!(take_notifications, module)?)?;
+    fence::export(module)?;
+    raw::export(module)?;
+    topology::export(module)?;
     settings::export(module)
 }

@@ -10,6 +10,7 @@ use ferrywire_sys::sync::{lock, read};
 use super::link::{Link, is_transient};
 use super::work::{Cutoff, Work};
 use crate::peer::Direction;
+use crate::streams::Marks;
 use crate::transfer::still_running;
 
 /// How long an abandoned transfer may take to drain before its connection is closed.
@@ -21,6 +22,8 @@ pub struct Spec {
     pub direction: Direction,
     pub notification: Option<Vec<u8>>,
     pub posted: Instant,
+    /// The GPU work that it must follow, which the dialler's thread takes and waits for.
+    pub behind: Mutex<Marks>,
 }
 
 /// A request that has been submitted to the engine.
@@ -109,6 +112,7 @@ impl Request {
         if let Err(error) = &outcome {
             if error.kind() == ErrorKind::PeerLost && link.peer().is_none() {
                 link.is_lost.store(true, Relaxed);
+                lock(&link.outage).note(error);
             }
             // A standalone notification has no handle to report the failure on.
             if self.is_notification() && error.kind() != ErrorKind::Closed {
@@ -146,6 +150,10 @@ impl Request {
 
     /// Starts it, now that the peer has answered on `peer`. If that has closed, it keeps waiting.
     pub fn start(self: &Arc<Self>, link: &Arc<Link>, peer: &Peer) {
+        let behind = std::mem::take(&mut *lock(&self.spec.behind));
+        if let Err(error) = behind.wait() {
+            return self.fail_if_waiting(link, error);
+        }
         let mut state = lock(&self.state);
         self.expire(link, &mut state);
         if !matches!(state.stage, Stage::Waiting) {
@@ -184,6 +192,8 @@ impl Request {
         let is_safe = match error.kind() {
             // A region was closed, so the notification that would follow the data was not sent.
             ErrorKind::Closed if !peer.is_closed() => true,
+            // The peer may have fenced this side, and have other data there by now.
+            _ if matches!(*self.spec.work, Work::Offsets { .. }) => false,
             // Only the peer knows whether a notification arrived.
             ErrorKind::Closed | ErrorKind::PeerLost => self.spec.notification.is_none(),
             _ => false,

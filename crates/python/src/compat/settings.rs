@@ -81,7 +81,7 @@ fn library_settings(library: &str) -> PyResult<Fallbacks> {
     Ok(asked.into_iter().map(|one| (one.setting, (one.value, one.source))).collect())
 }
 
-fn this_host() -> PyResult<Host> {
+pub fn this_host() -> PyResult<Host> {
     Ok(Host::read(Settings::new().options().or_raise()?.sysfs))
 }
 
@@ -115,17 +115,20 @@ fn library_devices(library: &str) -> PyResult<(Fallbacks, Vec<String>)> {
 #[pyfunction]
 fn mooncake_devices(device_name: &str) -> PyResult<Fallbacks> {
     let host = this_host()?;
-    let (mut fallbacks, devices) = match Settings::new().value("devices") {
-        Some(own) => (Fallbacks::new(), DeviceList::parse(&own).unwrap_or_default()),
-        None => {
-            let listed = mooncake_list(device_name, &host)?;
-            (as_fallbacks(listed.as_ref()), listed.unwrap_or_default().1.devices)
-        }
-    };
+    let (mut fallbacks, devices) = mooncake_selection(device_name, &host)?;
     if let Some(key) = mooncake_partition(&devices, &host)? {
         fallbacks.insert("partition_key", (format!("{key:#x}"), "MC_PKEY_INDEX".into()));
     }
     Ok(fallbacks)
+}
+
+/// The devices that the engine would use, and the setting that asks for them.
+pub fn mooncake_selection(device_name: &str, host: &Host) -> PyResult<(Fallbacks, DeviceList)> {
+    if let Some(own) = Settings::new().value("devices") {
+        return Ok((Fallbacks::new(), DeviceList::parse(&own).unwrap_or_default()));
+    }
+    let listed = mooncake_list(device_name, host)?;
+    Ok((as_fallbacks(listed.as_ref()), listed.unwrap_or_default().1.devices))
 }
 
 fn mooncake_list(device_name: &str, host: &Host) -> PyResult<Option<Listed>> {

@@ -1,48 +1,63 @@
-"""`nixl_agent` on a ferrywire engine."""
+"""`nixl_agent`, which as in NIXL passes its calls on to the `nixlAgent` in its `agent`."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ... import Error, NotFound, _native
-from ..._native import Link, Runs
 from .. import _common
-from .._addresses import Range, Registry
-from . import _metadata
-from ._bindings import (
-    _translate,
-    nixlInvalidParamError,
-    nixlNotAllowedError,
-    nixlNotFoundError,
-    nixlRegDList,
-    nixlXferDList,
+from . import _bindings, _plugins, _serialised
+from ._config import nixl_agent_config
+from ._descriptors import MEMORY_TYPES, List, make_list, memory_type
+from ._errors import UnknownName, nixlInvalidParamError, nixlNotFoundError
+from ._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
+from ._lists import nixlRegDList, nixlXferDList
+from ._remotes import text
+from ._types import (
+    DEFAULT_COMM_PORT,
+    NIXL_READ,
+    NIXL_SUCCESS,
+    NIXL_THREAD_SYNC_NONE,
+    NIXL_THREAD_SYNC_STRICT,
+    NIXL_WRITE,
+    nixl_xfer_op_t,
+    nixlAgentConfig,
     nixlXferTelemetry,
 )
-from ._config import nixl_agent_config, start_engine
-from ._descriptors import make_list, memory_type
-from ._handles import Remote, nixl_prepped_dlist_handle, nixl_xfer_handle
 
-_PLUGINS = ("UCX", "LIBFABRIC")  # Both mean the automatic choice of transport.
-_IS_READ = {"READ": True, "WRITE": False}
+_OPERATIONS = {"READ": NIXL_READ, "WRITE": NIXL_WRITE}
 
 
-def _text(name: str | bytes) -> str:
-    return name.decode() if isinstance(name, bytes) else name
+def _operation(name: str) -> nixl_xfer_op_t:
+    if name not in _OPERATIONS:
+        raise UnknownName(f'operation takes "READ" or "WRITE", not {name!r}')
+    return _OPERATIONS[name]
 
 
-def _is_read(operation: str) -> bool:
-    if operation not in _IS_READ:
-        raise nixlInvalidParamError(f'operation takes "READ" or "WRITE", not {operation!r}')
-    return _IS_READ[operation]
+def _lower_config(config: nixl_agent_config) -> nixlAgentConfig:
+    default = NIXL_THREAD_SYNC_STRICT if config.enable_listen else NIXL_THREAD_SYNC_NONE
+    return nixlAgentConfig(
+        useProgThread=config.enable_pthread,
+        useListenThread=config.enable_listen,
+        listenPort=config.port,
+        syncMode=default if config.sync_mode is None else config.sync_mode,
+        captureTelemetry=config.capture_telemetry,
+    )
+
+
+def _list_or_none(kind: type[List], descs: Any, mem_type: str | None) -> List | None:
+    try:
+        return make_list(kind, descs, mem_type)
+    except UnknownName:
+        raise
+    except nixlInvalidParamError as error:
+        _common.log.error("NIXL drop-in: no descriptor list was made: %s", error)
+        return None
 
 
 @_common.not_offered("""
-    deserialize_descs estimate_xfer_cost fetch_remote_metadata get_partial_agent_metadata
-    get_remote_descs get_serialized_descs invalidate_local_metadata prep_mem_view query_memory
-    release_mem_view send_local_metadata send_partial_agent_metadata
+    estimate_xfer_cost get_remote_descs prep_mem_view query_memory release_mem_view
 """)
 class nixl_agent:
-    """NIXL's agent, for host and GPU memory. Any number of threads may call it.
+    """NIXL's agent. Any number of threads may call it.
 
     Its metadata holds the secret that admits a peer, unless `FERRYWIRE_TOKEN` is set.
     """
@@ -53,55 +68,60 @@ class nixl_agent:
         nixl_conf: nixl_agent_config | None = None,
         instantiate_all: bool = False,
     ) -> None:
+        config = nixl_conf or nixl_agent_config()
+        self.agent = _bindings.nixlAgent(agent_name, _lower_config(config))
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
+        self.nixl_mems = dict(MEMORY_TYPES)
+        self.nixl_ops = dict(_OPERATIONS)
+        self.plugin_list = self.agent.getAvailPlugins()
         self.backends: dict[str, int] = {}
-        token = _common.fresh_token()
-        identity = _native.random_token()
-        try:
-            self._engine = start_engine(token)
-            proof = _native.register_name(self._engine, f"agent/{identity}").name
-        except (Error, ValueError) as error:
-            raise _translate(error) from None
-        self._info = _metadata.AgentInfo(agent_name, identity, self._engine.address, token, proof)
-        self._registry = Registry(self._engine)
-        self._remotes: dict[str, Remote] = {}
-        self._remotes_lock = threading.Lock()
-        _common.flush_at_end(self, self._registry.space, self._remotes)
-        for backend in (nixl_conf or nixl_agent_config()).backends:
-            if backend in _PLUGINS:
+        self.backend_mems: dict[str, list[str]] = {}
+        self.backend_options: dict[str, dict[str, str]] = {}
+        for backend in self.plugin_list if instantiate_all and not nixl_conf else config.backends:
+            try:
                 self.create_backend(backend)
-            else:
-                _common.log.warning("the NIXL drop-in has no %s backend", backend)
+            except nixlNotFoundError as error:
+                _common.log.warning("NIXL drop-in: a back end is skipped: %s", error)
 
     def get_plugin_list(self) -> list[str]:
-        return list(_PLUGINS)
+        return self.plugin_list
 
     def get_plugin_mem_types(self, backend: str) -> list[str]:
-        return ["DRAM_SEG", "VRAM_SEG"] if backend in _PLUGINS else []
-
-    def get_backend_mem_types(self, backend: str) -> list[str]:
-        return self.get_plugin_mem_types(backend) if backend in self.backends else []
+        return self.agent.getPluginParams(backend)[1] if backend in self.plugin_list else []
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
-        """Empty: a backend's parameters tune UCX, which is not there."""
-        return {}
+        return self.agent.getPluginParams(backend)[0] if backend in self.plugin_list else {}
 
-    get_backend_params = get_plugin_params
+    def get_backend_mem_types(self, backend: str) -> list[str]:
+        return self.backend_mems.get(backend, [])
+
+    def get_backend_params(self, backend: str) -> dict[str, str]:
+        return self.backend_options.get(backend, {})
 
     def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
-        if backend not in _PLUGINS:
-            raise nixlNotFoundError(f"the drop-in has {' and '.join(_PLUGINS)}, not {backend!r}")
-        self.backends[backend] = _PLUGINS.index(backend) + 1
+        """Its parameters are accepted, and tune nothing."""
+        handle = self.backends[backend] = self.agent.createBackend(backend, initParams or {})
+        defaults, self.backend_mems[backend] = self.agent.getBackendParams(handle)
+        self.backend_options[backend] = defaults | (initParams or {})
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
-        return next(iter(self.backends), _PLUGINS[0])
+        return _plugins.name_of(self.agent.queryXferBackend(handle))
 
-    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList:
-        return make_list(nixlRegDList, descs, mem_type)
+    def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> nixlRegDList | None:
+        """As in NIXL, what describes no memory is logged and gives `None`."""
+        return _list_or_none(nixlRegDList, descs, mem_type)
 
-    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList:
-        return make_list(nixlXferDList, descs, mem_type)
+    def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> nixlXferDList | None:
+        """As in NIXL, what describes no memory is logged and gives `None`."""
+        return _list_or_none(nixlXferDList, descs, mem_type)
+
+    def get_serialized_descs(self, descs: nixlRegDList | nixlXferDList) -> bytes:
+        """Bytes for `deserialize_descs`. They are no pickle."""
+        return _serialised.serialise(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> nixlRegDList | nixlXferDList:
+        return _serialised.deserialise(serialized_descs)
 
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
@@ -110,111 +130,74 @@ class nixl_agent:
 
         Tensors are held until they are deregistered. Other memory must stay valid for as long.
         """
-        descs = self.get_reg_descs(reg_list, mem_type)
-        try:
-            self._registry.add(
-                Range((at, length), at, length, descs._tensor(at, length))
-                for at, length, *_ in descs
-            )
-        except (Error, ValueError) as error:
-            raise _translate(error) from None
-        descs._let_tensors_go()
+        descs = make_list(nixlRegDList, reg_list, mem_type)
+        self.agent.registerMem(descs)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Once this returns, no peer's byte lands through those registrations."""
-        try:
-            keys = [(at, length) for at, length, *_ in dereg_list]
-            absent = [key[0] for key in keys if not self._registry.remove(key)]
-        except Error as error:
-            raise _translate(error) from None
-        if absent:
-            raise nixlNotFoundError(f"no such range is registered at {absent[0]:#x}")
+        self.agent.deregisterMem(make_list(nixlRegDList, dereg_list, "DRAM"))
 
     def get_agent_metadata(self) -> bytes:
         """What a peer needs to reach this agent and the memory registered so far."""
-        return _metadata.pack(self._info, self._registry)
+        return self.agent.getLocalMD()
+
+    def get_partial_agent_metadata(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[str] = ()
+    ) -> bytes:
+        """Metadata of these registrations. Parts add up; a peer's first needs `inc_conn_info`."""
+        return self.agent.getLocalPartialMD(descs, inc_conn_info)
 
     def add_remote_agent(self, metadata: bytes) -> bytes:
         """Add the agent, or its newer regions, and give its name. It is dialled in the background.
 
         Another agent of that name is refused until the first is removed or has failed a transfer.
         """
-        info, listing = _metadata.unpack(metadata)
-        if info.name == self.name:
-            raise nixlInvalidParamError(f"{self.name!r} is this agent's own name")
-        self._add(info, listing)
-        return info.name.encode()
+        return self.agent.loadRemoteMD(metadata)
 
-    def _add(self, info: _metadata.AgentInfo, listing: _metadata.Listing) -> Remote:
-        try:
-            with self._remotes_lock:
-                remote = self._remotes.get(info.name)
-                if remote is not None and remote.identity != info.identity:
-                    if not remote.link.lost:
-                        raise nixlNotAllowedError(
-                            f"another agent called {info.name!r} has been added; if this one "
-                            "replaces it, call remove_remote_agent first"
-                        )
-                    self._remotes.pop(info.name).remove()
-                    remote = None
-                if remote is None:
-                    remote = Remote(info.name, info.identity, self._link(info))
-                    self._remotes[info.name] = remote
-                remote.link.load(*listing)
-                remote.link.contact()
-        except (Error, ValueError) as error:
-            raise _translate(error) from None
-        return remote
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        """Have the agent that listens there add this one, in the background."""
+        self.agent.sendLocalMD(ip_addr, port)
 
-    def _link(self, info: _metadata.AgentInfo) -> Link:
-        return Link(
-            self._registry.space,
-            info.address,
-            limit=_common.silence_seconds(),
-            dial_limit=_common.dial_seconds(),
-            token=info.token,
-            label=self.name,
-            identity_region=info.proof,
-        )
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[str] = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        self.agent.sendLocalPartialMD(descs, inc_conn_info, (), ip_addr, port)
 
-    def _remote(self, name: str | bytes) -> Remote:
-        name = _text(name)
-        if name == self.name:
-            return self._add(*_metadata.unpack(self.get_agent_metadata()))
-        remote = self._remotes.get(name)
-        if remote is None:
-            raise nixlNotFoundError(f"agent {name!r} has not been added")
-        return remote
+    def fetch_remote_metadata(
+        self,
+        remote_agent: str | bytes,
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        """Add the agent that listens there, in the background. Poll `check_remote_metadata`."""
+        self.agent.fetchRemoteMD(remote_agent, ip_addr, port)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        """Have the agent that listens there remove this one, in the background."""
+        self.agent.invalidateLocalMD(ip_addr, port)
 
     def make_connection(self, remote_agent: str | bytes, backends: Sequence[str] = ()) -> None:
         """Dial the agent in the background, unless it is connected."""
-        remote = self._remote(remote_agent)
-        try:
-            remote.link.contact()
-        except Error as error:
-            raise remote.explain(error) from None
+        self.agent.makeConnection(remote_agent)
 
     def remove_remote_agent(self, agent: str | bytes) -> None:
         """End the transfers with the agent. Notifications from `send_notif` still go to it."""
-        with self._remotes_lock:
-            remote = self._remotes.pop(_text(agent), None)
-        if remote is not None:
-            remote.remove()
+        self.agent.invalidateRemoteMD(agent)
 
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
         """Whether the agent is added and has registered `descs`.
 
         It is false from when a transfer fails for want of the agent until that answers again.
         """
-        try:
-            link = self._remote(agent).link
-            link.contact()
-            if descs is not None:
-                link.check(Runs(descs._rows))
-        except NotFound:
-            return False
-        return not link.lost
+        return self.agent.checkRemoteMD(agent, descs) is NIXL_SUCCESS
 
     def prep_xfer_dlist(
         self,
@@ -225,18 +208,8 @@ class nixl_agent:
     ) -> nixl_prepped_dlist_handle:
         """Number a list's blocks. N x 5 rows are `(address, length, device, stride, count)`."""
         if getattr(xfer_list, "shape", ())[1:] == (5,) and not hasattr(xfer_list, "data_ptr"):
-            memory_type(mem_type)
-            rows = xfer_list
-        else:
-            rows = self.get_xfer_descs(xfer_list, mem_type)._rows
-        is_local = _text(agent_name) in ("", "NIXL_INIT_AGENT")
-        remote = None if is_local else self._remote(agent_name)
-        try:
-            runs = Runs(rows)
-            (remote.link if remote else self._registry.space).check(runs)
-        except (Error, ValueError) as error:
-            raise _translate(error) from None
-        return nixl_prepped_dlist_handle(runs, remote)
+            return self.agent.prepXferDlist(agent_name, memory_type(mem_type), xfer_list)
+        return self.agent.prepXferDlist(agent_name, make_list(nixlXferDList, xfer_list, mem_type))
 
     def make_prepped_xfer(
         self,
@@ -250,16 +223,14 @@ class nixl_agent:
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
         """A request for blocks of two prepared lists. `notif_msg` follows the data."""
-        here = local_xfer_side._runs
-        there = remote_xfer_side._runs
-        remote = remote_xfer_side._remote
-        if here is None or there is None or remote is None or local_xfer_side._remote is not None:
-            raise nixlInvalidParamError("it takes a local and then a remote list, neither released")
-        try:
-            prepared = remote.link.prepare(here, local_indices, there, remote_indices)
-        except (Error, ValueError) as error:
-            raise remote.explain(error) from None
-        return nixl_xfer_handle(prepared, remote, _is_read(operation), notif_msg)
+        return self.agent.makeXferReq(
+            _operation(operation),
+            local_xfer_side,
+            local_indices,
+            remote_xfer_side,
+            remote_indices,
+            notif_msg,
+        )
 
     def initialize_xfer(
         self,
@@ -271,14 +242,9 @@ class nixl_agent:
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
         """A request for every block of two lists. `notif_msg` follows the data."""
-        remote = self._remote(remote_agent)
-        try:
-            here = Runs(local_descs._rows)
-            there = Runs(remote_descs._rows)
-            prepared = remote.link.prepare(here, None, there, None)
-        except (Error, ValueError) as error:
-            raise remote.explain(error) from None
-        return nixl_xfer_handle(prepared, remote, _is_read(operation), notif_msg)
+        return self.agent.createXferReq(
+            _operation(operation), local_descs, remote_descs, remote_agent, notif_msg
+        )
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
         """Start the request, and give `"PROC"` or `"DONE"`. A failure raises."""
@@ -289,7 +255,7 @@ class nixl_agent:
         return handle._state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
-        return handle._telemetry()
+        return self.agent.getXferTelemetry(handle)
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         """End the transfer, so that its memory may be reused, or raise if it has not ended."""
@@ -301,18 +267,11 @@ class nixl_agent:
     def send_notif(
         self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None
     ) -> None:
-        remote = self._remote(remote_agent_name)
-        try:
-            remote.link.notify(notif_msg.encode() if isinstance(notif_msg, str) else notif_msg)
-        except (Error, ValueError) as error:
-            raise remote.explain(error) from None
+        self.agent.genNotif(remote_agent_name, notif_msg)
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         """Take the notifications that have arrived, by sender. A sender need not be added."""
-        notifs: dict[str, list[bytes]] = {}
-        for sender, data in _native.take_notifications(self._engine):
-            notifs.setdefault(sender, []).append(data)
-        return notifs
+        return self.agent.getNotifs({})
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         """Add the new notifications to `notifs`, and give that."""
@@ -328,7 +287,7 @@ class nixl_agent:
         tag_is_prefix: bool = True,
     ) -> bool:
         """Take the first notification from that agent that has the tag, if there is one."""
-        messages = self.update_notifs().get(_text(remote_agent_name), [])
+        messages = self.update_notifs().get(text(remote_agent_name), [])
         for message in messages:
             if message.startswith(lookup_tag) if tag_is_prefix else lookup_tag in message:
                 messages.remove(message)

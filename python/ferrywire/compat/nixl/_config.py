@@ -1,11 +1,11 @@
 """An agent's configuration, and the engine that UCX's variables ask for."""
 
-import dataclasses
+from collections.abc import Sequence
 
 from ... import Engine, _native
 from ..._native import variable
 from .. import _common
-from ._bindings import DEFAULT_COMM_PORT, nixl_thread_sync_t
+from ._types import DEFAULT_COMM_PORT, nixl_thread_sync_t
 
 # NIXL gives an agent no address. These are where its callers keep the one that peers can reach.
 _HOST_VARIABLES = ("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_HOST_IP", "SGLANG_HOST_IP")
@@ -22,19 +22,35 @@ _SAME_HOST_TLS = {
     "rocm_ipc",
 }
 _LOCAL_TLS = {"self", "cuda", "cuda_copy", "gdr_copy", "rocm", "rocm_copy"}
+_NO = {"n", "no", "0", "off", "false", "disable"}
 
 
-@dataclasses.dataclass
 class nixl_agent_config:
-    """NIXL's options. Only `backends` matters here: the engine always serves peers by itself."""
+    """NIXL's options. Only the listener's and `backends` matter here."""
 
-    enable_prog_thread: bool = True
-    enable_listen_thread: bool = False
-    listen_port: int = DEFAULT_COMM_PORT
-    capture_telemetry: bool = False
-    num_threads: int = 0
-    backends: list[str] = dataclasses.field(default_factory=lambda: ["UCX"])
-    sync_mode: nixl_thread_sync_t | None = None
+    def __init__(
+        self,
+        enable_prog_thread: bool = True,
+        enable_listen_thread: bool = False,
+        listen_port: int = DEFAULT_COMM_PORT,
+        capture_telemetry: bool = False,
+        num_threads: int = 0,
+        backends: Sequence[str] = ("UCX",),
+        sync_mode: nixl_thread_sync_t | None = None,
+    ) -> None:
+        if not isinstance(sync_mode, nixl_thread_sync_t | None):
+            raise TypeError(f"sync_mode must be a nixl_thread_sync_t, not {sync_mode!r}")
+        self.enable_pthread = enable_prog_thread
+        self.enable_listen = enable_listen_thread
+        self.port = listen_port
+        self.capture_telemetry = capture_telemetry
+        self.num_threads = num_threads
+        self.backends = list(backends)
+        self.sync_mode = sync_mode
+
+
+def is_telemetry_off() -> bool:
+    return (variable("NIXL_TELEMETRY_ENABLE") or "").lower() in _NO
 
 
 def start_engine(token: str | None) -> Engine:

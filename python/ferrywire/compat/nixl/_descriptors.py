@@ -2,32 +2,48 @@
 
 from typing import Any, TypeVar
 
-from ._bindings import (
+from ._errors import UnknownName, nixlInvalidParamError, nixlNotSupportedError
+from ._lists import (
+    BLK_SEG,
     DRAM_SEG,
+    FILE_SEG,
+    OBJ_SEG,
     VRAM_SEG,
     nixl_mem_t,
-    nixlInvalidParamError,
-    nixlNotSupportedError,
     nixlRegDList,
     nixlXferDList,
 )
 
-_List = TypeVar("_List", nixlRegDList, nixlXferDList)
-MEMORY_TYPES = {"DRAM": DRAM_SEG, "cpu": DRAM_SEG, "VRAM": VRAM_SEG, "cuda": VRAM_SEG}
+List = TypeVar("List", nixlRegDList, nixlXferDList)
+MEMORY_TYPES = {
+    "DRAM": DRAM_SEG,
+    "VRAM": VRAM_SEG,
+    "FILE": FILE_SEG,
+    "BLOCK": BLK_SEG,
+    "OBJ": OBJ_SEG,
+    "cpu": DRAM_SEG,
+    "cuda": VRAM_SEG,
+}
 
 
 def memory_type(name: str | None) -> nixl_mem_t:
-    if name in ("FILE", "BLOCK", "OBJ"):
-        raise nixlNotSupportedError(f"ferrywire's drop-in does not offer {name} memory")
-    if name is None or name not in MEMORY_TYPES:
-        raise nixlInvalidParamError(f'mem_type takes "DRAM" or "VRAM", not {name!r}')
-    return MEMORY_TYPES[name]
+    if name not in MEMORY_TYPES:
+        error = nixlInvalidParamError if name is None else UnknownName
+        raise error(f'mem_type takes "DRAM", "VRAM" or "FILE", not {name!r}')
+    return check_offered(MEMORY_TYPES[name])
 
 
-def make_list(kind: type[_List], descs: Any, mem_type: str | None) -> _List:
+def check_offered(kind: nixl_mem_t) -> nixl_mem_t:
+    if kind in (OBJ_SEG, BLK_SEG):
+        what = "object stores (OBJ)" if kind == OBJ_SEG else "block devices (BLOCK)"
+        raise nixlNotSupportedError(f"ferrywire's drop-in does not offer {what}")
+    return kind
+
+
+def make_list(kind: type[List], descs: Any, mem_type: str | None) -> List:
     if isinstance(descs, kind):
         return descs
-    if isinstance(descs, nixlRegDList | nixlXferDList):
+    if descs is None or isinstance(descs, nixlRegDList | nixlXferDList):
         raise nixlInvalidParamError(f"expected a {kind.__name__}, not a {type(descs).__name__}")
     if hasattr(descs, "data_ptr"):
         descs = [descs]

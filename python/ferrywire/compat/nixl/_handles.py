@@ -5,15 +5,15 @@ from time import monotonic_ns
 
 from ... import Error, PeerLost
 from ..._native import Link, Prepared, Request, Runs
-from ._bindings import (
-    _translate,
+from ._errors import (
     nixlInvalidParamError,
     nixlNotFoundError,
     nixlNotPostedError,
     nixlRemoteDisconnectError,
     nixlRepostActiveError,
-    nixlXferTelemetry,
+    translate,
 )
+from ._types import nixlXferTelemetry
 
 _DRAIN_SECONDS = 1.0  # How long a release waits for a cancelled transfer to end.
 
@@ -26,6 +26,7 @@ class Remote:
         self.identity = identity
         self.link = link
         self.is_removed = False
+        self.has_gaps = False  # Some of its metadata was partial.
 
     def remove(self) -> None:
         self.is_removed = True
@@ -36,7 +37,7 @@ class Remote:
             return nixlNotFoundError(f"agent {self.name!r} has been removed")
         if isinstance(error, PeerLost):
             return nixlRemoteDisconnectError(f"agent {self.name!r}: {error}")
-        return _translate(error)
+        return translate(error)
 
 
 class nixl_prepped_dlist_handle:
@@ -56,6 +57,7 @@ class nixl_xfer_handle:
     """A request, which may be posted again once it has ended. Dropping it lets it run on."""
 
     __slots__ = (
+        "_descriptors",
         "_notification",
         "_posted",
         "_prepared",
@@ -67,8 +69,14 @@ class nixl_xfer_handle:
     )
 
     def __init__(
-        self, prepared: Prepared, remote: Remote, read: bool, notification: bytes | str
+        self,
+        prepared: Prepared,
+        remote: Remote,
+        read: bool,
+        notification: bytes | str,
+        descriptors: int | None = None,
     ) -> None:
+        self._descriptors = descriptors  # How many to report, where NIXL would merge none.
         self._prepared: Prepared | None = prepared
         self._remote = remote
         self._read = read
@@ -117,7 +125,8 @@ class nixl_xfer_handle:
         post = max((self._posted - self._started) // 1000, 1)
         whole = max(round(seconds * 1e6), post)
         start = self._started // 1000
-        return nixlXferTelemetry(start, post, whole, transfer.nbytes, transfer.blocks)
+        count = self._descriptors or transfer.blocks
+        return nixlXferTelemetry(start, post, whole, transfer.nbytes, count)
 
     def release(self) -> None:
         """End the transfer, so that its memory may be reused, or raise if it has not ended."""

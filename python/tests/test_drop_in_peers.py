@@ -84,7 +84,7 @@ def test_the_engine_waits_out_a_pause_of_thirty_seconds(kind, monkeypatch):
 def test_a_pair_recovers_from_a_pause_that_ends_its_connection(start, kind, busy, monkeypatch):
     monkeypatch.setenv("FERRYWIRE_TIMEOUT", "2")
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "2")
-    monkeypatch.setattr(mooncake, "_LEAST_SECONDS", 2)
+    monkeypatch.setattr(mooncake._engine, "_LEAST_SECONDS", 2)
     near, far = connected(start, kind)
     far.process.freeze()
     if busy:
@@ -247,7 +247,7 @@ def test_a_second_nixl_agent_of_one_name_is_refused_until_the_first_is_removed(s
 def test_nothing_reaches_another_nixl_agent_at_the_same_address(start, monkeypatch, token):
     monkeypatch.setenv("FERRYWIRE_TOKEN", token)
     near, far = connected(start, Nixl)
-    monkeypatch.setenv("FERRYWIRE_LISTEN", far("side.agent._engine.address"))
+    monkeypatch.setenv("FERRYWIRE_LISTEN", far("side.agent.agent._engine.address"))
     far.process.kill()
     far.process.wait()
     eventually(lambda: not connections())

@@ -41,6 +41,7 @@ def test_device_memory_moves_by_every_route_into_the_package(drivers, transport)
         "fp8_keeps_its_dtype",
         "other_threads_run_while_the_gpu_is_busy",
         "drop_ins_follow_the_streams_that_their_originals_do",
+        "mooncake_batches_and_stream_calls_follow_their_streams",
         "remapped_memory_fails_in_each_front_ends_own_way",
         "mori_unmaps_what_its_owner_deregisters",
     ],

@@ -98,7 +98,7 @@ def test_a_bad_address_is_an_error_and_not_a_crash(caplog):
 def test_a_call_that_times_out_has_ended_its_transfer(start, monkeypatch, caplog):
     monkeypatch.setenv("FERRYWIRE_TIMEOUT", "1000")
     monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "1")
-    monkeypatch.setattr("ferrywire.compat.mooncake._LEAST_SECONDS", 1)
+    monkeypatch.setattr("ferrywire.compat.mooncake._engine._LEAST_SECONDS", 1)
     target, mine = start(TARGET), np.zeros(32 << 20, np.uint8)
     (session, base), near = target.line().split(), started(mine)
     assert near.send_probe(session) == 0

@@ -71,7 +71,7 @@ def test_the_rest_of_an_original_stays_importable(tmp_path):
         from importlib.metadata import packages_distributions
         kept = mooncake, mooncake.store, mori.cpp, mori.io.fabric_allocator
         print([module.MARK for module in kept], sys.customised, "nixl" in packages_distributions())
-        print(mooncake.engine.TransferEngine.__module__, mori.io.IOEngine.__module__[:21])
+        print(mooncake.engine.TransferEngine.__module__[:25], mori.io.IOEngine.__module__[:21])
     """
     output = run(
         *COMPAT, sys.executable, "-c", code, env=os.environ | {"PYTHONPATH": str(tmp_path)}

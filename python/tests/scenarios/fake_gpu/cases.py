@@ -257,18 +257,39 @@ def drop_ins_follow_the_streams_that_their_originals_do():
     source, far = stand_in.allocate(SIZE), DropIns("far", stand_in.allocate(SIZE), SIZE)
     has_nic, has_none = __file__, "/no/such/folder/*"
     cases = [("nvlink", has_nic, PER_THREAD), ("tcp", has_nic, 0), ("rdma", has_none, 0)]
-    for byte, (protocol, mooncake._RDMA_DEVICES, stream) in enumerate(cases, 1):
+    for byte, (protocol, mooncake._start._RDMA_DEVICES, stream) in enumerate(cases, 1):
         # Its first transfer is queued until another thread has dialled.
         near = DropIns(protocol, source, SIZE, protocol)
         with slow_fill(stream, source, byte):
             assert near.by_mooncake(far)
         assert (stand_in.read(far.address, SIZE) == byte).all()
-    mooncake._RDMA_DEVICES = has_nic
+    mooncake._start._RDMA_DEVICES = has_nic
     near = DropIns("near", source, SIZE)
     releases = [stand_in.queue_fill(stream, source, 9, SIZE) for stream in (0, PER_THREAD)]
     assert near.by_mooncake(far) and near.by_nixl(far) and near.by_mori(far)
     for release in releases:
         release()
+
+
+def mooncake_batches_and_stream_calls_follow_their_streams():
+    source, far = stand_in.allocate(SIZE), DropIns("far", stand_in.allocate(SIZE), SIZE)
+    near = DropIns("near", source, SIZE, "tcp")
+    engine, session = near.mooncake, f"127.0.0.1:{far.mooncake.get_rpc_port()}"
+    assert near.by_mooncake(far)
+    release = stand_in.queue_fill(PER_THREAD, source, 1, SIZE)
+    batch = engine.transfer_submit_write(session, source, far.address, SIZE)
+    time.sleep(OVERTAKING_SECONDS)
+    assert engine.transfer_check_status(batch) == 0
+    release()
+    assert engine.get_batch_transfer_status([batch]) == 0
+    assert (stand_in.read(far.address, SIZE) == 1).all()
+
+    stream = stand_in.create_stream()
+    with slow_fill(stream, source, 2):
+        engine.transfer_write_on_cuda(session, source, far.address, SIZE, stream)
+    assert (stand_in.read(far.address, SIZE) == 2).all()
+    assert engine.write_bytes_to_buffer(source, b"x", 1) < 0
+    assert ("hip:0" if stand_in.IS_AMD else "cuda:0") in engine.get_local_topology()
 
 
 def remapped_memory_fails_in_each_front_ends_own_way():

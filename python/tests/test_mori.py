@@ -152,8 +152,6 @@ def test_what_is_not_offered_names_itself(monkeypatch):
     engine = mori.IOEngine("engine", mori.IOEngineConfig())
     with pytest.raises(ferrywire.Unsupported, match="FABRIC"):
         engine.create_backend(BackendType.FABRIC)
-    with pytest.raises(ferrywire.Unsupported, match="IOEngine.fence_remote_engine"):
-        engine.fence_remote_engine("other")
     monkeypatch.setenv("MORI_RDMA_DEVICES", "absent_0")
     with pytest.raises(ValueError, match="MORI_RDMA_DEVICES.*absent_0"):
         engine.create_backend(BackendType.XGMI, mori.XgmiBackendConfig())

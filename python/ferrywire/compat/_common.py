@@ -1,14 +1,17 @@
 """What the three drop-ins share: settings, tokens, and the calls that they do not offer."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from .. import Unsupported, _log, _native
+from .. import Closed, Unsupported, _log, _native
 from .._native import variable
 
 log = logging.getLogger("ferrywire")
@@ -22,6 +25,7 @@ _PAUSE_SECONDS = 30
 # An idle peer's silence counts from its last heartbeat, which may be this much before its pause.
 _HEARTBEAT_SECONDS = 6
 _DIAL_SECONDS = 10
+_REPEAT_SECONDS = 0.1
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -78,6 +82,20 @@ def warn_of_unread(prefix: str) -> None:
     unread = [name for name in sorted(os.environ) if name.startswith(prefix) and name not in known]
     if unread:
         _warn_once(f"the drop-in ignores {', '.join(map(repr, unread))}")
+
+
+def keep_calling(method: Callable[[], None], name: str) -> None:
+    """Call a method now and then, until its object is dropped or its engine closed."""
+    alive = weakref.WeakMethod(method)
+
+    def repeat() -> None:
+        with contextlib.suppress(Closed):
+            while call := alive():
+                call()
+                del call
+                time.sleep(_REPEAT_SECONDS)
+
+    threading.Thread(target=repeat, name=name, daemon=True).start()
 
 
 def join_address(host: str, port: int) -> str:

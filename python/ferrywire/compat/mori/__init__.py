@@ -1,6 +1,7 @@
 """A drop-in for `mori.io`. It needs neither ROCm nor PyTorch."""
 
 from ._engine import IOEngine, IOEngineSession, set_log_level
+from ._faults import FenceResult, PeerFailureEvent, PeerFailureReason
 from ._status import StatusCode, TransferStatus
 from ._types import (
     BackendType,
@@ -18,11 +19,14 @@ __all__ = [
     "BackendType",
     "EngineDesc",
     "FabricBackendConfig",
+    "FenceResult",
     "IOEngine",
     "IOEngineConfig",
     "IOEngineSession",
     "MemoryDesc",
     "MemoryLocationType",
+    "PeerFailureEvent",
+    "PeerFailureReason",
     "PollCqMode",
     "RdmaBackendConfig",
     "StatusCode",

@@ -1,5 +1,6 @@
 """`IOEngine` and its sessions."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -7,10 +8,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ... import Engine, Error, NotFound, Region, Unsupported, _log, _native
+from ... import Closed, Engine, Error, NotFound, Region, Unsupported, _log, _native
 from ..._native import Link, variable
 from .. import _common
 from . import _status
+from ._faults import Callers, FenceResult, PeerFailureEvent
 from ._inbound import Inbound, notification
 from ._status import StatusCode, TransferStatus
 from ._types import (
@@ -40,7 +42,6 @@ class _Remote:
             self.link.close()
 
 
-@_common.not_offered("fence_remote_engine pop_peer_failure unfence_remote_engine")
 class IOEngine:
     """MORI's engine. It listens from its first backend, descriptor or registration on."""
 
@@ -53,6 +54,7 @@ class IOEngine:
         self._engine: Engine | None = None
         self._space: _native.LocalSpace | None = None
         self._inbound: Inbound | None = None
+        self._callers: Callers | None = None
         self._backends: set[BackendType] = set()
         self._notifies = False
         self._regions: dict[str, Region] = {}
@@ -74,6 +76,7 @@ class IOEngine:
                 else:
                     fallbacks["listen"] = listen, "IOEngineConfig"
                 self._engine = _native.start_engine(settings, fallbacks)
+                self._callers = Callers(self._engine)
                 self._space = _native.LocalSpace(self._engine)
                 _common.flush_at_end(self, self._space, self._remotes)
                 self._inbound = Inbound(self._engine) if notifications else None
@@ -125,6 +128,41 @@ class IOEngine:
         """Close the connection to the engine, which ends the transfers started on it."""
         if remote := self._remotes.pop(engine_desc.key, None):
             remote.close()
+
+    def fence_remote_engine(self, key: str) -> FenceResult:
+        """Cut that engine off until it is unfenced, and end this one's transfers with it.
+
+        If the result is `ok`, no byte from it lands any more, even if it was frozen and wakes.
+        """
+        if self._engine is None or self._callers is None:
+            return FenceResult(supported=False, message="the engine has no backend")
+        fenced, faults = _native.fence(self._engine, key)
+        with self._lock:
+            remote = self._remotes.get(key)
+            if remote is not None:
+                self._remotes[key] = _Remote(remote.desc)
+        ended = 0
+        if remote is not None and remote.link is not None:
+            with contextlib.suppress(Closed):
+                fenced += remote.link.transport is not None
+                ended = remote.link.unfinished
+            remote.close()
+        is_known = fenced > 0 or remote is not None or self._callers.has(key)
+        message = "; ".join(faults) if is_known else f"no engine called {key!r} has been seen"
+        return FenceResult(
+            True, is_known, max(fenced - len(faults), 0), len(faults), ended, message
+        )
+
+    def unfence_remote_engine(self, key: str) -> bool:
+        """Let that engine connect again, and tell whether it was fenced."""
+        return self._engine is not None and _native.unfence(self._engine, key)
+
+    def pop_peer_failure(self) -> PeerFailureEvent | None:
+        """An engine that this one has dialled and lost, once for each loss."""
+        for remote in list(self._remotes.values()):
+            if remote.link is not None and (why := remote.link.take_failure()):
+                return PeerFailureEvent(remote.desc.key, detail=why)
+        return None
 
     def register_memory(
         self, ptr: int, size: int, device_id: int, mem_loc: MemoryLocationType

@@ -1,12 +1,10 @@
 """The transfers that other engines have completed against this one."""
 
 import threading
-import time
-import weakref
 
-from ... import Closed, Engine, _native
+from ... import Engine, _native
+from .. import _common
 
-_COLLECT_SECONDS = 0.1
 _REMEMBERED = 1 << 20
 
 
@@ -19,9 +17,7 @@ class Inbound:
         self._recent: set[tuple[str, bytes]] = set()
         self._older: set[tuple[str, bytes]] = set()
         # Most targets never ask, and notifications that nobody takes would hold their senders up.
-        name = "ferrywire-mori"
-        alive = weakref.ref(self)
-        threading.Thread(target=_keep_collecting, args=(alive,), name=name, daemon=True).start()
+        _common.keep_calling(self.collect, "ferrywire-mori")
 
     def has(self, key: str, uid: int) -> bool:
         self.collect()
@@ -38,13 +34,3 @@ class Inbound:
 
 def notification(uid: int) -> bytes:
     return b"%d" % uid
-
-
-def _keep_collecting(alive: weakref.ref[Inbound]) -> None:
-    while inbound := alive():
-        try:
-            inbound.collect()
-        except Closed:
-            return
-        del inbound
-        time.sleep(_COLLECT_SECONDS)

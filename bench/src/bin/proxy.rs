@@ -2,7 +2,8 @@
 //! `ferrywire bench` on the same work. `proxy [TRANSPORT...]` prints a JSON object for each case.
 //!
 //! Both move scattered blocks between two processes' allocated memory, and check every byte. The
-//! engine's figure is its best over several batch sizes and depths.
+//! engine's figure is its best over several batch sizes and depths, and the proxy's its best over
+//! the stand-in's ways to wait.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -17,10 +18,15 @@ use serde_json::{Value, json};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const REPEATS: usize = 3;
-/// How long each measurement lasts.
+/// How long each setting is measured.
 const MEASURE: Duration = Duration::from_millis(250);
 /// A round goes over its blocks again and again for this long, as those of `ferrywire bench` do.
-const ROUND: Duration = Duration::from_millis(80);
+const ROUND: Duration = Duration::from_millis(50);
+
+/// A real kernel that waits for room takes no core, so the stand-in may sleep. It may also yield,
+/// which is better if there is a core to spare.
+const PAUSES: [fn(); 2] =
+    [|| std::thread::sleep(Duration::from_micros(20)), std::thread::yield_now];
 
 struct Case {
     size: u64,
@@ -113,17 +119,17 @@ fn through_proxy(transport: &str, case: usize) -> Result<f64> {
 /// The places of a pool's blocks, in a random order.
 fn shuffled(case: &Case, seed: u64) -> Vec<u64> {
     let mut places: Vec<_> = (0..case.pool / case.stride).map(|at| at * case.stride).collect();
-    places.sort_by_key(|&place| Pattern::new(seed).word(place));
+    places.sort_by_cached_key(|&place| Pattern::new(seed).word(place));
     places
 }
 
 /// Rank 0 puts rounds of blocks, timed from the first post to the end of a quiet. Rank 1 sleeps
-/// meanwhile, and then checks and wipes them. Rank 0 prints the median rate.
+/// meanwhile, and then checks and wipes them. Rank 0 prints the best of its median rates.
 fn rank(case: &Case) -> Result<()> {
     let plan = Plan::new(Options::from_environment()?)?;
     let pe = Pe::join(plan.config(None)?)?;
     let runtime = plan.start(&pe, |failure| eprintln!("{}", failure.error))?;
-    let kernel = Kernel::new(&runtime, 0)?;
+    let mut kernel = Kernel::new(&runtime, 0)?;
     let pool = pe.heap().allocate(case.pool as usize, 256)?;
     let start = (pool.addr() - pe.heap().base().addr()) as u64;
     // SAFETY: the pool has this length, and a rank touches it only between barriers.
@@ -134,9 +140,12 @@ fn rank(case: &Case) -> Result<()> {
         0 => pattern.fill(0, pool()),
         _ => pool().fill(0),
     }
-    let (mut rates, mut spent) = (Vec::new(), Duration::ZERO);
-    while job.all_gather(&[u8::from(spent < MEASURE)], None)?[0] == [1] {
+    let mut rates = PAUSES.map(|_| Vec::new());
+    let rounds = PAUSES.len() * MEASURE.div_duration_f64(ROUND) as usize;
+    for way in (0..PAUSES.len()).cycle().take(rounds) {
+        job.barrier(None)?;
         if pe.rank() == 0 {
+            kernel.pause = PAUSES[way];
             let began = Instant::now();
             let put = |&(from, to)| kernel.put(1, start + to, start + from, case.size);
             let (stopped, mut sent) = (|_| "the kernel was stopped", 0);
@@ -145,8 +154,7 @@ fn rank(case: &Case) -> Result<()> {
                 sent += blocks.len();
             }
             kernel.quiet().map_err(stopped)?;
-            rates.push(sent as f64 / began.elapsed().as_secs_f64() / 1e6);
-            spent += began.elapsed();
+            rates[way].push(sent as f64 / began.elapsed().as_secs_f64() / 1e6);
         }
         job.barrier(None)?;
         for &(from, to) in blocks.iter().filter(|_| pe.rank() == 1) {
@@ -159,7 +167,7 @@ fn rank(case: &Case) -> Result<()> {
         }
     }
     if pe.rank() == 0 {
-        println!("{}", median(rates));
+        println!("{}", rates.map(median).into_iter().fold(0.0, f64::max));
     }
     drop(runtime);
     Ok(pe.leave()?)

@@ -22,6 +22,8 @@ pub struct Kernel<'a> {
     status: &'a Status,
     reserved: AtomicU64,
     freed_seen: AtomicU64,
+    /// What a wait does between its looks. It yields, unless this is changed.
+    pub pause: fn(),
 }
 
 /// The state as kernels find it, from the default context.
@@ -44,7 +46,7 @@ impl<'a> Kernel<'a> {
             return Err(invalid("this job has no proxy"));
         }
         let (reserved, freed_seen) = Default::default();
-        Ok(Self { context, status, reserved, freed_seen })
+        Ok(Self { context, status, reserved, freed_seen, pause: std::thread::yield_now })
     }
 
     pub fn status(&self) -> &Status {
@@ -61,7 +63,7 @@ impl<'a> Kernel<'a> {
             if self.status.stop.load(Acquire) != 0 {
                 return Err(Stopped);
             }
-            std::thread::yield_now();
+            (self.pause)();
         }
         Ok(())
     }

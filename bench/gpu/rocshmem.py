@@ -42,10 +42,19 @@ def compiler() -> str | None:
     return name if shutil.which(name) else None
 
 
-def build(folder: Path, name: str) -> None:
+def cc(*arguments: str | Path) -> None:
     flags = ["-arch=native", f"-I{TESTS / 'cuda'}"] if compiler() == "nvcc" else []
-    command = [*FERRYWIRE, "cc", "-O2", *flags, *map(str, SOURCES[name]), "-o", str(folder / name)]
+    command = [*FERRYWIRE, "cc", "-O2", *flags, *map(str, arguments)]
     subprocess.run(command, env=os.environ | {"FERRYWIRE_CC": compiler() or ""}, check=True)
+
+
+def build(folder: Path) -> None:
+    """The files compile side by side: in turn they would take half of the step's time."""
+    objects = {it: folder / f"{it.stem}.o" for sources in SOURCES.values() for it in sources}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source: cc("-c", source, "-o", objects[source]), objects))
+    for name, sources in SOURCES.items():
+        cc(*(objects[source] for source in sources), "-o", folder / name)
 
 
 def run(name: str, program: Path, arguments: str, variables: dict[str, str]) -> tuple[Row, str]:
@@ -74,8 +83,7 @@ def judge(output: str) -> list[Row]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda name: build(folder, name), SOURCES))
+        build(folder)
         for route, variables in ROUTES.items():
             run(f"rocSHMEM example, {route}", folder / "moe", "", variables)[0].emit()
             run(f"rocSHMEM kernels, {route}", folder / "suite", CASES, variables)[0].emit()

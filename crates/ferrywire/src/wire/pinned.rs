@@ -391,15 +391,15 @@ fn a_message_of_the_first_release_has_no_appendix() {
 
 #[test]
 fn bytes_after_the_known_appendix_are_ignored() {
-    for tail in ["0a ac02 7f", "0a ac02 7f ff*40"] {
+    for tail in ["0a ac02 ff01", "0a ac02 ff01 ff*40"] {
         assert_eq!(appendices(tail), [Some((TIMEOUT, Features::OURS)); 5]);
     }
 }
 
 #[test]
 fn unknown_feature_bits_are_ignored() {
-    // The second bit, and all from the eighth on.
-    for appendix in appendices("0a ac02 82 ff*8 01") {
+    // The second bit, and all from the fifteenth on.
+    for appendix in appendices("0a ac02 82 80 ff*7 01") {
         let shared = Features::OURS.shared_with(appendix.unwrap().1);
         assert_eq!(shared, Features::ADDRESS_UPDATES);
         assert!(shared.has(Features::ADDRESS_UPDATES) && !shared.has(Features::PARTIAL_MAPPINGS));

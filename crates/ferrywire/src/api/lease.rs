@@ -97,6 +97,7 @@ impl Lease {
     }
 
     fn wait_for(&self, timeout: Option<Duration>) -> Result<u64> {
+        self.catch_up();
         let effort =
             if timeout == Some(Duration::ZERO) { Effort::Polling } else { Effort::Waiting };
         let mut peers = self.node.peer_list();
@@ -118,13 +119,20 @@ impl Lease {
     /// read cannot succeed with later bytes. The peer's other transfers go on.
     ///
     /// It needs no answer from the peer. One whose NIC or mapping is writing gets 250 ms to stop,
-    /// and then loses its queue pairs, which are made again, or its mappings of the transfer's regions.
+    /// and then loses its queue pairs, which are made again, or its mappings of those regions.
     ///
     /// # Errors
     /// [`Timeout`](ErrorKind::Timeout) if the peer maps the memory and is frozen inside a copy. Call
     /// again once it has moved on or exited.
     pub fn close(&self) -> Result<()> {
+        self.catch_up();
         close_lease(&self.node, self.id.as_bytes(), &self.leased)
+    }
+
+    /// A transfer may succeed as soon as the word of that has been sent to this engine.
+    fn catch_up(&self) {
+        let holder = self.leased.holder.get().filter(|_| self.outcome().is_none());
+        holder.and_then(|it| it.connection.upgrade()).inspect(Connection::catch_up);
     }
 }
 

@@ -140,7 +140,11 @@ impl Peer {
                     Some(lease) => {
                         let (direction, parts) = (Direction::Write, vec![part]);
                         let whole = Whole { direction, parts, copied: 0, follow_up, holds: 0 };
-                        session.leased_transfer(*lease.as_bytes(), whole)
+                        session.leased_transfer(
+                            self.connection.node.clock.now(),
+                            *lease.as_bytes(),
+                            whole,
+                        )
                     }
                 })
             }
@@ -261,7 +265,11 @@ impl Peer {
             let holds = u8::from(awaits_stream);
             let whole = Whole { direction, parts: queued, copied, follow_up, holds };
             let ticket = match then.lease {
-                Some(lease) => session.leased_transfer(*lease.as_bytes(), whole)?,
+                Some(lease) => session.leased_transfer(
+                    self.connection.node.clock.now(),
+                    *lease.as_bytes(),
+                    whole,
+                )?,
                 None => session.transfer_parts(whole)?,
             };
             session.time(ticket.0);

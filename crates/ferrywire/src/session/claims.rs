@@ -2,13 +2,14 @@
 //!
 //! Frames follow the claim at once, as the owner checks each. A write that bypasses the owner
 //! waits for its grant. A read of that kind need not: it succeeds only if the lease is still open
-//! when it settles.
+//! when it settles. A short transfer that has been checked or granted does not wait for that answer.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ferrywire_transport::Direction;
 
-use super::ids::OperationIndex;
+use super::ids::{OperationIndex, RailIndex};
 use super::operations::{Claim, Ticket};
 use super::ordered::{Class, Entry, OnAnswer};
 use super::state::Session;
@@ -20,11 +21,24 @@ use crate::wire::hello::Features;
 
 /// Their ids have to fit one frame.
 const MOST_REGIONS: usize = 64 << 10;
+/// A longer transfer hardly feels a round trip, and so always learns whether its lease stayed open.
+const SHORT: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Claims {
     pub(super) running: BTreeMap<u64, OperationId>,
     aliases_used: u64,
+    /// The newest claim whose bytes prove that its lease was open, and when it was made.
+    checked: Option<(u64, Duration)>,
+    /// A transfer is about to succeed, and its settlement has yet to leave.
+    is_owing: bool,
+}
+
+impl Claims {
+    #[inline]
+    pub(super) fn needs_time(&self) -> bool {
+        self.checked.is_some()
+    }
 }
 
 impl Claims {
@@ -49,7 +63,12 @@ impl Whole {
 }
 
 impl Session {
-    pub fn leased_transfer(&mut self, lease: LeaseName, mut whole: Whole) -> Result<Ticket> {
+    pub fn leased_transfer(
+        &mut self,
+        now: Duration,
+        lease: LeaseName,
+        mut whole: Whole,
+    ) -> Result<Ticket> {
         if !self.features.has(Features::LEASES) {
             let message = format!("peer {} is of a release that has no leases", self.peer);
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -66,7 +85,9 @@ impl Session {
         whole.holds += u8::from(bypass.is_any());
 
         let state = Claim { number: claim, bypass, is_known: false };
+        let is_checked = is_checked(&whole);
         let ticket = self.start_whole(whole, Some(state))?;
+        self.claims.checked = is_checked.then_some((claim, now));
         self.claims.running.insert(claim, ticket.0);
         self.ordered
             .tell_then(&Control::Claim { claim, lease, regions, bypass }, OnAnswer::Claimed(claim));
@@ -99,13 +120,20 @@ impl Session {
     /// None of the transfer's data is on its way any more.
     pub(super) fn settle_claim(&mut self, id: OperationId, claim: Claim) {
         self.claims.running.remove(&claim.number);
+        let checked = self.claims.checked.take_if(|(number, _)| *number == claim.number);
+        // Beside other traffic, the wait costs no throughput and the settlement might queue.
+        let is_short_and_alone = checked.is_some_and(|(_, since)| self.now < since + SHORT)
+            && self.scheduler.is_idle()
+            && self.ordered.would_send_at_once()
+            && self.rails.iter().all(|rail| rail.backlog == 0);
         let Some(index) = self.operations.find(id) else { return };
         let operation = &self.operations[index];
         let failure = operation.failure.clone().or_else(|| operation.stopped.clone());
         let moved = failure.is_none().then_some(operation.value);
         let message = Control::Settle { claim: claim.number, moved };
         // A NIC's write has paid its round trip for the grant, and cannot have landed late.
-        if failure.is_some() || claim.bypass.by_nic {
+        if failure.is_some() || claim.bypass.by_nic || is_short_and_alone {
+            self.claims.is_owing = true;
             self.ordered.tell(&message);
             self.operations.resolve(index, failure);
         } else if let Some(why) = self.error().cloned() {
@@ -114,6 +142,11 @@ impl Session {
             self.ordered
                 .enqueue(Class::Control, Entry::control(&message, 0, OnAnswer::Settled(index)));
         }
+    }
+
+    /// The rail to flush before outcomes are shown, so that a lease's owner hears of them first.
+    pub fn take_settling_rail(&mut self) -> Option<RailIndex> {
+        self.ordered.rail.filter(|_| std::mem::take(&mut self.claims.is_owing))
     }
 
     pub(super) fn settlement_answered(&mut self, index: OperationIndex, verdict: Verdict) {
@@ -133,4 +166,11 @@ impl Session {
             self.peer
         ))
     }
+}
+
+/// Whether its bytes move only while its lease is open: the owner grants or serves them all.
+fn is_checked(whole: &Whole) -> bool {
+    let bypasses = |part: &Part| part.remote.description.key.is_some() || part.remote.is_mapped();
+    whole.parts.iter().any(|part| part.total > 0)
+        && (whole.direction == Direction::Write || !whole.parts.iter().any(bypasses))
 }

@@ -326,6 +326,11 @@ impl Ordered {
         self.rail.is_some() && !self.has_unsent()
     }
 
+    /// Whether one more control message would be the next frame on its rail.
+    pub fn would_send_at_once(&self) -> bool {
+        self.is_all_on_rail() && !self.is_moving && !self.is_full()
+    }
+
     pub fn is_flooded(&self) -> bool {
         self.control_bytes + self.queues[Class::Control as usize].len() * size_of::<Entry>()
             > MOST_CONTROL_BYTES

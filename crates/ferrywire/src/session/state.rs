@@ -145,10 +145,13 @@ impl Session {
         self.now = now;
     }
 
-    /// Whether it is measuring its rails, or making its first.
+    /// Whether it is measuring its rails or a leased transfer, or making its first rail.
     #[inline]
     pub fn needs_time(&self) -> bool {
-        self.rails.may_stripe() || self.crosses_network || !matches!(self.phase, Phase::Open)
+        self.rails.may_stripe()
+            || self.crosses_network
+            || self.claims.needs_time()
+            || !matches!(self.phase, Phase::Open)
     }
 
     /// Why it ended.

@@ -87,6 +87,7 @@ fn a_lease_closed_under_a_frozen_peer_keeps_its_memory_and_spares_the_rest() {
             let Scene { world, owner, cache, local, .. } = &mut scene;
             world.run_for((whole_time * 3 + Duration::from_micros(60)) * point / POINTS);
             world.frozen[1 - *owner] = true;
+            let has_moved = Pattern::new(1).matches(0, &bytes(local, 0));
             world.run_for(Duration::from_micros(point.into()));
 
             lease.close().unwrap();
@@ -105,6 +106,8 @@ fn a_lease_closed_under_a_frozen_peer_keeps_its_memory_and_spares_the_rest() {
             assert_eq!(is_notified, outcome.is_ok(), "{case}");
             match outcome {
                 Ok(_) => {
+                    // A reader that was frozen has asked whether its lease stayed open.
+                    assert!(writes || has_moved, "{case}");
                     assert!(had_ended == bytes(local, 0), "{case}");
                     succeeded += 1;
                 }
@@ -121,7 +124,7 @@ fn a_lease_closed_under_a_frozen_peer_keeps_its_memory_and_spares_the_rest() {
 }
 
 #[test]
-fn a_lease_that_ends_normally_costs_one_round_trip_and_no_queue_pair() {
+fn a_lease_that_ends_normally_costs_a_round_trip_only_on_a_nic_and_no_queue_pair() {
     let round_trip = Duration::from_micros(10);
     for (route, writes) in
         [0, 2].into_iter().flat_map(|at| [(ROUTES[at], true), (ROUTES[at], false)])
@@ -130,7 +133,8 @@ fn a_lease_that_ends_normally_costs_one_round_trip_and_no_queue_pair() {
         let plain = scene.time(writes, Then::nothing());
         let lease = scene.world.engines[1].lease().unwrap();
         let leased = scene.time(writes, Then::nothing().lease(lease.id()));
-        assert!(leased <= plain + round_trip.mul_f32(1.01), "{route:?}: {leased:?}, not {plain:?}");
+        let most = round_trip.mul_f32(if route.0 == "rc" { 1.01 } else { 0.01 });
+        assert!(leased <= plain + most, "{route:?}: {leased:?}, not {plain:?}");
         scene.world.run_for(round_trip);
         assert_eq!(lease.outcome().unwrap().unwrap(), LEN);
         let links = scene.world.links();
@@ -176,5 +180,6 @@ fn a_frozen_writer_loses_only_the_mappings_that_its_lease_used() {
 
     let (lease, transfer) = scene.start_leased(true);
     scene.world.wait(&transfer).unwrap();
+    scene.world.run_for(SECOND);
     assert!(lease.is_done() && bytes(&scene.cache, 0) == bytes(&scene.local, 0));
 }

@@ -177,6 +177,11 @@ impl Connection {
         self.enter(|found| self.take_turn(foreground, false, found)).1
     }
 
+    /// A turn that sees what has arrived, though another thread is polling.
+    pub fn catch_up(self: &Arc<Self>) {
+        self.enter(|found| self.take_turn(false, true, found));
+    }
+
     /// If it `insists`, it waits for rails that another thread has.
     #[inline(always)]
     fn take_turn(self: &Arc<Self>, foreground: bool, insists: bool, found: &mut Found) {

@@ -126,6 +126,11 @@ impl Locked<'_> {
             self.found.activity = true;
             self.rails.hold(index).into_iter().for_each(|rail| rail.outbox.push(header, body));
         }
+        let settling = self.core.session.take_settling_rail().and_then(|it| self.rails.hold(it));
+        if let Some(rail) = settling.filter(|rail| !rail.has_bulk_to_send()) {
+            rail.flush();
+            self.connection.note_sent(rail);
+        }
     }
 
     #[inline(never)]

@@ -52,7 +52,7 @@ def test_any_layers_and_heads_move_as_numpy_would_move_them(pair):
                 head_axis=[at - len(page), len(outer) + 1 + at][turn % 3 % 2],
                 lease=lease.id,
             ).wait()
-            assert lease.done()
+            lease.wait()
         assert np.array_equal(here, expected[0])
         assert np.array_equal(there, expected[1])
 

@@ -43,7 +43,10 @@ pub fn connect(
         let now = engine.node.clock.now();
         engine.node.providers().usable.iter().for_each(|provider| drop(provider.read_ports(now)));
         let (introduction, appendix) = introduce(&engine.node);
-        (introduction, Terms { version: *VERSIONS.end(), appendix: Some(appendix) })
+        (
+            introduction,
+            Terms { version: *VERSIONS.end(), appendix: Some(appendix), is_relayed: false },
+        )
     });
     let admitted = Admitted::new(&listener.node, &ours, our_terms, Vec::new())?;
     let attempt = Attempt::new();
@@ -126,7 +129,7 @@ pub fn read_introduction(
     socket: Box<dyn Link>,
 ) -> Option<Peer> {
     let ends = hello::Ends { here: [192, 0, 2, 1].into(), there: ([192, 0, 2, 2], 1).into() };
-    let terms = |appendix| Terms { version: *VERSIONS.end(), appendix };
+    let terms = |appendix| Terms { version: *VERSIONS.end(), appendix, is_relayed: false };
     let started = if is_listener {
         let (Hello::New { mut introduction, label }, appendix) = hello::decode(message).ok()?
         else {

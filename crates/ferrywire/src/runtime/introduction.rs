@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::Link;
+use ferrywire_transport::shm::SocketDir;
 
 use super::addresses::further_sockets;
 use super::connection::{Connection, Identity, Node};
@@ -23,6 +24,8 @@ pub(crate) struct Terms {
     pub version: u16,
     /// The peer's, unless it is of the first release.
     pub appendix: Option<Appendix>,
+    /// The peer is in another network namespace, and was dialled at an address that is not its own.
+    pub is_relayed: bool,
 }
 
 pub(crate) fn introduce(node: &Node) -> (Introduction, Appendix) {
@@ -135,16 +138,25 @@ pub(crate) fn start_dialled(
     socket: Box<dyn Link>,
     mut sockets: Vec<SocketAddr>,
 ) -> Result<Arc<Connection>> {
-    let common = common_transports(node, theirs)?;
+    let mut common = common_transports(node, theirs)?;
+    // Whoever dials a proxy or a tunnel has chosen the data's path. Only a setting goes around it.
+    let keeps_to_relay = terms.is_relayed
+        && node.config.options.socket_dir == SocketDir::Automatic
+        && common.len() > 1;
+    let left_out = common.extract_if(.., |it| keeps_to_relay && it.shares_memory).last();
     let providers = node.providers();
     let last = common.last().map_or(0, |choice| choice.provider);
     let preferred = providers.usable.iter().take(last).map(|provider| provider.name);
     let passed_over =
         preferred.filter(|&name| common.iter().all(|choice| choice.name != name)).map(|name| {
             let fault = theirs.unusable.iter().find(|(other, _)| other == name);
-            let reason = fault.map_or("the peer does not offer it".to_owned(), |(_, why)| {
-                format!("at the peer, {why}")
-            });
+            let reason = match fault {
+                Some((_, why)) => format!("at the peer, {why}"),
+                None if left_out.as_ref().is_some_and(|it| it.name == name) => {
+                    "the peer is behind a relay, and socket_dir is not set".to_owned()
+                }
+                None => "the peer does not offer it".to_owned(),
+            };
             (name, Declined { is_expected: fault.is_none(), reason })
         });
     if let Some(&in_use) = sockets.first() {

@@ -2,12 +2,13 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
 use std::process::Command;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use ferrywire::{Access, ErrorKind, Peer};
-use ferrywire_conformance::{Side, finish, next_notification, remote, whole};
+use ferrywire_conformance::{Side, all_blank, finish, next_notification, remote, whole};
 use ferrywire_test_support::process::{PATIENCE, eventually};
 use ferrywire_verify::{FILL, Landing, Pattern};
 
@@ -29,6 +30,8 @@ struct Tap {
     seen: Vec<u8>,
     /// The place in `seen` of a byte to change.
     flip: Option<usize>,
+    /// The places of bytes to leave out.
+    gap: Range<usize>,
     /// Takes no further socket.
     is_closed: bool,
 }
@@ -76,8 +79,11 @@ fn forward(mut from: &TcpStream, mut to: &TcpStream, tap: &Mutex<Tap>) -> io::Re
         if let Some(at) = tap.flip.take_if(|at| *at < start + count) {
             buffer[at - start] ^= 1;
         }
+        let [from, until] =
+            [tap.gap.start, tap.gap.end].map(|at| at.saturating_sub(start).min(count));
         drop(tap);
-        to.write_all(&buffer[..count])?;
+        to.write_all(&buffer[..from])?;
+        to.write_all(&buffer[until..count])?;
     }
     to.shutdown(Shutdown::Both)
 }
@@ -143,6 +149,21 @@ fn a_forwarded_port_is_encrypted_though_it_is_loopback_at_both_ends() {
     assert!(error.to_string().contains("this engine has encryption turned off"), "{error}");
 }
 
+#[test]
+fn a_relay_to_another_namespace_carries_the_data_unless_a_socket_directory_is_named() {
+    if !may_unshare("a forwarded port") {
+        return;
+    }
+    let open =
+        |folder| side(&[("token", "secret"), ("transports", "shm,tcp"), ("socket_dir", folder)]);
+    let (relay, _owner) = Relay::before(move || {
+        move_to_another_host();
+        open("")
+    });
+    let transport = |folder| open(folder).engine.connect(&relay.address).unwrap().transport();
+    assert_eq!(["", "/dev/shm"].map(transport), ["tcp", "shm"]);
+}
+
 /// Starts a write of which the relay changes one bit, halfway.
 fn damaged_write(relay: &Relay, peer: &Peer, near: &Side) -> ferrywire::Result<u64> {
     let target = peer.region(NAME).unwrap();
@@ -168,4 +189,18 @@ fn a_changed_bit_ends_the_connection_with_its_cause_and_never_lands() {
     let landed = found.iter().zip(&sent).take_while(|(found, sent)| found == sent).count();
     assert!((1..LEN as usize / 2).contains(&landed), "{landed}");
     assert!(found[landed..].iter().all(|&byte| byte == FILL));
+}
+
+#[test]
+fn bytes_left_out_of_the_last_record_end_the_write_and_none_of_that_record_lands() {
+    let (relay, owner) = Relay::before(|| apart(&[("timeout", "2")]));
+    let (near, region) = (apart(&[]), owner.named(NAME, 60_000, Access::ReadWrite));
+    let peer = near.engine.connect(&relay.address).unwrap();
+    let (source, target) = (near.painted(Pattern::new(1), 60_000), peer.region(NAME).unwrap());
+    let mut tap = relay.shared.lock().unwrap();
+    (tap.is_closed, tap.gap) = (true, tap.seen.len() + 20_000..tap.seen.len() + 40_000);
+    drop(tap);
+    let outcome = peer.write(&source, &target, &whole(60_000)).unwrap().wait_timeout(PATIENCE);
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PeerLost);
+    assert!(all_blank(&region));
 }

@@ -407,17 +407,22 @@ impl Pending {
                         return Ok(Some(Wait::Survey));
                     }
                 }
-                (Some(Event::Message(bytes)), Some(_)) => {
+                (Some(Event::Message(bytes)), Some(dial)) => {
                     let (mut welcome, appendix) = decode(&bytes)?;
+                    let mut is_relayed = false;
                     if let Welcome::New { introduction, .. } = &mut welcome {
+                        is_relayed = !self.handshake.is_within_host
+                            && introduction.address != dial.name
+                            && !introduction.sockets.contains(&self.other_end);
                         introduction.sanitise(self.ends()?)?;
                     }
-                    let terms = Terms { version: self.handshake.version, appendix };
+                    let terms = Terms { version: self.handshake.version, appendix, is_relayed };
                     self.outcome = Some(Outcome::Welcomed(welcome, terms));
                 }
                 (Some(Event::Message(bytes)), None) => {
                     let (hello, appendix) = decode(&bytes)?;
-                    let terms = Terms { version: self.handshake.version, appendix };
+                    let version = self.handshake.version;
+                    let terms = Terms { version, appendix, is_relayed: false };
                     let outcome = admit(node, hello, terms, self.ends()?);
                     let (introduction, appendix) = introduce(node);
                     let welcome = match &outcome {

@@ -91,6 +91,8 @@ pub(crate) struct Handshake {
     versions: RangeInclusive<u16>,
     /// The newest version that both speak, once the openings have crossed.
     pub version: u16,
+    /// Whether the openings have shown both ends to be in one [`Place`].
+    pub is_within_host: bool,
     ours: Vec<u8>,
     theirs: Vec<u8>,
     expect: Expect,
@@ -126,6 +128,7 @@ impl Handshake {
             token,
             versions,
             version: 0,
+            is_within_host: false,
             ours,
             theirs: Vec::new(),
             expect: Expect::Magic,
@@ -227,6 +230,7 @@ impl Handshake {
             _ => {}
         }
         let place = Place(std::array::from_fn(|at| self.theirs[PLACE + at]));
+        self.is_within_host = self.privacy.is_shared(flags, place);
         self.encryption = match self.privacy.agree(flags, place) {
             Ok(true) => Encryption::Agreeing(Box::new(self.start_exchange()?)),
             Ok(false) => Encryption::Off,

@@ -27,11 +27,16 @@ impl Privacy {
         KNOWS_ENCRYPTION | if self.encrypts { ENCRYPTS } else { 0 }
     }
 
-    /// Whether to encrypt, given the flags and the place in the other end's opening.
+    /// Whether the other end is in this place, given the flags and the place in its opening.
+    pub(super) fn is_shared(self, flags: u32, place: Place) -> bool {
+        // The first release names no place, so this end's view has to do.
+        self.place.is_some_and(|ours| flags & KNOWS_ENCRYPTION == 0 || ours == place)
+    }
+
+    /// Whether to encrypt, given the same.
     pub(super) fn agree(self, flags: u32, place: Place) -> Result<bool> {
         let is_first_release = flags & KNOWS_ENCRYPTION == 0;
-        // The first release names no place, so this end's view has to do.
-        if self.place.is_some_and(|ours| is_first_release || ours == place) {
+        if self.is_shared(flags, place) {
             return Ok(false);
         }
         let message = match (self.encrypts, flags & ENCRYPTS != 0) {

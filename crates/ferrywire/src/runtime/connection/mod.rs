@@ -25,6 +25,8 @@ mod packing;
 mod slots;
 mod spread;
 mod state;
+#[cfg(test)]
+mod tests;
 
 /// The models of the hand-over and of a rail's duty replace this.
 use std::sync::atomic;

@@ -94,6 +94,14 @@ pub unsafe trait Link: Send {
     /// Both ends, for errors: devices and GIDs, or socket addresses.
     fn describe(&self) -> String;
 
+    /// For a link fresh from [`Offer::complete`](crate::Offer::complete): what the end that
+    /// answered still waits for, if anything. It travels to that end's [`Link::confirm`].
+    fn confirmation(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn confirm(&mut self, _confirmation: &[u8]) {}
+
     /// Whether its stream is encrypted and signed.
     fn is_encrypted(&self) -> bool {
         false

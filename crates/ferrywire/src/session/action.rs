@@ -104,6 +104,8 @@ pub enum Action {
     Answer(Linking, Vec<u8>),
     /// Complete the half link with the peer's answer: `handle_rail_added` or `handle_rail_declined`.
     Complete(Linking, Vec<u8>),
+    /// Give a link what the peer's end says of itself, now that it is complete.
+    Confirm(RailIndex, Vec<u8>),
     /// Read a transport's ports: `handle_ports`.
     ReadPorts(usize),
 

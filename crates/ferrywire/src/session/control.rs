@@ -83,6 +83,11 @@ impl Session {
                     (_, answer) => self.handle_rail_declined(rail, true, answer.err()),
                 }
             }
+            Control::Confirm { rail, confirmation } => {
+                let index = self.rails.find(rail);
+                self.actions.extend(index.map(|index| Action::Confirm(index, confirmation)));
+            }
+            Control::Retired { paths } => self.rails.retire(&paths),
             Control::Joined { rail, path } => {
                 if let Some(index) = self.rails.find(rail) {
                     self.rails.bring_up(index, path, &self.peer);

@@ -80,6 +80,11 @@ impl Session {
         self.ordered.tell(&Control::Answer { rail, answer });
     }
 
+    /// This end's link is complete, and the peer's waits to hear of it.
+    pub fn handle_confirmation(&mut self, rail: RailId, confirmation: Vec<u8>) {
+        self.ordered.tell(&Control::Confirm { rail, confirmation });
+    }
+
     pub fn handle_ports(&mut self, transport: usize, ports: Vec<Port>) {
         let Some(choice) = self.transports.common.get_mut(transport) else { return };
         if std::mem::take(&mut self.transports.owes_ports) {

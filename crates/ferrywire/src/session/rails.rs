@@ -294,6 +294,15 @@ impl Rails {
         self.generation += 1;
     }
 
+    /// These flows are no longer wanted. Those that are up are forgotten when they are dropped.
+    pub fn retire(&mut self, paths: &[u16]) {
+        for &path in paths {
+            if self.records.get(&path).is_some_and(|record| !record.up) {
+                self.fold_record(path);
+            }
+        }
+    }
+
     /// A flow is no longer needed, so the first socket takes over its counts.
     fn fold_record(&mut self, path: u16) {
         let Some(old) = self.records.remove(&path) else { return };

@@ -204,6 +204,7 @@ impl Session {
             now: self.now,
             timing: self.timing,
             peer: &self.peer,
+            features: self.features,
             is_peer_silent: self.health.is_peer_silent(),
             rails: &mut self.rails,
             transports: &mut self.transports,

@@ -282,6 +282,16 @@ pub enum Control {
         claim: u64,
         version: Result<u64, NoTurn>,
     },
+
+    /// Follows an `Answer`, if that has asked for it.
+    Confirm {
+        rail: RailId,
+        confirmation: Vec<u8>,
+    },
+    /// From the dialler: these flows are no longer wanted, so none is missed if it is down.
+    Retired {
+        paths: Vec<u16>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -23,7 +23,8 @@ impl Features {
     pub const DEVICE_REGIONS: Self = Self(4);
     /// It is told which regions take their atomics from a NIC, and posts those to its own.
     pub const NIC_ATOMICS: Self = Self(8);
-    /// It makes the rails that the listener asks for: further flows, and pairs of ports.
+    /// It makes the rails that the listener asks for: further flows, and pairs of ports. It is told
+    /// of retired flows.
     pub const RAIL_REQUESTS: Self = Self(16);
     /// It knows that a region's key may cover only some ports, and asks for a wider one.
     pub const PARTIAL_KEYS: Self = Self(32);

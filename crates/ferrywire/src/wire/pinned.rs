@@ -255,6 +255,8 @@ fn every_control_message_keeps_its_bytes() {
         }),
         Turn { claim: 300, version: Ok(9) },
         Turn { claim: 300, version: Err(control::NoTurn::Busy) },
+        Confirm { rail: 9, confirmation: vec![0xcc] },
+        Retired { paths: vec![1, 300] },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -293,6 +295,8 @@ fn every_control_message_keeps_its_bytes() {
             ClaimTurn(_) => "1e ac02 01 aa*16 07 02 0100 01 09 01",
             Turn { version: Ok(_), .. } => "1f ac02 00 09",
             Turn { .. } => "1f ac02 01 01",
+            Confirm { .. } => "20 09 01cc",
+            Retired { .. } => "21 02 01 ac02",
             Widened { .. } => "19 07 01 01aa 0200ff",
         };
         words.to_owned()

@@ -98,6 +98,14 @@ unsafe impl<E: Endpoint> Link for TaggedLink<E> {
         self.endpoint.describe()
     }
 
+    fn confirmation(&self) -> Option<Vec<u8>> {
+        self.endpoint.confirmation()
+    }
+
+    fn confirm(&mut self, confirmation: &[u8]) {
+        self.endpoint.confirm(confirmation);
+    }
+
     unsafe fn send(&mut self, head: &[u8], body: &[Span]) -> Result<usize> {
         if self.failure.is_some() {
             return self.health().map(|()| 0);

@@ -204,6 +204,13 @@ pub trait Endpoint: Send + 'static {
     /// `address` comes from the peer.
     fn connect(&mut self, address: &[u8], step: Step) -> Result<()>;
 
+    /// See [`Link::confirmation`](crate::Link::confirmation).
+    fn confirmation(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn confirm(&mut self, _confirmation: &[u8]) {}
+
     /// Whether native writes and reads to the connected peer really are the NIC's own.
     fn reaches_natively(&self) -> bool {
         true

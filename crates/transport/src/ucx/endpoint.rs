@@ -256,7 +256,15 @@ impl Endpoint for UcxEndpoint {
         };
         let outcome = admission.connect(address, step, || self.connect_to_peer(address));
         self.admission = Some(admission);
-        outcome
+        outcome.map(|calls| self.address.extend(calls))
+    }
+
+    fn confirmation(&self) -> Option<Vec<u8>> {
+        self.admission.as_ref()?.confirmation()
+    }
+
+    fn confirm(&mut self, confirmation: &[u8]) {
+        self.admission.iter_mut().for_each(|admission| admission.confirm(confirmation));
     }
 
     fn reaches_natively(&self) -> bool {

@@ -57,10 +57,13 @@ role!(END, |parent| {
     let link = if parent.hear().unwrap() == "offer" {
         let (half, offer) = transport.offer(&route).unwrap();
         say_bytes(parent, &offer);
-        half.complete(&hear_bytes(parent)).unwrap()
+        let link = half.complete(&hear_bytes(parent)).unwrap();
+        say_bytes(parent, &link.confirmation().unwrap_or_default());
+        link
     } else {
-        let (link, answer) = transport.answer(&route, &hear_bytes(parent)).unwrap();
+        let (mut link, answer) = transport.answer(&route, &hear_bytes(parent)).unwrap();
         say_bytes(parent, &answer);
+        link.confirm(&hear_bytes(parent));
         link
     };
     let streamer = std::thread::spawn(|| stream(link));
@@ -80,7 +83,7 @@ fn check(library: Library) {
     victim.say("answer");
     survivor.say("offer");
     let answer = victim.ask(survivor.hear());
-    survivor.say(answer);
+    victim.say(survivor.ask(answer));
     for round in 0..10 {
         assert_eq!(victim.ask("bytes"), "moving");
         assert_eq!(survivor.ask("bytes"), "moving");

@@ -97,8 +97,10 @@ impl Pair {
     pub fn on_port(near: &dyn Transport, far: &dyn Transport, port: usize) -> Self {
         let route = route(near, port);
         let (half, offer) = near.offer(&route).unwrap();
-        let (far, answer) = far.answer(&route, &offer).unwrap();
-        Self { near: half.complete(&answer).unwrap(), far }
+        let (mut far, answer) = far.answer(&route, &offer).unwrap();
+        let near = half.complete(&answer).unwrap();
+        far.confirm(&near.confirmation().unwrap_or_default());
+        Self { near, far }
     }
 
     pub fn swap(&mut self) {

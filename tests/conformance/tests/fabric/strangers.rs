@@ -62,6 +62,33 @@ mod no_message_is_taken_from_a_third_end {
     }
 }
 
+role!(CALLED_AHEAD_OF_THE_PEER, |parent| {
+    let transport = open(named()).unwrap();
+    let route = route(&*transport, 0);
+    let (half, offer) = transport.offer(&route).unwrap();
+    let offerers = listeners();
+    let (mut far, answer) = transport.answer(&route, &offer).unwrap();
+    let port = listeners().into_iter().find(|port| !offerers.contains(port)).unwrap();
+    let _stranger = TcpStream::connect(port).unwrap();
+    for _ in 0..2000 {
+        far.poll().unwrap();
+    }
+    let near = half.complete(&answer).unwrap();
+    far.confirm(&near.confirmation().unwrap());
+    let mut outcome = Ok(0);
+    spin_until(|| {
+        outcome = far.poll();
+        outcome.is_err()
+    });
+    parent.say(outcome.unwrap_err());
+});
+
+#[test]
+fn a_caller_who_is_ahead_of_the_peer_does_not_take_its_place_in_ucx() {
+    let heard = Child::spawn(Library::Ucx("tcp").command(CALLED_AHEAD_OF_THE_PEER)).hear();
+    assert!(heard.contains("besides the peer"), "{heard}");
+}
+
 role!(LINKED, |parent| {
     let transport = open(named()).unwrap();
     let mut pair = Pair::new(&*transport, &*transport);

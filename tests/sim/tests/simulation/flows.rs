@@ -118,6 +118,25 @@ fn flows_that_are_reset_come_back_and_lose_nothing() {
 }
 
 #[test]
+fn a_socket_that_is_down_as_the_peer_turns_idle_is_neither_fatal_nor_missed_afterwards() {
+    for place in [0, 1] {
+        let mut bench = Bench::new(capped(1.0 / 4.0), SIZE);
+        bench.rate(&WHOLE, 8);
+        // Sooner before the flows go than the socket is redialled.
+        bench.world.run_for(Duration::from_millis(2990));
+        assert!(flows(&bench) >= 4);
+        bench.world.reset_link(place);
+        bench.world.run_for(SECOND);
+        bench.write(&[Block::new(0, 0, 8)]);
+        assert_eq!(flows(&bench), 1);
+        for peer in &bench.world.peers {
+            let rails = peer.stats().rails;
+            assert!(matches!(&rails[..], [only] if only.up && only.failures == 1), "{rails:?}");
+        }
+    }
+}
+
+#[test]
 fn one_flows_window_grows_to_a_long_path() {
     const SIZE: u64 = 32 * MIB;
     let delay = Duration::from_millis(10);

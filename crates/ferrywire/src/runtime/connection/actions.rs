@@ -136,6 +136,9 @@ impl Locked<'_> {
                     self.link(linking, Input::Completed, move |_, _| half.complete(&answer));
                 }
             }
+            Action::Confirm(index, confirmation) => {
+                self.rails.with(index, |rail| rail.link.confirm(&confirmation));
+            }
             Action::ReadPorts(transport) => {
                 let node = node.clone();
                 self.call_provider(transport, Queue::Survey, move |provider| {

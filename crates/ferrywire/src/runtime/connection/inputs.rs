@@ -76,7 +76,12 @@ impl Locked<'_> {
                 });
                 self.core.session.handle_answered(rail, answer);
             }
-            Input::Completed(linking, Ok(link)) => self.add_rail(linking.rail, link, Some(linking)),
+            Input::Completed(linking, Ok(link)) => {
+                if let Some(confirmation) = link.confirmation() {
+                    session.handle_confirmation(linking.rail, confirmation);
+                }
+                self.add_rail(linking.rail, link, Some(linking))
+            }
             Input::Completed(linking, Err(why)) => {
                 session.handle_rail_declined(linking.rail, true, Some(why))
             }

@@ -25,6 +25,7 @@ use super::ordered::OnAnswer;
 use super::rails::Fault;
 use super::transports::Choice;
 use crate::wire::control::{Control, Declined, RailId};
+use crate::wire::hello::Features;
 
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 /// A rail that fails sooner than this after coming up is flapping.
@@ -109,10 +110,16 @@ impl Dialler {
         if cx.transports.selected.is_none() {
             return;
         }
-        for rail in self.paths.set_flows(self.flows.0.max(self.flows.1)) {
+        let retired = self.paths.set_flows(self.flows.0.max(self.flows.1));
+        let (paths, rails): (Vec<_>, Vec<_>) = retired.into_iter().unzip();
+        for rail in rails.into_iter().flatten() {
             if let Some(index) = cx.rails.find(rail) {
                 cx.rails.fail(index, Fault::blameless("it is no longer needed"));
             }
+        }
+        cx.rails.retire(&paths);
+        if !paths.is_empty() && cx.features.has(Features::RAIL_REQUESTS) {
+            cx.ordered.tell(&Control::Retired { paths });
         }
         self.is_due = true;
     }

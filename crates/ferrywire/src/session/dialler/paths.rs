@@ -140,20 +140,26 @@ impl Paths {
         }
     }
 
-    /// Aims at `count` sockets to each address that works. Gives the rails that are left over.
-    pub fn set_flows(&mut self, count: u8) -> Vec<RailId> {
+    /// Aims at `count` sockets to each address that works. Gives the number of each path that this
+    /// retires, and its rail if it has one.
+    pub fn set_flows(&mut self, count: u8) -> Vec<(u16, Option<RailId>)> {
         let addresses: Vec<_> = self.live_sockets().map(|(_, to)| to).collect();
         for number in 1..count {
             addresses.iter().for_each(|&to| self.want(Target::Flow(to, number)));
         }
-        let is_unwanted =
-            |path: &&mut Path| matches!(path.target, Target::Flow(_, number) if number >= count);
-        let retire = |path: &mut Path| {
+        let is_unwanted = |path: &Path| match (path.target, &path.state) {
+            (_, State::Retired) => false,
+            // While an address's first socket is down, its flows may be all that is left.
+            (Target::Flow(to, _), State::Live { .. }) if !addresses.contains(&to) => false,
+            (Target::Flow(_, number), _) => number >= count,
+            _ => false,
+        };
+        let retire = |(number, path): (u16, &mut Path)| {
             let rail = path.rail();
             path.state = State::Retired;
-            rail
+            (number, rail)
         };
-        self.0.iter_mut().filter(is_unwanted).filter_map(retire).collect()
+        (0..).zip(&mut self.0).filter(|(_, path)| is_unwanted(path)).map(retire).collect()
     }
 
     pub fn wake(&mut self, which: impl Fn(&Path) -> bool) {

@@ -22,6 +22,7 @@ _NO_ANSWER = -102
 _DEFAULT_SECONDS = 30
 _LEAST_SECONDS = 5
 _RUNNING, _DONE, _TIMED_OUT = 0, 1, -2
+_DEFAULT_STREAMS = (0, 1, 2)
 
 
 @_common.not_offered("get_engine get_engine_ptr")
@@ -411,7 +412,9 @@ class TransferEngine:
         try:
             link = self._link(session)
             _native.wait_for_stream(stream)
-            finish(link, link.move_addresses(read, local, remote, lengths), self._seconds)
+            # A default stream's handle names no GPU, so those of the buffers' GPUs count too.
+            ordered = self._ordered or stream in _DEFAULT_STREAMS
+            finish(link, link.move_addresses(read, local, remote, lengths, ordered), self._seconds)
         except (Error, ValueError) as error:
             raise RuntimeError(f"the transfer with {session} failed: {error}") from error
 

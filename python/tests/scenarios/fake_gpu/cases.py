@@ -288,6 +288,17 @@ def mooncake_batches_and_stream_calls_follow_their_streams():
     with slow_fill(stream, source, 2):
         engine.transfer_write_on_cuda(session, source, far.address, SIZE, stream)
     assert (stand_in.read(far.address, SIZE) == 2).all()
+
+    # A default stream's handle names no GPU, and this thread has not selected the buffer's.
+    mooncake._start._RDMA_DEVICES = __file__
+    other = stand_in.allocate(SIZE, gpu=1)
+    over_rdma = DropIns("over RDMA", other, SIZE)
+    assert over_rdma.by_mooncake(far)
+    stand_in.select(0)
+    with slow_fill(0, other, 3, gpu=1):
+        over_rdma.mooncake.transfer_write_on_cuda(session, other, far.address, SIZE)
+    assert (stand_in.read(far.address, SIZE) == 3).all()
+
     assert engine.write_bytes_to_buffer(source, b"x", 1) < 0
     assert ("hip:0" if stand_in.IS_AMD else "cuda:0") in engine.get_local_topology()
 

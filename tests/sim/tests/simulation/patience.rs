@@ -105,6 +105,25 @@ fn a_short_timeout_fails_over_before_it_loses_the_peer() {
 }
 
 #[test]
+fn a_peer_with_one_silent_socket_is_dialled_at_its_other_address() {
+    for sender in 0..2 {
+        let mut world = World::new(0, sockets(2)).unwrap();
+        let notify = |world: &mut World| {
+            let sent = world.peers[sender].notify(b"small").unwrap();
+            world.wait(&sent).unwrap();
+        };
+        notify(&mut world);
+        world.run_for(5 * SECOND);
+        assert_eq!(world.dials(PathId::Socket(1)), 0);
+        world.set(PathId::Socket(0), Condition::Silent);
+        notify(&mut world);
+        world.run_for(30 * SECOND);
+        notify(&mut world);
+        assert_eq!(failovers(&world), [1, 1]);
+    }
+}
+
+#[test]
 fn a_port_that_was_down_at_first_is_used_once_it_is_up() {
     for host in 0..2 {
         let mut layout = Layout::rails("rc", 2);

@@ -163,3 +163,14 @@ def test_a_write_into_a_set_waits_for_a_frozen_reader_which_then_fails(start):
         assert write.wait(PATIENCE) == 0 and memory == b"new data"
         reader.thaw()
         assert not reader.line().isdigit()
+
+
+def test_an_owner_keeps_only_so_many_waiting_transfers(engine):
+    owned = engine.register_tensors({}, name="weights")
+    local, peer = engine.register_tensors({}, shared=False), engine.connect(engine.address)
+    remote = peer.tensors("weights")
+    with owned.update():
+        reads = [peer.read_tensors(local, remote) for _ in range(4097)]
+        with pytest.raises(ferrywire.QueueFull):
+            reads.pop().wait(PATIENCE)
+    assert {read.wait(PATIENCE) for read in reads} == {1}

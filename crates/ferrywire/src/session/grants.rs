@@ -30,6 +30,10 @@ struct Grant {
 }
 
 impl Grants {
+    pub(super) fn count(&self) -> usize {
+        self.by_claim.len()
+    }
+
     pub(super) fn use_aliases(
         &mut self,
         claim: u64,

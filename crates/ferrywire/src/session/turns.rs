@@ -16,6 +16,9 @@ use crate::wire::control::{Bypass, Control, Delivery, LeaseName, NoTurn, Operati
 use crate::wire::frame::Violation;
 use crate::wire::hello::Features;
 
+/// With this many leases in use on a connection, the engine makes no more for its turns.
+const MOST_GRANTS: usize = 4096;
+
 /// What a held transfer has to tell the owner.
 pub struct TurnRequest {
     pub lease: Option<LeaseName>,
@@ -113,7 +116,11 @@ impl Session {
         request: TurnClaim,
     ) -> std::result::Result<(), Violation> {
         self.grants.use_aliases(request.claim, request.aliases.into())?;
-        self.actions.push_back(Action::ClaimTurn(request));
+        if request.lease.is_none() && self.grants.count() >= MOST_GRANTS {
+            self.handle_turn(request.claim, Err(NoTurn::Crowded));
+        } else {
+            self.actions.push_back(Action::ClaimTurn(request));
+        }
         Ok(())
     }
 
@@ -130,6 +137,10 @@ pub fn no_turn(why: NoTurn, tensors: &str) -> Error {
             "{tensors} hold no whole version: an update or a transfer into them failed, or \
              brought only part of a version; their next update gives them one"
         ),
+        NoTurn::Crowded => {
+            let message = format!("{tensors} take no more transfers now; wait for some");
+            return Error::new(ErrorKind::QueueFull, message);
+        }
         NoTurn::Busy => format!("{tensors} are still being written after their engine's timeout"),
     })
 }

@@ -69,6 +69,8 @@ pub enum NoTurn {
     Mixed,
     /// Writes into it have gone on for the owner's `timeout`.
     Busy,
+    /// The connection has too many transfers that hold or await a turn.
+    Crowded,
 }
 
 /// The distance of a port that a region's key does not cover.

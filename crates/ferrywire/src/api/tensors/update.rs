@@ -40,8 +40,13 @@ impl Update {
     /// work that a GPU still has to do on it.
     ///
     /// # Errors
-    /// As for [`Lease::close`](crate::Lease::close). The set then has no version.
+    /// If the set has been closed or its GPU memory remapped, and as for
+    /// [`Lease::close`](crate::Lease::close). The set then has no version.
     pub fn publish(mut self) -> Result<u64> {
+        if let Some(tensors) = &self.tensors {
+            tensors.check_open()?;
+            tensors.regions().iter().try_for_each(|region| region.core.check_mapping())?;
+        }
         self.end(Some(self.version)).map(|()| self.version)
     }
 

@@ -131,8 +131,10 @@ impl Session {
         let failure = operation.failure.clone().or_else(|| operation.stopped.clone());
         let moved = failure.is_none().then_some(operation.value);
         let message = Control::Settle { claim: claim.number, moved };
-        // A NIC's write has paid its round trip for the grant, and cannot have landed late.
-        if failure.is_some() || claim.bypass.by_nic || is_short_and_alone {
+        // A NIC's write has paid its round trip for the grant, and cannot have landed late. One of
+        // tensors still waits, as its turn must be over before the next transfer asks for one.
+        let is_final = claim.bypass.by_nic && operation.completion.version().is_none();
+        if failure.is_some() || is_final || is_short_and_alone {
             self.claims.is_owing = true;
             self.ordered.tell(&message);
             self.operations.resolve(index, failure);

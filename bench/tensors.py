@@ -34,7 +34,7 @@ LAYER = {
 }
 MODULES = {f"h.{n}.{name}": shape for n in range(12) for name, shape in LAYER.items()}
 MODULES["ln_f"] = (WIDTH,)
-SHAPES = {"wte.weight": (50257, WIDTH), "wpe.weight": (1024, WIDTH)}
+SHAPES: dict[str, tuple[int, ...]] = {"wte.weight": (50257, WIDTH), "wpe.weight": (1024, WIDTH)}
 SHAPES |= {f"{name}.weight": shape for name, shape in MODULES.items()}
 SHAPES |= {f"{name}.bias": shape[-1:] for name, shape in MODULES.items()}
 ELEMENTS = sum(map(math.prod, SHAPES.values()))

@@ -39,7 +39,7 @@ typedef enum {
     FERRYWIRE_NOT_FOUND = 6,
     // The two ends share no transport or version, or the feature is switched off.
     FERRYWIRE_UNSUPPORTED = 7,
-    // The call stopped waiting. What it waited for is still running.
+    // The call stopped waiting. What it waited for is still running, or a close is not complete.
     FERRYWIRE_TIMEOUT = 8,
     // The system refused something: memory, locked memory, a port, a device.
     FERRYWIRE_SYSTEM = 9,

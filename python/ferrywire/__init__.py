@@ -20,7 +20,9 @@ from ._errors import (
     Unsupported,
 )
 from ._native import (
+    Broadcast,
     CompletionQueue,
+    Delivery,
     Engine,
     Event,
     Events,
@@ -35,6 +37,7 @@ from ._native import (
     RemoteTensors,
     Shard,
     Signal,
+    Subscription,
     Tensors,
     Transfer,
 )
@@ -43,9 +46,11 @@ from ._native import shut_down as _shut_down
 
 __all__ = [
     "AccessDenied",
+    "Broadcast",
     "Cancelled",
     "Closed",
     "CompletionQueue",
+    "Delivery",
     "Engine",
     "Error",
     "Event",
@@ -65,6 +70,7 @@ __all__ = [
     "RemoteTensors",
     "Shard",
     "Signal",
+    "Subscription",
     "Tensors",
     "Timeout",
     "Transfer",

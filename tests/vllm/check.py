@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from servers import CONNECTOR_TIMEOUT, Server, say
+from weight_sync import weights
 
 LENGTHS = [1, 2, 31, 32, 33, 64, 65, 90, 100, 130, 160, 200, 250, 300, 400, 600]
 STORM = 500
@@ -200,7 +201,7 @@ def speed(lab):
 
 
 def main():
-    checks = {check.__name__: check for check in (sizes, storm, speed)}
+    checks = {check.__name__: check for check in (sizes, storm, speed, weights)}
     if unknown := set(sys.argv[1:]) - set(checks):
         sys.exit(f"there is no check {unknown.pop()!r}; choose from {', '.join(checks)}")
     folder = Path(tempfile.mkdtemp(prefix="vllm-check."))

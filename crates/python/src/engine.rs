@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 
 use crate::awaiting::{self, Finish};
+use crate::broadcast::Broadcast;
 use crate::errors::{OrRaise, invalid, type_name};
 use crate::events::Events;
 use crate::integers::integer;
@@ -300,6 +301,11 @@ impl Engine {
             let wrap = move |py: Python<'_>| Peer::new(this.bind(py), peer).into_py_any(py);
             Ok(Box::new(wrap) as Finish)
         })
+    }
+
+    /// Opens the broadcast of these tensors, to which peers subscribe by their name.
+    fn broadcast(this: &Bound<'_, Self>, tensors: Py<Tensors>) -> PyResult<Broadcast> {
+        Broadcast::new(this, tensors)
     }
 
     /// Opens a lease: permission for one transfer by a peer, which can be taken back.

@@ -6,6 +6,7 @@
 
 mod atomic;
 mod awaiting;
+mod broadcast;
 mod compat;
 mod deferred;
 mod engine;
@@ -44,6 +45,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<atomic::Signal>()?;
     module.add_class::<awaiting::WakeQueue>()?;
     module.add_class::<awaiting::Pending>()?;
+    module.add_class::<broadcast::Broadcast>()?;
+    module.add_class::<broadcast::Delivery>()?;
+    module.add_class::<broadcast::Subscription>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Notification>()?;
     module.add_class::<events::Event>()?;

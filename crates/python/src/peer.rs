@@ -10,6 +10,7 @@ use pyo3::types::{PyBytes, PyDict, PyMemoryView, PyTuple};
 
 use crate::atomic::{self, Signal};
 use crate::awaiting::{Finish, finish};
+use crate::broadcast::Subscription;
 use crate::engine::Engine;
 use crate::errors::{OrRaise, exception, invalid, raise, room_for, type_name};
 use crate::integers::{Batch, Column, integer, is_int};
@@ -319,6 +320,21 @@ impl Peer {
         awaiting::coroutine(py, async move {
             Ok(finish(RemoteTensors(this.get().inner.find_tensors(&name).await?)))
         })
+    }
+
+    /// Asks for every later version that the peer broadcasts of its tensors called `name`.
+    ///
+    /// With `relay`, this engine may connect to another receiver that the peer names, and passes
+    /// pieces on to those that connect to it. Without, it reads only from the peer.
+    #[pyo3(signature = (name, local, *, relay=false))]
+    fn subscribe(
+        this: &Bound<'_, Self>,
+        name: String,
+        local: Py<Tensors>,
+        relay: bool,
+    ) -> PyResult<Subscription> {
+        check_name(&name)?;
+        Subscription::new(this.as_any(), this.get().inner.clone(), name, local, relay)
     }
 
     /// `region` for asyncio. Look-ups that are awaited together share a round trip.

@@ -80,7 +80,13 @@ impl Engine {
 
     /// As [`connect_with`](Self::connect_with), but it returns at once.
     pub fn start_connect(&self, address: &str, options: ConnectOptions) -> Result<Connecting> {
-        self.node.check_open()?;
+        Connecting::start(&self.node, address, options)
+    }
+}
+
+impl Connecting {
+    pub(super) fn start(node: &Arc<Node>, address: &str, options: ConnectOptions) -> Result<Self> {
+        node.check_open()?;
         let (host, Some(port)) = split_address(address)? else {
             return Err(Error::invalid(format!(
                 "the address {address:?} has no port; write host:port or [v6]:port"
@@ -91,7 +97,7 @@ impl Engine {
         }
         let devices = options.devices.as_deref().map(DeviceList::parse).transpose();
         let devices = devices.map_err(|cause| Error::invalid(cause.to_string()))?;
-        let token = options.token.or_else(|| self.node.config.token.clone());
+        let token = options.token.or_else(|| node.config.token.clone());
         let token = token.filter(|token| !token.is_empty());
         let attempt = Attempt::new();
         let request = Request {
@@ -104,19 +110,19 @@ impl Engine {
             name: join_address(&host, port),
             addresses: Vec::new(),
             token,
-            limit: options.timeout.unwrap_or(self.node.config.timeout).min(FOR_EVER),
+            limit: options.timeout.unwrap_or(node.config.timeout).min(FOR_EVER),
             purpose: Purpose::Connect(request),
         };
         let is_numeric = host.parse::<std::net::IpAddr>().is_ok();
-        let node = self.node.clone();
+        let shared = node.clone();
         let unsent = Unsent(Some(dial));
-        let send = move || unsent.send(&node, &host, port);
+        let send = move || unsent.send(&shared, &host, port);
         if is_numeric {
             send()
         } else {
-            self.node.blocking.start(Queue::Names, send)
+            node.blocking.start(Queue::Names, send)
         }
-        Ok(Connecting::new(&self.node, attempt))
+        Ok(Self::new(node, attempt))
     }
 }
 

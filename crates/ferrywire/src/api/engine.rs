@@ -56,10 +56,7 @@ impl Engine {
 
     /// The open connections, oldest first, whichever end made them.
     pub fn peers(&self) -> Vec<Peer> {
-        let peers = self.node.peers();
-        let open =
-            peers.iter().filter(|it| it.transport.get().is_some() && it.ended.get().is_none());
-        open.map(|connection| Peer::new(connection.clone())).collect()
+        open_peers(&self.node)
     }
 
     /// Whether it has been closed, or belongs to the parent process.
@@ -128,6 +125,12 @@ impl Engine {
             ))
         })
     }
+}
+
+pub(super) fn open_peers(node: &Node) -> Vec<Peer> {
+    let peers = node.peers();
+    let open = peers.iter().filter(|it| it.transport.get().is_some() && it.ended.get().is_none());
+    open.map(|connection| Peer::new(connection.clone())).collect()
 }
 
 /// Takes a turn on each connection that may have work. True if any had.

@@ -47,22 +47,26 @@ const SETTLE_GRACE: Duration = Duration::from_millis(250);
 pub struct Lease {
     node: Arc<Node>,
     id: LeaseId,
-    leased: Arc<Leased<Connection>>,
+    pub(super) leased: Arc<Leased<Connection>>,
 }
 
 impl Engine {
     /// Opens a lease. The first transfer that names it, from any peer, takes it.
     pub fn lease(&self) -> Result<Lease> {
-        self.node.check_process()?;
-        let name = random()?;
-        let leased = self.node.leases.open(name, self.node.next_id());
-        let lease = Lease { node: self.node.clone(), id: LeaseId(name), leased };
-        // Only now, as closing the engine ends just the leases that it finds.
-        self.node.check_open().map(|()| lease)
+        Lease::open(&self.node)
     }
 }
 
 impl Lease {
+    pub(super) fn open(node: &Arc<Node>) -> Result<Self> {
+        node.check_process()?;
+        let name = random()?;
+        let leased = node.leases.open(name, node.next_id());
+        let lease = Self { node: node.clone(), id: LeaseId(name), leased };
+        // Only now, as closing the engine ends just the leases that it finds.
+        node.check_open().map(|()| lease)
+    }
+
     /// What the peer passes to [`Then::lease`](crate::Then::lease).
     pub fn id(&self) -> LeaseId {
         self.id

@@ -1,5 +1,6 @@
 //! What programs and front ends use.
 
+mod broadcast;
 mod connecting;
 mod drain;
 mod engine;
@@ -25,6 +26,7 @@ mod tensors;
 mod then;
 mod transfer;
 
+pub use broadcast::{Broadcast, Delivery, Progress, Relaying, Subscription};
 pub use connecting::{ConnectOptions, Connecting};
 pub use engine::Engine;
 pub use events::{Event, Events};

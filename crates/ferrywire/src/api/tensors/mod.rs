@@ -9,6 +9,7 @@
 //! | `NAME#SERIAL.INDEX` | Memory of one or more tensors. No two sets have the same serial. |
 
 mod contents;
+mod hold;
 mod layout;
 mod local;
 mod moves;
@@ -26,3 +27,11 @@ pub use local::Tensors;
 pub use remote::RemoteTensors;
 pub use tensor::{Shard, Tensor};
 pub use update::Update;
+
+// For broadcasts.
+pub(super) use hold::Hold;
+#[cfg(test)]
+pub(super) use layout::Axis;
+pub(super) use layout::{Entry, Layout};
+pub(super) use moves::Moves;
+pub(super) use strided::Strided;

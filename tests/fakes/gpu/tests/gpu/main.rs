@@ -54,6 +54,7 @@ macro_rules! on_every_gpu {
 
 mod batches;
 mod blocked;
+mod broadcast;
 mod caches;
 mod containers;
 mod copies;

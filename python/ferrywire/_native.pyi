@@ -2,7 +2,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, S
 from types import GenericAlias
 from typing import Any, Literal, Protocol, Self, SupportsIndex, TypeAlias, final
 
-from _typeshed import ReadableBuffer
+from _typeshed import FileDescriptorLike, ReadableBuffer, StrOrBytesPath
 from typing_extensions import TypeVar
 
 from ._errors import Error
@@ -86,6 +86,38 @@ class Engine:
         shared: bool = True,
         shards: Mapping[str, Shard] | None = None,
     ) -> Tensors: ...
+    def register_file(
+        self,
+        file: StrOrBytesPath | FileDescriptorLike,
+        *,
+        nbytes: SupportsIndex | None = None,
+        name: str | None = None,
+        create: bool = False,
+        direct: bool = False,
+        sync: bool = False,
+        writable: bool = True,
+        shared: bool = True,
+    ) -> Region: ...
+    def store(
+        self,
+        memory: Region,
+        memory_offsets: _Integers,
+        file: Region,
+        file_offsets: _Integers,
+        lengths: _Integers,
+        *,
+        stream: _Stream | None = None,
+    ) -> Transfer[None]: ...
+    def load(
+        self,
+        memory: Region,
+        memory_offsets: _Integers,
+        file: Region,
+        file_offsets: _Integers,
+        lengths: _Integers,
+        *,
+        stream: _Stream | None = None,
+    ) -> Transfer[None]: ...
     def connect(
         self, address: str, *, token: str | None = None, timeout: float | None = None
     ) -> Peer: ...
@@ -121,6 +153,8 @@ class Region:
     def close_async(self) -> Coroutine[Any, Any, None]: ...
     def __aenter__(self) -> Coroutine[Any, Any, Self]: ...
     def __aexit__(self, *_exception: object) -> Coroutine[Any, Any, None]: ...
+    @property
+    def alignment(self) -> int: ...
     def load(self, offset: SupportsIndex) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack__(
@@ -137,6 +171,8 @@ class Region:
 
 @final
 class RemoteRegion:
+    @property
+    def alignment(self) -> int: ...
     @property
     def name(self) -> str: ...
     @property
@@ -510,6 +546,30 @@ class LocalSpace:
     def remove(self, address: int, serial: int, length: int) -> None: ...
     def check(self, runs: Runs) -> None: ...
     def flush(self) -> None: ...
+
+@final
+class FileSpace:
+    def __new__(cls, space: LocalSpace) -> Self: ...
+    def open(self, number: int, fd: int, name: str) -> None: ...
+    def close(self, number: int) -> None: ...
+    def add_range(self, number: int, offset: int, length: int) -> None: ...
+    def remove_range(self, number: int, offset: int, length: int) -> None: ...
+    def check(self, runs: Runs) -> None: ...
+    def prepare(
+        self,
+        memory: Runs,
+        memory_indices: _Integers | None,
+        files: Runs,
+        file_indices: _Integers | None,
+    ) -> FileJob: ...
+
+@final
+class FileJob:
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def blocks(self) -> int: ...
+    def start(self, read: bool) -> Transfer[None]: ...
 
 @final
 class Link:

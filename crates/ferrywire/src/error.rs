@@ -147,9 +147,13 @@ impl Error {
         self.edit(|details| details.peer = Some(peer.to_owned()))
     }
 
+    /// Gives it the number of a system call that failed elsewhere.
+    pub(crate) fn with_errno(self, errno: Option<i32>) -> Self {
+        self.edit(|details| details.source = errno.map(io::Error::from_raw_os_error).map(Arc::new))
+    }
+
     fn with_source(self, cause: &dyn Any) -> Self {
-        let source = os_error_of(cause).map(io::Error::from_raw_os_error).map(Arc::new);
-        self.edit(|details| details.source = source)
+        self.with_errno(os_error_of(cause))
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {

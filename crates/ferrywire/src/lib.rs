@@ -26,6 +26,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | Register GPU memory, a mapping or borrowed bytes | [`Engine::register_raw`], [`Engine::register_owned`], [`Engine::with_borrowed`] |
+//! | Read and write files, here or at a peer | [`Engine::open_file`], [`Engine::store`], [`Engine::load`] |
 //! | Start transfers after a GPU stream's work | [`Peer::behind`] |
 //! | Move blocks of several regions at once | [`Plan`] |
 //! | Wait without blocking | `.await` a [`Transfer`], [`Engine::start_connect`] or [`Peer::start_lookup`] |

@@ -30,6 +30,9 @@ pub const LARGEST_GPU_BUFFER: u64 = 128 << 20;
 /// Drivers share GPU memory in blocks of this size.
 pub const SMALLEST_GPU_BUFFER: u64 = 2 << 20;
 
+/// The size of a buffer through which a file's bytes go to or from a peer.
+pub const FILE_BUFFER: u64 = SMALLEST_GPU_BUFFER;
+
 /// The most dimensions of a tensor, and the most bytes in the description of a set of them.
 pub const MAX_AXES: usize = 64;
 pub const MAX_DESCRIPTION: u64 = 64 << 20;

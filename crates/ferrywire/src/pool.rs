@@ -52,6 +52,7 @@ struct Shared<K> {
     has_task: Condvar,
 }
 
+#[derive(Clone)]
 pub(crate) struct Pool<K>(Arc<Shared<K>>);
 
 impl<K: Key> Pool<K> {

@@ -13,14 +13,16 @@ use crate::awaiting::{self, Finish};
 use crate::broadcast::Broadcast;
 use crate::errors::{OrRaise, invalid, type_name};
 use crate::events::Events;
+use crate::files::{self, Opening};
 use crate::integers::integer;
 use crate::lease::Lease;
 use crate::memory::Pinned;
 use crate::pages::Pages;
-use crate::peer::Peer;
+use crate::peer::{Direction, Peer};
 use crate::region::Region;
 use crate::registry::{Registry, Shared};
 use crate::tensors::Tensors;
+use crate::transfer::Transfer;
 use crate::{deferred, logging, modules, process, stats, streams, text, waiting};
 
 /// Owns regions and connections, and serves its peers from a background thread.
@@ -265,6 +267,62 @@ impl Engine {
     ) -> PyResult<Tensors> {
         let offer = Offer::new(name, writable, shared)?;
         deferred::flush_after(this.py(), || Tensors::register(this, tensors, shards, &offer))
+    }
+
+    /// Makes a region of a file: a path, or an open file or descriptor, which is duplicated.
+    ///
+    /// `nbytes` defaults to the file's size, and may be more; the file grows as it is written. A
+    /// path is opened read-only unless it is `writable`. `create` makes it if it is missing, `direct`
+    /// passes the page cache by, and with `sync` a write succeeds only once it is on the disk.
+    #[pyo3(signature = (
+        file, *, nbytes=None, name=None, create=false, direct=false, sync=false, writable=true,
+        shared=true
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn register_file(
+        this: &Bound<'_, Self>,
+        file: &Bound<'_, PyAny>,
+        nbytes: Option<&Bound<'_, PyAny>>,
+        name: Option<&str>,
+        create: bool,
+        direct: bool,
+        sync: bool,
+        writable: bool,
+        shared: bool,
+    ) -> PyResult<Region> {
+        let offer = Offer::new(name, writable, shared)?;
+        let len = nbytes.map(|nbytes| integer(nbytes, "nbytes")).transpose()?;
+        files::register(this, file, (len, writable), Opening { create, direct, sync }, &offer)
+    }
+
+    /// Starts copying blocks from this engine's memory to its file, as `Peer.write` would.
+    #[pyo3(signature = (memory, memory_offsets, file, file_offsets, lengths, *, stream=None))]
+    fn store(
+        this: &Bound<'_, Self>,
+        memory: &Region,
+        memory_offsets: &Bound<'_, PyAny>,
+        file: &Region,
+        file_offsets: &Bound<'_, PyAny>,
+        lengths: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Transfer> {
+        let columns = [memory_offsets, file_offsets, lengths];
+        files::start(this, Direction::Write, (memory, file), columns, stream)
+    }
+
+    /// Starts copying blocks from this engine's file to its memory, as `Peer.read` would.
+    #[pyo3(signature = (memory, memory_offsets, file, file_offsets, lengths, *, stream=None))]
+    fn load(
+        this: &Bound<'_, Self>,
+        memory: &Region,
+        memory_offsets: &Bound<'_, PyAny>,
+        file: &Region,
+        file_offsets: &Bound<'_, PyAny>,
+        lengths: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Transfer> {
+        let columns = [memory_offsets, file_offsets, lengths];
+        files::start(this, Direction::Read, (memory, file), columns, stream)
     }
 
     /// Makes a new connection to the engine at `address`. Either side may start transfers on it.

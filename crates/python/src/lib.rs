@@ -12,6 +12,7 @@ mod deferred;
 mod engine;
 mod errors;
 mod events;
+mod files;
 mod integers;
 mod job;
 mod lease;

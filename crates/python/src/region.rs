@@ -21,7 +21,7 @@ pub fn closed_error(name: &str) -> PyErr {
     exception(ErrorKind::Closed, format!("region {name:?} is closed"))
 }
 
-/// Memory of this process that peers can reach by name. It stays registered until it is closed.
+/// Memory or a file of this process that peers can reach by name. It stays registered until it is closed.
 ///
 /// An allocated region exports DLPack, and the buffer protocol or, on a GPU, the CUDA array
 /// interface. Its views outlive `close`.
@@ -110,6 +110,12 @@ impl Region {
     #[getter]
     pub fn closed(&self) -> bool {
         self.handle.get().is_none_or(|region| region.is_closed())
+    }
+
+    /// What offsets in it, and lengths, are multiples of: 1, but for a file with `O_DIRECT`.
+    #[getter]
+    fn alignment(&self) -> PyResult<u64> {
+        Ok(self.inner()?.alignment())
     }
 
     /// Reads an aligned 64-bit word atomically. The data that a signal follows is visible after it.
@@ -256,6 +262,12 @@ impl RemoteRegion {
     #[getter]
     fn nbytes(&self) -> u64 {
         self.0.len()
+    }
+
+    /// What offsets in it, and lengths, are multiples of: 1, but for a file with `O_DIRECT`.
+    #[getter]
+    fn alignment(&self) -> u64 {
+        self.0.alignment()
     }
 
     /// Whether its owner lets peers write it.

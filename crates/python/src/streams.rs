@@ -61,8 +61,9 @@ pub fn finish(py: Python<'_>, homes: &[Home], stream: Option<&Bound<'_, PyAny>>)
     py.detach(|| homes.iter().try_for_each(|home| wait_for(home.address, &[stream]))).or_raise()
 }
 
+/// The stream that the argument `stream` stands for.
 #[inline]
-fn chosen(
+pub fn chosen(
     py: Python<'_>,
     homes: &[Home],
     stream: Option<&Bound<'_, PyAny>>,

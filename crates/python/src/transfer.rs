@@ -69,7 +69,10 @@ impl Transfer {
                 py,
                 timeout,
                 |slice| self.inner.wait_timeout(slice),
-                |error, limit| still_running(error.peer().unwrap_or_default(), limit),
+                |error, limit| match error.peer() {
+                    Some(peer) => still_running(peer, limit),
+                    None => format!("the transfer with a file is still running after {limit:?}"),
+                },
             ),
         }
         .map(|value| self.result(value))

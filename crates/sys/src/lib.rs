@@ -5,6 +5,7 @@ pub mod checked_copy;
 pub mod copy;
 mod error;
 mod fd;
+pub mod file;
 pub mod fork;
 mod gate;
 pub mod headroom;

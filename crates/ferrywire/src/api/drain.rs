@@ -1,12 +1,23 @@
 //! Waiting, before a close, for the transfers that this side has started.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Engine, Peer, Region};
 use crate::error::{Error, ErrorKind, Result};
 use crate::poll::poll_until;
-use crate::runtime::Connection;
+use crate::runtime::{Connection, Node};
+
+/// The engine's transfers with its own files first, and then those with its peers.
+fn drain_all(node: &Node, region: Option<u64>, limit: Option<Duration>) -> Result<()> {
+    let began = Instant::now();
+    let is_drained = || node.is_inherited() || node.storage.running(region).is_empty();
+    if !poll_until(limit.unwrap_or(Duration::MAX), is_drained) {
+        let message = format!("transfers with files are still running after {:?}", began.elapsed());
+        return Err(Error::new(ErrorKind::Timeout, message));
+    }
+    drain(&node.peers(), region, limit.map(|limit| limit.saturating_sub(began.elapsed())))
+}
 
 fn drain(peers: &[Arc<Connection>], region: Option<u64>, limit: Option<Duration>) -> Result<()> {
     let mut busy: Vec<_> = peers.iter().filter(|peer| !peer.node.is_inherited()).collect();
@@ -34,7 +45,7 @@ impl Engine {
     /// # Errors
     /// [`Timeout`](ErrorKind::Timeout) if some are still moving after `limit`.
     pub fn drain(&self, limit: Option<Duration>) -> Result<()> {
-        drain(&self.node.peers(), None, limit)
+        drain_all(&self.node, None, limit)
     }
 }
 
@@ -48,6 +59,6 @@ impl Peer {
 impl Region {
     /// As [`Engine::drain`], for the transfers that use this region.
     pub fn drain(&self, limit: Option<Duration>) -> Result<()> {
-        drain(&self.node.peers(), Some(self.core.id), limit)
+        drain_all(&self.node, Some(self.core.id), limit)
     }
 }

@@ -50,6 +50,7 @@ impl Peer {
     pub fn receive(&self, tag: u64, local: &Region, offset: u64, len: u64) -> Result<Transfer> {
         self.connection.node.check_process()?;
         self.check_local(local)?.check((offset, len), true)?;
+        local.check_no_file("messages")?;
         self.await_stream(&local.core)?;
         self.submit(|session| session.receive(tag, &local.core, offset, len))
     }
@@ -64,6 +65,7 @@ impl Peer {
     ) -> Result<(Transfer, bool)> {
         self.check_open()?;
         self.check_local(local)?.check((offset, len), false)?;
+        local.check_no_file("messages")?;
         self.await_stream(&local.core)?;
         self.connection.expect_send();
         let region = &local.core;

@@ -9,11 +9,12 @@ use crate::atomic::Atomic;
 use crate::copier::{Interruption, copy_blocks};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_NOTIFICATION;
-use crate::memory::{Batch, RegionCore, RemoteCore, measure, try_copy};
+use crate::memory::{Batch, RegionCore, RemoteCore, check_alignment, measure, try_copy};
 use crate::session::{self, EAGER_BYTES, Facts, FollowUp, Route, Session, Whole, route};
 use crate::wire::frame::Table;
 
 use super::Peer;
+use super::streams::record;
 use super::then::{Next, Then};
 
 /// The blocks of a transfer that lie in one pair of regions.
@@ -89,6 +90,10 @@ impl Peer {
         let total = bytes.len() as u64;
         remote.check_range(offset, total)?;
         remote.check_right(true)?;
+        let has_file = remote.description.file.is_some();
+        if has_file {
+            check_files(None, remote, &[Block::new(0, offset, total)])?;
+        }
         self.check_then(then)?;
         // SAFETY: `bytes` is readable, and the window checks the rest.
         let store = |window: &Window| unsafe { window.put(offset, bytes.as_ptr(), bytes.len()) };
@@ -111,6 +116,7 @@ impl Peer {
             bytes: total,
             blocks: 1,
             has_follow_up: then.is_framed(),
+            has_file,
             is_mapped: false,
             needs_staging: false,
             is_local_on_device: false,
@@ -129,8 +135,8 @@ impl Peer {
                 })
             }
             follow_up => {
-                // The copier needs a region to copy from, and a leased write goes through it.
-                if total <= EAGER_BYTES && then.lease.is_none() {
+                // The copier needs a region to copy from, and leased writes and files' go through it.
+                if total <= EAGER_BYTES && then.lease.is_none() && !has_file {
                     part.bytes = bytes.to_vec();
                 } else {
                     part.local = Some(RegionCore::copy_of(self.connection.node.next_id(), bytes)?);
@@ -245,7 +251,7 @@ impl Peer {
         parts: &[Checked<'_>],
         then: Then<'_>,
     ) -> Result<Transfer> {
-        let events = self.record(parts.iter().map(|part| &**part.local))?;
+        let events = record(self.stream, parts.iter().map(|part| &**part.local))?;
         let awaits_stream = !events.is_empty();
         let may_copy = !awaits_stream && then.lease.is_none();
         let mut queued = Vec::new();
@@ -299,6 +305,9 @@ impl Peer {
         self.check_local(local)?.check((0, 0), direction == Direction::Read)?;
         let total = measure(blocks, &local.core, &there.description)?;
         there.check_right(direction == Direction::Write)?;
+        if local.core.file.is_some() || there.description.file.is_some() {
+            check_files(Some(&local.core), there, blocks)?;
+        }
         Ok(total)
     }
 
@@ -379,6 +388,7 @@ impl Checked<'_> {
             bytes: self.total,
             blocks: self.blocks.len(),
             has_follow_up,
+            has_file: self.local.file.is_some() || self.remote.description.file.is_some(),
             is_mapped: self.remote.window.is_some(),
             needs_staging: self.local.needs_staging(),
             is_local_on_device: self.local.memory.device.is_some(),
@@ -430,6 +440,15 @@ fn begin_fused(
         &mut body,
     );
     body
+}
+
+#[cold]
+fn check_files(local: Option<&RegionCore>, remote: &RemoteCore, blocks: &[Block]) -> Result<()> {
+    if let Some((local, shape)) = local.and_then(|it| Some((it, it.file_shape()?))) {
+        check_alignment((&local.name, shape), blocks, |block| block.local)?;
+    }
+    let Some(shape) = remote.description.file else { return Ok(()) };
+    check_alignment((&remote.description.name, shape), blocks, |block| block.remote)
 }
 
 #[cold]

@@ -159,13 +159,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn check_local<'a>(&self, local: &'a Region) -> Result<&'a Region> {
-        if !Arc::ptr_eq(&local.node, &self.connection.node) {
-            return Err(Error::invalid(format!(
-                "the region {:?} belongs to another engine",
-                local.name()
-            )));
-        }
-        local.core.check_mapping()?;
+        local.check_engine(&self.connection.node)?;
         Ok(local)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ferrywire_gpu::Vendor;
 use ferrywire_sys::Entered;
+use ferrywire_transport::Direction;
 
 use crate::atomic::{Atomic, AtomicOp};
 use crate::error::{Error, ErrorKind, Result};
@@ -24,7 +25,7 @@ pub enum Access {
     Local,
 }
 
-/// Memory that transfers start from or land in, and that peers find by name.
+/// Memory, or a file, that transfers start from or land in, and that peers find by name.
 ///
 /// Peers may write it at any time, so it is read and written by copying, never through a slice. A
 /// copy that races with a write may see any mixture of old and new bytes.
@@ -54,14 +55,18 @@ impl Region {
     }
 
     /// Its first byte. For memory that the engine holds, the pointer is valid while a handle
-    /// lives, after `close` too.
+    /// lives, after `close` too. For a file it is null.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.core.at(0)
+        if self.is_file() { std::ptr::null_mut() } else { self.core.at(0) }
     }
 
     /// Copies bytes out of the region.
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let piece = (offset, into.len() as u64);
+        if self.is_file() {
+            // SAFETY: `into` is that long.
+            return unsafe { self.copy_with_file(Direction::Read, into.as_mut_ptr(), piece) };
+        }
         let _alive = self.reach(piece, false)?;
         // SAFETY: `reach` checked the range and keeps the memory alive.
         unsafe { self.core.gather([piece].into_iter(), into.as_mut_ptr()) }
@@ -71,6 +76,12 @@ impl Region {
     /// Copies bytes into the region.
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let piece = (offset, bytes.len() as u64);
+        if self.is_file() {
+            // SAFETY: `bytes` is that long, and is only read.
+            return unsafe {
+                self.copy_with_file(Direction::Write, bytes.as_ptr().cast_mut(), piece)
+            };
+        }
         let _alive = self.reach(piece, true)?;
         // SAFETY: `reach` checked the range and the right, and keeps the memory alive.
         unsafe { self.core.scatter([piece].into_iter(), bytes.as_ptr()) }
@@ -94,6 +105,7 @@ impl Region {
 
     /// Applies an atomic as a peer's would be applied, and returns the old value.
     pub fn atomic(&self, offset: u64, atomic: Atomic) -> Result<u64> {
+        self.check_no_file("atomics")?;
         let _alive = self.reach((offset, atomic.width.into()), atomic.writes())?;
         if self.core.memory.nic_atomics && atomic.writes() {
             let name = self.name();
@@ -142,6 +154,16 @@ impl Region {
         self.core.gate().is_closed() || self.node.is_inherited()
     }
 
+    /// Checks that it is this engine's, and that its memory is still there.
+    #[inline]
+    pub(super) fn check_engine(&self, node: &Arc<Node>) -> Result<()> {
+        if !Arc::ptr_eq(&self.node, node) {
+            let name = self.name();
+            return Err(Error::invalid(format!("the region {name:?} belongs to another engine")));
+        }
+        self.core.check_mapping()
+    }
+
     /// Checks a range for this process's own use.
     #[inline]
     pub(crate) fn check(&self, (offset, len): (u64, u64), writes: bool) -> Result<()> {
@@ -149,7 +171,8 @@ impl Region {
             return Err(out_of_range(offset, len, self.name(), self.len()));
         }
         if writes && !self.core.memory.locally_writable {
-            return Err(Error::invalid(format!("the memory of {:?} is read-only", self.name())));
+            let what = if self.is_file() { "the file" } else { "the memory of" };
+            return Err(Error::invalid(format!("{what} {:?} is read-only", self.name())));
         }
         Ok(())
     }

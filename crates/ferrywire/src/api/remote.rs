@@ -40,6 +40,16 @@ impl RemoteRegion {
         self.core.is_on_device()
     }
 
+    /// Whether it is a file.
+    pub fn is_file(&self) -> bool {
+        self.core.description.file.is_some()
+    }
+
+    /// As [`Region::alignment`](crate::Region::alignment).
+    pub fn alignment(&self) -> u64 {
+        self.core.description.file.map_or(1, |shape| shape.alignment.into())
+    }
+
     /// Whether it is known to be closed, or its connection to have ended.
     pub fn is_closed(&self) -> bool {
         self.core.closed.load(Acquire)

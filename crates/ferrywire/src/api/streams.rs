@@ -22,34 +22,36 @@ impl Peer {
         Self { connection: self.connection.clone(), stream: Some(stream) }
     }
 
-    /// Events behind the stream's pending work. Each GPU has a default stream of its own.
-    pub(super) fn record<'a>(
-        &self,
-        regions: impl Iterator<Item = &'a RegionCore>,
-    ) -> Result<Vec<(Detached, Box<dyn Event>)>> {
-        let (mut seen, mut events) = (Vec::new(), Vec::new());
-        let Some(stream) = self.stream else { return Ok(events) };
-        for device in regions.filter_map(|region| region.memory.device.as_ref()) {
-            if !seen.contains(&device.gpu_id()) {
-                seen.push(device.gpu_id());
-                let event = device.record(stream).map_err(cannot_order)?;
-                events.extend(event.map(|event| {
-                    (Detached::Stream { gpu: device.gpu_id(), handle: stream }, event)
-                }));
-            }
-        }
-        Ok(events)
-    }
-
     /// Waits for the stream's pending work, if the region is on a GPU.
     #[inline]
     pub(super) fn await_stream(&self, region: &RegionCore) -> Result<()> {
         if self.stream.is_none() {
             return Ok(());
         }
-        let events = self.record([region].into_iter())?;
+        let events = record(self.stream, [region].into_iter())?;
         events.iter().try_for_each(|(_, event)| event.wait()).map_err(cannot_order)
     }
+}
+
+/// Events behind the stream's pending work. Each GPU has a default stream of its own.
+pub(super) fn record<'a>(
+    stream: Option<usize>,
+    regions: impl Iterator<Item = &'a RegionCore>,
+) -> Result<Vec<(Detached, Box<dyn Event>)>> {
+    let (mut seen, mut events) = (Vec::new(), Vec::new());
+    let Some(stream) = stream else { return Ok(events) };
+    for device in regions.filter_map(|region| region.memory.device.as_ref()) {
+        if !seen.contains(&device.gpu_id()) {
+            seen.push(device.gpu_id());
+            let event = device.record(stream).map_err(cannot_order)?;
+            events.extend(
+                event.map(|event| {
+                    (Detached::Stream { gpu: device.gpu_id(), handle: stream }, event)
+                }),
+            );
+        }
+    }
+    Ok(events)
 }
 
 fn cannot_order(cause: ferrywire_transport::Error) -> Error {

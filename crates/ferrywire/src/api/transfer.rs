@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::completion::{Answer, Completion};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::{Connection, Effort};
+use crate::runtime::wait::block_on;
+use crate::runtime::{Connection, Effort, FileTransfer, Node};
 use crate::wire::control::OperationId;
 
 /// An operation that has been submitted. Poll it, wait for it, or `.await` it on any executor.
@@ -20,6 +21,7 @@ pub struct Transfer(State);
 enum State {
     Done(u64),
     Submitted { connection: Arc<Connection>, id: OperationId, completion: Arc<Completion> },
+    WithFiles(Arc<Node>, Arc<FileTransfer>),
 }
 
 impl Transfer {
@@ -33,6 +35,10 @@ impl Transfer {
         completion: Arc<Completion>,
     ) -> Self {
         Self(State::Submitted { connection, id, completion })
+    }
+
+    pub(crate) fn with_files(node: Arc<Node>, transfer: Arc<FileTransfer>) -> Self {
+        Self(State::WithFiles(node, transfer))
     }
 
     /// Waits until it has ended, and gives its value if it succeeded.
@@ -66,8 +72,14 @@ impl Transfer {
     /// Starts no more of it, and returns at once. What has started drains; it then ends as
     /// succeeded, as [`Cancelled`](ErrorKind::Cancelled) or as [`PeerLost`](ErrorKind::PeerLost).
     pub fn cancel(&self) {
-        if let (State::Submitted { connection, id, .. }, None) = (&self.0, self.outcome()) {
-            connection.with(|session| session.cancel(*id));
+        match (&self.0, self.outcome()) {
+            (State::Submitted { connection, id, .. }, None) => {
+                connection.with(|session| session.cancel(*id));
+            }
+            (State::WithFiles(_, transfer), None) => {
+                transfer.stop(Error::new(ErrorKind::Cancelled, "the transfer was cancelled"));
+            }
+            _ => {}
         }
     }
 
@@ -87,12 +99,18 @@ impl Transfer {
             State::Submitted { connection, completion, .. } => {
                 completion.outcome().or_else(|| connection.node.check_process().err().map(Err))
             }
+            State::WithFiles(node, transfer) => {
+                transfer.completion.outcome().or_else(|| node.check_process().err().map(Err))
+            }
         }
     }
 
-    /// When a transfer of a [`Plan`](crate::Plan) ended. `None` while it runs, if it ended inside the
+    /// When a transfer of a [`Plan`](crate::Plan), or a store or load, ended. `None` while it runs, if it ended inside the
     /// call that started it, and for other operations.
     pub fn ended_at(&self) -> Option<Instant> {
+        if let State::WithFiles(_, transfer) = &self.0 {
+            return transfer.ended_at();
+        }
         let State::Submitted { connection, completion, .. } = &self.0 else { return None };
         connection.node.clock.instant(completion.ended_at()?)
     }
@@ -113,7 +131,18 @@ impl Transfer {
         match &self.0 {
             State::Done(value) => Ok(*value),
             State::Submitted { connection, id, .. } => self.drive(connection, *id, timeout),
+            State::WithFiles(..) => self.wait_for_disks(timeout),
         }
+    }
+
+    /// The disks' threads do the work, so this one sleeps.
+    fn wait_for_disks(&self, limit: Option<Duration>) -> Result<u64> {
+        let poll = |waker: &_| Pin::new(&mut &*self).poll(&mut Context::from_waker(waker));
+        block_on(limit, poll).unwrap_or_else(|| {
+            let limit = limit.unwrap_or_default();
+            let message = format!("the transfer with a file is still running after {limit:?}");
+            Err(Error::new(ErrorKind::Timeout, message))
+        })
     }
 
     fn drive(
@@ -135,8 +164,12 @@ impl Future for &Transfer {
     type Output = Result<u64>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<u64>> {
-        if let (State::Submitted { connection, id, .. }, None) = (&self.0, self.outcome()) {
-            connection.wake_at_end(*id, context.waker());
+        match (&self.0, self.outcome()) {
+            (State::Submitted { connection, id, .. }, None) => {
+                connection.wake_at_end(*id, context.waker());
+            }
+            (State::WithFiles(_, transfer), None) => transfer.wake_at_end(context.waker()),
+            _ => {}
         }
         self.outcome().map_or(Poll::Pending, Poll::Ready)
     }

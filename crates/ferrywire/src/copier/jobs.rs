@@ -171,7 +171,7 @@ fn repack(
 }
 
 /// Pairs pieces with their places from `packed` on, and gives the address behind the last.
-fn add_moves(
+pub(super) fn add_moves(
     moves: &mut Vec<Move>,
     region: &RegionCore,
     pieces: &[Piece],

@@ -1,9 +1,10 @@
-//! Copies that may be slow: those of GPU memory and of mapped files, and large ones.
+//! Copies that may be slow: those of GPU memory and of files, and large ones.
 //!
 //! A GPU copy waits for its GPU and a file's pages for their disk, so those run as jobs on threads
 //! of their own, and report when they end. Streams reach such memory through [`Stage`]s.
 
 pub(crate) mod device;
+mod disk;
 mod jobs;
 mod mapped;
 mod pinning;
@@ -15,6 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(crate) use disk::{DiskQueue, FileBlocks, copy_with_files};
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::Error;
 pub(crate) use jobs::{Job, Outcome, Output};
@@ -94,6 +96,8 @@ pub(crate) struct Copier {
     /// A packed step waits for a job at the peer, whose own steps may be waiting for jobs here. So
     /// they must not take the jobs' threads.
     pub packers: Pool<Queue>,
+    /// Its threads have no limit but their queues', so that stuck disks cannot take them all.
+    pub disks: Pool<DiskQueue>,
     pub detached: Pool<Detached>,
     waiting: Arc<Waiting>,
 }
@@ -112,6 +116,11 @@ impl Copier {
             staging: Arc::default(),
             pool: Pool::new(options),
             packers: Pool::new(pool::Options { name: "ferrywire-pack", ..options }),
+            disks: Pool::new(pool::Options {
+                name: "ferrywire-disk",
+                most_threads: if has_threads { usize::MAX } else { 0 },
+                ..options
+            }),
             detached: Pool::new(pool::Options { name: "ferrywire-wait", ..options }),
             waiting: Arc::default(),
         }
@@ -135,6 +144,7 @@ impl Copier {
 
     /// Drops the jobs that have not started, and waits for the rest.
     pub fn close(&self) {
+        self.disks.close();
         self.packers.close();
         self.pool.close();
         let unstarted = std::mem::take(&mut *lock(&self.waiting));

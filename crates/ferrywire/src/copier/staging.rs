@@ -54,6 +54,19 @@ pub(crate) struct Stage {
 impl Staging {
     /// Never pins memory, so any thread may call it.
     pub fn take(&self, region: &RegionCore, len: usize) -> Result<Stage> {
+        self.cut(region, len).map_or_else(|| Stage::plain(len), Ok)
+    }
+
+    /// A stage of [`STAGED_BATCH`] bytes that starts on a page. It may pin memory.
+    pub fn take_whole(&self, region: &RegionCore) -> Result<Stage> {
+        self.grow(region);
+        self.cut(region, BUFFER).map(Ok).unwrap_or_else(|| {
+            let pages = Pages::new(BUFFER).map_err(|cause| Error::os("mmap", cause))?;
+            Ok(Stage { span: pages.span(), is_pinned: false, _memory: Box::new(pages) })
+        })
+    }
+
+    fn cut(&self, region: &RegionCore, len: usize) -> Option<Stage> {
         let mut state = lock(&self.0);
         for buffer in state.buffers.iter_mut().filter(|buffer| buffer.suits(region)) {
             if buffer.is_idle() {
@@ -63,10 +76,10 @@ impl Staging {
                 let address = lock(&buffer.memory).address().wrapping_add(buffer.used);
                 buffer.used += len.next_multiple_of(ALIGNMENT);
                 let (span, _memory) = (Span { address, len }, Box::new(buffer.memory.clone()));
-                return Ok(Stage { span, is_pinned: buffer.is_pinned, _memory });
+                return Some(Stage { span, is_pinned: buffer.is_pinned, _memory });
             }
         }
-        Stage::plain(len)
+        None
     }
 
     /// Adds a buffer if none is idle and the limit allows. Pinning it may wait for the GPU.

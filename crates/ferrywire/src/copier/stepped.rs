@@ -99,7 +99,7 @@ impl SteppedCopy {
     }
 
     /// Takes the next stretch out of `room`. Also says whether any is left.
-    fn claim(self: &Arc<Self>, room: &mut StepSize) -> Option<(Claim, bool)> {
+    pub fn claim(self: &Arc<Self>, room: &mut StepSize) -> Option<(Claim, bool)> {
         let mut progress = lock(&self.progress);
         if self.is_drained(&progress) {
             return None;

@@ -26,7 +26,7 @@ impl Drop for Allocation {
     }
 }
 
-/// The bytes of an engine's buffers for packed transfers.
+/// The bytes of an engine's buffers of one kind: for packed transfers, or for files.
 #[derive(Default)]
 pub(crate) struct BufferBudget(Arc<AtomicU64>);
 
@@ -37,7 +37,7 @@ pub(crate) struct Share {
 
 impl BufferBudget {
     /// Up to `len` bytes, and no more than a quarter of what is left, so that late peers get some.
-    pub fn take(&self, len: u64) -> Result<Share> {
+    pub fn take(&self, len: u64, what: &str) -> Result<Share> {
         let mut granted = 0;
         let grow = |used: u64| {
             let quarter = (GPU_BUFFER_LIMIT - used) / 4 / SMALLEST_GPU_BUFFER * SMALLEST_GPU_BUFFER;
@@ -46,10 +46,7 @@ impl BufferBudget {
         };
         self.0.try_update(Relaxed, Relaxed, grow).map_err(|_| {
             let limit = GPU_BUFFER_LIMIT >> 20;
-            Error::new(
-                ErrorKind::QueueFull,
-                format!("GPU buffers are at their limit of {limit} MiB"),
-            )
+            Error::new(ErrorKind::QueueFull, format!("{what} are at their limit of {limit} MiB"))
         })?;
         Ok(Share { used: self.0.clone(), len: granted })
     }
@@ -106,11 +103,11 @@ mod tests {
     #[test]
     fn late_buffers_are_smaller_and_all_stay_within_the_limit() {
         let budget = BufferBudget::default();
-        let shares: Vec<_> = std::iter::from_fn(|| budget.take(128 << 20).ok()).collect();
+        let shares: Vec<_> = std::iter::from_fn(|| budget.take(128 << 20, "").ok()).collect();
         assert_eq!(shares.iter().map(|share| share.len).sum::<u64>(), GPU_BUFFER_LIMIT);
         // Two for each of seven neighbours.
         assert!(shares[0].len == 128 << 20 && shares[13].len >= 8 << 20);
         drop(shares);
-        assert_eq!(budget.take(128 << 20).unwrap().len, 128 << 20);
+        assert_eq!(budget.take(128 << 20, "").unwrap().len, 128 << 20);
     }
 }

@@ -5,12 +5,14 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use ferrywire_sys::Gate;
 use ferrywire_sys::checked_copy::{self, Suspect};
 use ferrywire_sys::copy::{copy, copy_in_order, prefetch};
+use ferrywire_sys::file::File;
 use ferrywire_sys::sync::{lock, read};
 use ferrywire_transport::{self as transport, Memory, Move, Registration, Span};
 
 use super::coverage::Coverage;
 use crate::atomic::Atomic;
 use crate::error::{Error, Result};
+use crate::wire::control::FileShape;
 use crate::wire::frame::Piece;
 
 /// Who keeps a region's memory alive.
@@ -43,6 +45,14 @@ pub(crate) struct RegionCore {
     pub is_file_backed: bool,
     /// Host memory that [`Self::scatter`] fills in ascending order.
     pub lands_in_order: bool,
+    /// Set if it is a file, and has no memory. A view leaves it to its whole.
+    pub file: Option<Box<RegionFile>>,
+}
+
+pub(crate) struct RegionFile {
+    pub shape: FileShape,
+    /// `None` once the region is closed.
+    pub open: Mutex<Option<Arc<File>>>,
 }
 
 /// A copy of such a length ends before the hardware has learnt to fetch ahead.
@@ -95,6 +105,7 @@ impl RegionCore {
             is_copy: false,
             is_file_backed: false,
             lands_in_order: false,
+            file: None,
         }
     }
 

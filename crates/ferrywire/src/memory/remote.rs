@@ -69,6 +69,12 @@ impl RemoteCore {
     pub fn check_word(&self, offset: u64, atomic: Atomic) -> Result<()> {
         let width = u64::from(atomic.width);
         self.check_range(offset, width)?;
+        if self.description.file.is_some() {
+            let name = &self.description.name;
+            let message =
+                format!("the peer's region {name:?} is a file, which takes no atomics or signals");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         if offset.wrapping_add(self.description.misalignment.into()) & (width - 1) != 0 {
             return Err(misaligned(offset, atomic, &self.description.name));
         }

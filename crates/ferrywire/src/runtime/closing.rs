@@ -25,6 +25,7 @@ pub(crate) fn close_region(node: &Node, region: &Arc<RegionCore>) -> Result<()> 
 fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     region.gate().close();
     lock(&node.regions).remove(region);
+    node.storage.withdraw(region);
 
     let peers = node.peers();
     for peer in peers.iter() {
@@ -50,6 +51,7 @@ fn withdraw(node: &Node, region: &Arc<RegionCore>) {
     poll_until(Duration::MAX, || region.gate().is_empty());
     write(&region.registrations).clear();
     region.unpin();
+    region.close_file();
 }
 
 pub(crate) fn close_peer(peer: &Arc<Connection>) -> Result<()> {

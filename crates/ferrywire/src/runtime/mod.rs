@@ -19,6 +19,7 @@ mod node;
 mod placement;
 mod poller;
 mod providers;
+mod storage;
 #[cfg(test)]
 mod tests;
 pub(crate) mod wait;
@@ -37,5 +38,6 @@ pub(crate) use listen::listen;
 pub(crate) use mailbox::Mail;
 pub(crate) use node::{PeerList, Queue, engine_closed};
 pub(crate) use providers::Providers;
+pub(crate) use storage::FileTransfer;
 pub(crate) use wakers::{Waiter, WakerList, wake_all};
 pub(crate) use worker::start_main_worker;

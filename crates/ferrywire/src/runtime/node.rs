@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use ferrywire_sys::fork;
 use ferrywire_sys::sync::{lock, write};
+use ferrywire_transport::{Memory, Segment};
 
 use super::addresses::Addresses;
 use super::clock::Clock;
@@ -16,14 +17,15 @@ use super::events::Subscribers;
 use super::inbox::{Inbox, Sender};
 use super::mailbox::Mailbox;
 use super::providers::Providers;
+use super::storage::Storage;
 use super::wakers::wake_all;
 use crate::budget::Budget;
 use crate::copier::Copier;
 use crate::error::{Error, Result};
-use crate::limits::{MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
+use crate::limits::{FILE_BUFFER, MAX_NAME, QUEUED_LIMIT, UNMATCHED_LIMIT};
 use crate::memory::{
-    Allocations, BufferBudget, Coverage, Directory, Keepers, LeaseCore, Loans, OpenLeases,
-    RegionCore,
+    Allocations, BufferBudget, Coverage, Directory, Keepers, LeaseCore, Loans, OpenLeases, Owner,
+    RegionCore, host_memory,
 };
 use crate::pool::{self, Pool};
 use crate::settings::Config;
@@ -46,6 +48,8 @@ pub(crate) enum Queue {
     Mappings,
     /// Making buffers on GPUs.
     GpuBuffers,
+    /// Making and dropping buffers for files.
+    FileBuffers,
     /// Registering regions on further ports.
     Registering,
     /// Dropping the links of the connection with this serial number.
@@ -59,7 +63,7 @@ impl pool::Key for Queue {
         match self {
             Self::Survey | Self::Turns(_) => 1,
             Self::Port(_) | Self::Mappings | Self::GpuBuffers | Self::Closing(_) => 2,
-            Self::FirstRail | Self::Names => 4,
+            Self::FirstRail | Self::Names | Self::FileBuffers => 4,
             Self::Registering => 8,
         }
     }
@@ -73,6 +77,7 @@ pub(crate) struct Shared<C> {
     pub clock: Clock,
     pub blocking: Pool<Queue>,
     pub copier: Copier,
+    pub storage: Arc<Storage>,
     pub inbox: Inbox<C>,
     pub subscribers: Subscribers<C>,
     pub queued: Arc<Budget>,
@@ -82,6 +87,7 @@ pub(crate) struct Shared<C> {
     pub leases: OpenLeases<C>,
     pub keepers: Keepers<C>,
     gpu_buffers: BufferBudget,
+    file_buffers: BufferBudget,
     /// One for each worker that may run. The first is the main worker's.
     pub mailboxes: Box<[Mailbox<C>]>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
@@ -122,23 +128,26 @@ impl<C: Sender> Shared<C> {
             spin: Duration::ZERO,
             linger: Duration::ZERO,
         };
+        let (copier, queued) = (Copier::new(clock.is_real()), Budget::new(QUEUED_LIMIT));
         Arc::new(Self {
             mailboxes: (0..config.workers).map(|_| Mailbox::new()).collect(),
             blocking: Pool::new(blocking),
-            copier: Copier::new(clock.is_real()),
+            storage: Storage::new(&copier, &queued),
+            copier,
             config,
             address,
             addresses,
             clock,
             inbox: Inbox::new(),
             subscribers: Subscribers::new(),
-            queued: Budget::new(QUEUED_LIMIT),
+            queued,
             unmatched: Budget::new(UNMATCHED_LIMIT),
             allocations: Allocations::default(),
             loans: Loans::default(),
             leases: OpenLeases::default(),
             keepers: Keepers::default(),
             gpu_buffers: BufferBudget::default(),
+            file_buffers: BufferBudget::default(),
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),
@@ -277,6 +286,9 @@ impl<C: Sender> Shared<C> {
 
     fn register(&self, region: RegionCore) -> Result<Arc<RegionCore>> {
         let region = Arc::new(region);
+        if region.file.is_some() {
+            return Ok(region);
+        }
         let registrations = self.providers().register(&region.name, &region.memory)?;
         region.coverage.get_or_init(|| {
             registrations.iter().map(|one| one.as_deref().map(Coverage::of)).collect()
@@ -307,12 +319,26 @@ impl<C: Sender> Shared<C> {
     /// A buffer of up to `len` bytes for packed transfers, on the GPU of `beside`. No peer finds it by name.
     pub fn make_gpu_buffer(&self, beside: &RegionCore, len: u64) -> Result<Arc<RegionCore>> {
         let gpu = beside.memory.device.as_ref().ok_or_else(|| Error::invalid("it is on no GPU"))?;
-        let share = self.gpu_buffers.take(len)?;
+        let share = self.gpu_buffers.take(len, "GPU buffers")?;
         let (len, share) = (share.len, Some(share));
         let mut buffer =
             RegionCore::on_gpu(self.next_id(), "", len, share, || gpu.allocate_beside(len))?;
         buffer.is_published = true;
         buffer.memory.writable = true;
+        self.register(buffer)
+    }
+
+    /// A buffer in host memory for the file route. No peer finds it by name.
+    pub fn make_file_buffer(&self) -> Result<Arc<RegionCore>> {
+        let share = self.file_buffers.take(FILE_BUFFER, "buffers for files")?;
+        let segment = Segment::allocate(FILE_BUFFER, true).map(Arc::new);
+        let segment =
+            segment.map_err(|cause| Error::system("cannot make a file's buffer", cause))?;
+        let memory = host_memory(segment.address(), FILE_BUFFER);
+        let memory = Memory { segment: Some(segment), writable: true, ..memory };
+        let mut buffer =
+            RegionCore::new(self.next_id(), "", memory, Owner::Engine(Box::new(share)));
+        buffer.is_published = true;
         self.register(buffer)
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrywire_transport::{Direction, PortPair};
+use ferrywire_transport::{Block, Direction, PortPair};
 
 use super::additions::Addition;
 use super::ids::RailIndex;
@@ -58,7 +58,7 @@ pub enum Action {
     Map(Description),
     /// Let go of a mapping: `handle_unmapped`.
     Unmap(Arc<RemoteCore>),
-    /// Make and describe a buffer on the GPU of a region: `handle_buffer_made`.
+    /// Make and describe a buffer for a GPU's region or a file: `handle_buffer_made`.
     MakeBuffer {
         query: OperationId,
         beside: Arc<RegionCore>,
@@ -66,6 +66,8 @@ pub enum Action {
     },
     /// End the peer's mapping of such a buffer.
     TakeBufferBack(u64),
+    /// Write or read a file for the peer: `handle_file_served`.
+    ServeFile(FileRequest),
 
     /// Find an open lease, and make its views: `handle_claimed`.
     Claim(ClaimRequest),
@@ -122,6 +124,15 @@ pub enum Disposal {
     Park,
 }
 
+/// The blocks lie within the buffer and the file, which the peer may use so.
+pub struct FileRequest {
+    pub query: OperationId,
+    pub direction: Direction,
+    pub buffer: Arc<RegionCore>,
+    pub file: Arc<RegionCore>,
+    pub blocks: Vec<Block>,
+}
+
 pub struct ClaimRequest {
     pub claim: u64,
     pub lease: LeaseName,
@@ -144,7 +155,7 @@ pub struct Linking {
 /// Its blocks lie within both regions, and the destination is writable.
 pub struct MappedTransfer {
     pub operation: OperationId,
-    /// `Mapped` or `Packed`.
+    /// `Mapped`, `Packed` or `File`.
     pub route: super::route::Route,
     pub direction: Direction,
     pub local: Arc<RegionCore>,

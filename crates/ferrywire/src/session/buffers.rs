@@ -1,11 +1,21 @@
-//! The GPU buffers that one end lends to the other, for packed transfers.
+//! The buffers that one end lends to the other, for packed transfers and for files.
 
 use std::collections::BTreeSet;
 
 use crate::limits::LARGEST_GPU_BUFFER;
+use crate::wire::control::OperationId;
 
 /// Two for each pair of eight GPUs. The engine limits their bytes.
-const MOST_LENT: usize = 128;
+pub const MOST_LENT: usize = 128;
+
+/// What is under way through the buffers of files.
+#[derive(Default)]
+pub struct Files {
+    /// This end's transfers, each with an operation that one of its steps has started.
+    pub steps: Vec<(OperationId, OperationId)>,
+    /// The peer's requests that a disk has yet to answer.
+    pub serving: usize,
+}
 
 #[derive(Default)]
 pub struct Buffers {

@@ -82,9 +82,11 @@ impl Session {
         let bypass = whole.bypass();
         let regions: Vec<_> = whole.parts.iter().map(|part| part.remote.description.id).collect();
         let claim = self.claims.reserve(regions.len());
-        whole.holds += u8::from(bypass.is_any());
+        let is_file = |part: &Part| part.local.as_ref().is_some_and(|it| it.file.is_some());
+        let holds_parts = whole.parts.iter().any(is_file);
+        whole.holds += u8::from(bypass.is_any()) + u8::from(holds_parts);
 
-        let state = Claim { number: claim, bypass, is_known: false };
+        let state = Claim { number: claim, bypass, is_known: false, holds_parts };
         let is_checked = is_checked(&whole);
         let ticket = self.start_whole(whole, Some(state))?;
         self.claims.checked = is_checked.then_some((claim, now));
@@ -100,8 +102,11 @@ impl Session {
 
     /// The owner has seen the claim, so its frames may take any rail.
     pub(super) fn claim_answered(&mut self, claim: u64) {
-        if let Some(index) = self.claimant(claim) {
-            self.operations[index].claim.iter_mut().for_each(|claim| claim.is_known = true);
+        let Some(index) = self.claimant(claim) else { return };
+        let Some(claim) = &mut self.operations[index].claim else { return };
+        claim.is_known = true;
+        if claim.holds_parts {
+            self.release(self.operations.id(index), Ok(()));
         }
     }
 

@@ -30,6 +30,14 @@ impl Session {
                 let description = Description { gpu, atomic_ports: Some(ports), ..description };
                 self.regions.described(description, &mut self.actions)?
             }
+            Control::FileRegion { description, file } => {
+                let description = Description { file: Some(file), ..description };
+                self.regions.described(description, &mut self.actions)?
+            }
+            Control::AskDisk { query, writes, buffer, region, pieces } => {
+                self.disk_asked(query, writes, (buffer, region), &pieces)?
+            }
+            Control::DiskAnswer { query, fault } => self.disk_answered(query, fault),
             Control::Revoke { region } => self.region_revoked(region),
             Control::Released { region } => {
                 self.regions.keyed.remove(&region);

@@ -51,7 +51,10 @@ impl Session {
                 self.messages.posted.remove(tag, key);
             }
             Event::Retract(send) => self.ordered.tell(&Control::Retract { send }),
-            Event::StopCopy(id, why) => self.actions.push_back(Action::StopCopy(id, why)),
+            Event::StopCopy(id, why) => {
+                self.stop_file_steps(id, &why);
+                self.actions.push_back(Action::StopCopy(id, why));
+            }
             Event::SendEnded { region } => {
                 if self.regions.served(region).is_some_and(|region| !region.is_published) {
                     self.regions.stop_serving(region, &mut self.ordered, &mut self.actions);

@@ -27,6 +27,7 @@ mod dialler;
 mod ending;
 mod events;
 mod failover;
+mod files;
 mod flows;
 mod frames;
 mod grants;
@@ -62,7 +63,7 @@ mod turns;
 mod wishes;
 mod withdrawal;
 
-pub(crate) use action::{Action, ClaimRequest, Disposal, Linking, MappedTransfer};
+pub(crate) use action::{Action, ClaimRequest, Disposal, FileRequest, Linking, MappedTransfer};
 pub(crate) use additions::Addition;
 pub(crate) use chunks::Started;
 pub(crate) use dialler::DialPlan;

@@ -16,7 +16,7 @@ use crate::wire::frame::{Kind, Piece, Refusal, Repacking};
 type Parts = Vec<(Arc<RegionCore>, Vec<Piece>)>;
 
 impl Session {
-    /// Asks for a buffer on the GPU of `beside`. The operation's answer is absent if there is none.
+    /// Asks for a buffer for the GPU or file of `beside`. The operation's answer is absent if there is none.
     pub fn ask_for_buffer(&mut self, beside: &RemoteCore, len: u64) -> Result<Ticket> {
         self.ask(|query| Control::AskBuffer { query, beside: beside.description.id, len })
     }
@@ -48,7 +48,8 @@ impl Session {
     }
 
     pub(super) fn buffer_asked(&mut self, query: OperationId, beside: u64, len: u64) {
-        match self.regions.served(beside).filter(|region| region.memory.device.is_some()) {
+        let has_buffers = |it: &&Arc<RegionCore>| it.memory.device.is_some() || it.file.is_some();
+        match self.regions.served(beside).filter(has_buffers) {
             Some(region) if self.buffers.promise(len) => {
                 self.actions.push_back(Action::MakeBuffer { query, beside: region.clone(), len });
             }

@@ -34,7 +34,9 @@ impl Regions {
         if writes && !region.memory.writable {
             return Err(Refusal::ReadOnly);
         }
-        if extent > region.memory.len { Err(Refusal::OutOfRange) } else { Ok(region) }
+        // A file has no memory for a frame to reach.
+        let is_outside = extent > region.memory.len || region.file_shape().is_some();
+        if is_outside { Err(Refusal::OutOfRange) } else { Ok(region) }
     }
 
     pub fn served(&self, id: u64) -> Option<&Arc<RegionCore>> {
@@ -56,7 +58,10 @@ impl Regions {
         ordered.tell(&match (description.atomic_ports.take(), gpu) {
             (Some(ports), _) => Control::NicAtomicRegion { description, gpu, ports },
             (None, Some(gpu)) => Control::DeviceRegion { description, gpu },
-            (None, None) => Control::Region(description),
+            (None, None) => match description.file {
+                Some(file) => Control::FileRegion { description, file },
+                None => Control::Region(description),
+            },
         });
     }
 

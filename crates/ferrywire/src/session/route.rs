@@ -17,6 +17,8 @@ const MANY_FRAGMENTS: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
+    /// Disks fill and empty buffers, in steps, and those take one of the other routes.
+    File,
     /// The caller copies through the peer's mapping, and the session never hears of it.
     Direct,
     /// The copier does so, in steps.
@@ -41,9 +43,11 @@ pub struct Facts {
     pub blocks: usize,
     /// A notification, or a signal that travels in a frame, follows the bytes.
     pub has_follow_up: bool,
+    /// One of the regions is a file.
+    pub has_file: bool,
     /// This process maps the remote region.
     pub is_mapped: bool,
-    /// The local region is on a GPU or in a file.
+    /// The local region is on a GPU or in a mapped file.
     pub needs_staging: bool,
     pub is_local_on_device: bool,
     /// The remote region is on a GPU, whose owner would have to call its driver.
@@ -62,6 +66,7 @@ pub struct Facts {
 pub fn route(facts: Facts) -> Route {
     use Direction::Write;
     match facts {
+        Facts { has_file: true, .. } => Route::File,
         Facts {
             is_mapped: true,
             bytes: ..=DIRECT_BYTES,
@@ -121,6 +126,7 @@ mod tests {
             bytes: 16 << 10,
             blocks: 256,
             has_follow_up: false,
+            has_file: false,
             is_mapped: false,
             needs_staging: false,
             is_remote_on_device: false,
@@ -152,6 +158,7 @@ mod tests {
             (Facts { is_remote_on_device: true, ..followed }, Route::Native),
             (Facts { has_follow_up: true, ..on_gpu }, Route::Staged),
             (Facts { direction: Direction::Read, ..on_gpu }, Route::Stream),
+            (Facts { has_file: true, ..mapped }, Route::File),
             (plain, Route::Stream),
         ] {
             assert_eq!(route(facts), expected);

@@ -218,6 +218,7 @@ impl Scheduler {
             bytes: data.total,
             blocks: data.blocks.rows(),
             has_follow_up: false,
+            has_file: false,
             is_mapped: false,
             needs_staging: local.is_some_and(RegionCore::needs_staging),
             is_local_on_device,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::action::Actions;
 use super::additions::Additions;
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Files};
 use super::claims::Claims;
 use super::dialler::{Context, DialPlan, Dialler};
 use super::failover::Failover;
@@ -71,6 +71,7 @@ pub struct Session {
     pub(super) claims: Claims,
     pub(super) grants: Grants,
     pub(super) buffers: Buffers,
+    pub(super) files: Files,
     pub(super) queries: Queries,
     pub(super) transports: Transports,
     pub(super) rails: Rails,
@@ -114,6 +115,7 @@ impl Session {
             claims: Claims::default(),
             grants: Grants::default(),
             buffers: Buffers::default(),
+            files: Files::default(),
             queries: Queries::default(),
             transports: Transports { common: config.transports, ..Transports::default() },
             rails,

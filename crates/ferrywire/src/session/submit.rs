@@ -148,6 +148,11 @@ impl Session {
     #[inline(always)]
     pub(super) fn start(&mut self, index: OperationIndex, part: Part) {
         let addressed = part.remote.description.id;
+        self.start_addressed(index, part, addressed);
+    }
+
+    #[inline(always)]
+    pub(super) fn start_addressed(&mut self, index: OperationIndex, part: Part, addressed: u64) {
         self.attach(index, part, addressed);
         self.launch(index);
     }
@@ -175,7 +180,8 @@ impl Session {
     #[inline(always)]
     fn launch(&mut self, index: OperationIndex) {
         let is_reachable = |data: &Data| data.remote.window.is_some() || data.remote.is_on_device();
-        if self.operations[index].data.as_ref().is_some_and(is_reachable) {
+        let operation = &self.operations[index];
+        if operation.data.as_ref().is_some_and(is_reachable) || operation.has_file() {
             self.offer_to_copier(index);
         }
         self.scheduler.push(&mut self.operations, index);
@@ -185,7 +191,7 @@ impl Session {
     fn offer_to_copier(&mut self, index: OperationIndex) {
         let id = self.operations.id(index);
         let operation = &mut self.operations[index];
-        let may_send = operation.may_send();
+        let (may_send, has_file) = (operation.may_send(), operation.has_file());
         let (Some(local), Some(data), Some(transport), true) =
             (&operation.local, &mut operation.data, self.transports.selected(), may_send)
         else {
@@ -197,6 +203,7 @@ impl Session {
             bytes: data.total,
             blocks: data.blocks.rows(),
             has_follow_up: false,
+            has_file,
             is_mapped: data.remote.is_mapped() && operation.copied_by.is_none(),
             needs_staging: local.needs_staging(),
             is_local_on_device: local.memory.device.is_some(),
@@ -208,7 +215,7 @@ impl Session {
         });
         let route = match route {
             Route::Direct | Route::Mapped => Route::Mapped,
-            Route::Packed => Route::Packed,
+            Route::Packed | Route::File => route,
             _ => return,
         };
         self.actions.push_back(Action::StartCopy(MappedTransfer {

@@ -78,7 +78,8 @@ impl Session {
             let data = self.operations[part].data.iter_mut();
             data.for_each(|data| data.addressed = claim + u64::from(place));
         }
-        self.operations[index].claim = Some(Claim { number: claim, bypass, is_known: false });
+        self.operations[index].claim =
+            Some(Claim { number: claim, bypass, is_known: false, holds_parts: false });
         self.claims.running.insert(claim, id);
         let message = Control::ClaimTurn(TurnClaim { claim, lease, set, aliases, bypass, write });
         self.ordered.tell_then(&message, OnAnswer::Claimed(claim));

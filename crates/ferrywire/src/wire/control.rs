@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use ferrywire_transport::{Port, PortPair};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::frame::{Verdict, Violation};
+use super::frame::{Piece, Refusal, Verdict, Violation};
 
 /// Chosen by the dialler, and never used twice on one connection.
 pub type RailId = u32;
@@ -99,9 +99,32 @@ pub struct Description {
     /// have none. Also told by the message.
     #[serde(skip)]
     pub atomic_ports: Option<Vec<usize>>,
+    /// Set if it is a file. Also told by the message.
+    #[serde(skip)]
+    pub file: Option<FileShape>,
     /// The answer to [`Control::Widen`], which is asked only once.
     #[serde(skip)]
     pub wider: OnceLock<WiderKey>,
+}
+
+/// What those who use a file have to know of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileShape {
+    /// The owner's number for its device.
+    pub disk: u64,
+    /// Of offsets and lengths.
+    pub alignment: u32,
+}
+
+/// Why an owner has not read or written its file.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileFault {
+    Refused(Refusal),
+    Failed {
+        errno: Option<i32>,
+        #[serde(deserialize_with = "escaped")]
+        reason: String,
+    },
 }
 
 /// A region's key and distances, now that it is registered on every port that takes it.
@@ -227,7 +250,7 @@ pub enum Control {
         gpu: Option<u16>,
         ports: Vec<usize>,
     },
-    /// Asks for a buffer on the GPU of a region. It is answered like a `Lookup`.
+    /// Asks for a buffer on the GPU of a region, or in host memory for a file. It is answered like a `Lookup`.
     AskBuffer {
         query: OperationId,
         beside: u64,
@@ -293,6 +316,24 @@ pub enum Control {
     /// From the dialler: these flows are no longer wanted, so none is missed if it is down.
     Retired {
         paths: Vec<u16>,
+    },
+
+    /// As `Region`, for a file. No frame reaches it: see `AskDisk`.
+    FileRegion {
+        description: Description,
+        file: FileShape,
+    },
+    /// Has a lent buffer written to pieces of a file, or filled from them, end to end.
+    AskDisk {
+        query: OperationId,
+        writes: bool,
+        buffer: u64,
+        region: u64,
+        pieces: Vec<Piece>,
+    },
+    DiskAnswer {
+        query: OperationId,
+        fault: Option<FileFault>,
     },
 }
 

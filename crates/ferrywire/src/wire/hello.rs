@@ -32,6 +32,8 @@ impl Features {
     pub const LEASES: Self = Self(64);
     /// It takes turns on sets of tensors, and reads strided tables.
     pub const TENSORS: Self = Self(128);
+    /// It is told which regions are files, and reaches those through buffers.
+    pub const FILES: Self = Self(256);
     pub const OURS: Self = Self(
         Self::PARTIAL_MAPPINGS.0
             | Self::ADDRESS_UPDATES.0
@@ -40,7 +42,8 @@ impl Features {
             | Self::RAIL_REQUESTS.0
             | Self::PARTIAL_KEYS.0
             | Self::LEASES.0
-            | Self::TENSORS.0,
+            | Self::TENSORS.0
+            | Self::FILES.0,
     );
 
     pub fn shared_with(self, other: Self) -> Self {

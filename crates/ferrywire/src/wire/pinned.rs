@@ -175,6 +175,8 @@ fn every_atomic_keeps_its_bytes() {
 #[test]
 fn every_control_message_keeps_its_bytes() {
     use Control::*;
+
+    use super::control::{FileFault, FileShape};
     let bare = || Description {
         id: 7,
         name: "kv".into(),
@@ -257,6 +259,13 @@ fn every_control_message_keeps_its_bytes() {
         Turn { claim: 300, version: Err(control::NoTurn::Busy) },
         Confirm { rail: 9, confirmation: vec![0xcc] },
         Retired { paths: vec![1, 300] },
+        FileRegion { description: bare(), file: FileShape { disk: 300, alignment: 512 } },
+        AskDisk { query: ID, writes: true, buffer: 8, region: 7, pieces: vec![(4096, 512)] },
+        DiskAnswer { query: ID, fault: Some(FileFault::Refused(Refusal::ReadOnly)) },
+        DiskAnswer {
+            query: ID,
+            fault: Some(FileFault::Failed { errno: Some(28), reason: "no".into() }),
+        },
     ];
     assert_all_pinned(&samples, |message| {
         let words = match message {
@@ -297,6 +306,10 @@ fn every_control_message_keeps_its_bytes() {
             Turn { .. } => "1f ac02 01 01",
             Confirm { .. } => "20 09 01cc",
             Retired { .. } => "21 02 01 ac02",
+            FileRegion { .. } => "22 07 02 'kv' 8020 01 04 00 00 00 ac02 8004",
+            AskDisk { .. } => "23 05ac02 01 08 07 01 8020 8004",
+            DiskAnswer { fault: Some(FileFault::Refused(_)), .. } => "24 05ac02 01 00 02",
+            DiskAnswer { .. } => "24 05ac02 01 01 0138 02 'no'",
             Widened { .. } => "19 07 01 01aa 0200ff",
         };
         words.to_owned()

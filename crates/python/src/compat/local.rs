@@ -104,7 +104,7 @@ pub fn unregistered(address: u64, owner: &str) -> Error {
 #[pyclass(frozen, module = "ferrywire._native")]
 pub struct LocalSpace {
     pub local: Arc<Local>,
-    _engine: Py<Engine>,
+    pub engine: Py<Engine>,
 }
 
 #[pymethods]
@@ -118,7 +118,7 @@ impl LocalSpace {
             backlog: AtomicUsize::new(0),
             fork_epoch: fork::epoch(),
         };
-        Self { local: Arc::new(local), _engine: engine }
+        Self { local: Arc::new(local), engine }
     }
 
     /// `serial` is higher for each newer region.

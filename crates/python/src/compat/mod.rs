@@ -3,6 +3,7 @@
 mod dialler;
 mod directory;
 mod fence;
+mod files;
 mod handles;
 mod link;
 mod local;
@@ -108,6 +109,8 @@ fn take_notifications<'py>(
 }
 
 pub fn export(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<files::FileJob>()?;
+    module.add_class::<files::FileSpace>()?;
     module.add_class::<handles::Link>()?;
     module.add_class::<handles::Prepared>()?;
     module.add_class::<handles::Request>()?;

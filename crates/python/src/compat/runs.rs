@@ -13,6 +13,8 @@ use crate::integers::{self, Column};
 struct Run {
     address: u64,
     len: u64,
+    /// A GPU's number, which is not needed, or a file's.
+    device: u64,
     stride: u64,
     count: u64,
     /// The number of its first block.
@@ -35,9 +37,9 @@ struct List {
 impl List {
     fn push(&mut self, row: &[u64]) -> PyResult<()> {
         let fault = |fault| invalid(format!("descriptor {} {fault}: {row:?}", self.runs.len()));
-        let (address, len, stride, count) = match *row {
-            [address, len, _] => (address, len, len, 1),
-            [address, len, _, stride, count] => (address, len, stride, count),
+        let (address, len, device, stride, count) = match *row {
+            [address, len, device] => (address, len, device, len, 1),
+            [address, len, device, stride, count] => (address, len, device, stride, count),
             _ => return Err(fault("has neither 3 nor 5 fields")),
         };
         if count == 0 || stride < len {
@@ -48,7 +50,7 @@ impl List {
         if self.runs.try_reserve(1).is_err() {
             return Err(invalid("the descriptor list has too many items for the memory left"));
         }
-        self.runs.push(Run { address, len, stride, count, first: self.blocks });
+        self.runs.push(Run { address, len, device, stride, count, first: self.blocks });
         self.blocks = blocks;
         Ok(())
     }
@@ -59,6 +61,14 @@ impl List {
 pub struct Runs(Arc<List>);
 
 impl Runs {
+    /// Each block's address, length and device.
+    pub fn blocks(&self) -> impl Iterator<Item = (u64, u64, u64)> {
+        let of = |&Run { address, len, device, stride, count, .. }| {
+            (0..count).map(move |index| (address + index * stride, len, device))
+        };
+        self.0.runs.iter().flat_map(of)
+    }
+
     /// Fails unless every block lies in `owner`'s table.
     pub fn check<R>(&self, table: &Table<R>, owner: &str) -> Result<()> {
         let mut finder = table.finder(|_| true);
@@ -160,6 +170,11 @@ impl Pairing {
     /// The blocks, which hold addresses.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Result<Block>> {
+        self.with_remote_devices().map(|pair| Ok(pair?.0))
+    }
+
+    #[inline]
+    pub fn with_remote_devices(&self) -> impl Iterator<Item = Result<(Block, u64)>> {
         let (mut local_run, mut remote_run) = (0, 0);
         (0..self.len()).map(move |at| {
             let (local, len) = self.local.block(at, &mut local_run)?;
@@ -169,7 +184,7 @@ impl Pairing {
                     format!("block {at} has {len} bytes here, but {remote_len} at the peer");
                 return Err(Error::new(ErrorKind::Invalid, message));
             }
-            Ok(Block::new(local, remote, len))
+            Ok((Block::new(local, remote, len), self.remote.list.runs[remote_run].device))
         })
     }
 }

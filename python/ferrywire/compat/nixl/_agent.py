@@ -54,7 +54,7 @@ def _list_or_none(kind: type[List], descs: Any, mem_type: str | None) -> List | 
 
 
 @_common.not_offered("""
-    estimate_xfer_cost get_remote_descs prep_mem_view query_memory release_mem_view
+    estimate_xfer_cost get_remote_descs prep_mem_view release_mem_view
 """)
 class nixl_agent:
     """NIXL's agent. Any number of threads may call it.
@@ -137,6 +137,15 @@ class nixl_agent:
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
         """Once this returns, no peer's byte lands through those registrations."""
         self.agent.deregisterMem(make_list(nixlRegDList, dereg_list, "DRAM"))
+
+    def query_memory(
+        self, reg_list: Any, backend: str, mem_type: str | None = None
+    ) -> list[dict[str, str] | None]:
+        """For each `(0, 0, 0, path)`, `None` or the file's size, mode and time."""
+        if backend not in self.backends:
+            raise nixlInvalidParamError(f"the back end {backend!r} has not been created")
+        descs = make_list(nixlRegDList, reg_list, mem_type)
+        return self.agent.queryMem(descs, self.backends[backend])
 
     def get_agent_metadata(self) -> bytes:
         """What a peer needs to reach this agent and the memory registered so far."""

@@ -10,7 +10,7 @@ from ... import Closed, Error, NotFound, _native
 from ..._native import Runs
 from .. import _common
 from .._addresses import Range, Registry
-from . import _messages, _plugins
+from . import _messages, _plugins, _storage
 from ._config import is_telemetry_off, start_engine
 from ._descriptors import check_offered, make_list
 from ._errors import (
@@ -21,8 +21,8 @@ from ._errors import (
     translate,
 )
 from ._exchange import Exchange, check_addressed
-from ._handles import nixl_prepped_dlist_handle, nixl_xfer_handle
-from ._lists import DRAM_SEG, VRAM_SEG, nixl_mem_t, nixlRegDList, nixlXferDList
+from ._handles import Remote, nixl_prepped_dlist_handle, nixl_xfer_handle
+from ._lists import DRAM_SEG, FILE_SEG, VRAM_SEG, nixl_mem_t, nixlRegDList, nixlXferDList
 from ._metadata import AgentInfo
 from ._remotes import Remotes, text
 from ._types import (
@@ -39,12 +39,12 @@ from ._types import (
 _STATUSES = {"DONE": NIXL_SUCCESS, "PROC": NIXL_IN_PROG}
 
 
-def _refuse_storage(kind: nixl_mem_t) -> None:
+def _check_memory(kind: nixl_mem_t) -> None:
     if kind not in (DRAM_SEG, VRAM_SEG):
         raise nixlNotSupportedError(f"the drop-in cannot use {check_offered(kind).name} here")
 
 
-@_common.not_offered("estimateXferCost prepMemView queryMem releaseMemView")
+@_common.not_offered("estimateXferCost prepMemView releaseMemView")
 class nixlAgent:
     """Its request and list handles are objects, where NIXL's are numbers."""
 
@@ -61,6 +61,7 @@ class nixlAgent:
         self._registry = Registry(self._engine)
         info = AgentInfo(name, identity, self._engine.address, token, proof)
         self._remotes = Remotes(info, self._registry)
+        self._storage = _storage.Storage(name, self._registry.space)
         self._backends: list[int] = []
         self._has_telemetry = not is_telemetry_off()
         _common.flush_at_end(self, self._registry.space, self._remotes)
@@ -87,11 +88,28 @@ class nixlAgent:
         return backend
 
     def queryXferBackend(self, reqh: nixl_xfer_handle) -> int:
-        network = [_plugins.handle_of(name) for name in ("UCX", "LIBFABRIC")]
-        return next((backend for backend in self._backends if backend in network), network[0])
+        names = ("POSIX", "GDS", "GDS_MT") if reqh._remote is self._storage else ("UCX", "LIBFABRIC")
+        able = [_plugins.handle_of(name) for name in names]
+        return next((backend for backend in self._backends if backend in able), able[0])
+
+    def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
+        name = _plugins.name_of(backend)
+        if "FILE_SEG" not in _plugins.PLUGINS[name].memory_types:
+            raise nixlNotSupportedError(f"the {name} back end has nothing to query")
+        return _storage.query(descs)
+
+    def _side(self, name: str | bytes, kind: nixl_mem_t) -> Remote | _storage.Storage:
+        """The remote side of a list of this type."""
+        if kind == FILE_SEG:
+            return self._storage.of(text(name))
+        _check_memory(kind)
+        return self._remotes.get(name)
 
     def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
-        _refuse_storage(descs.getType())
+        if descs.getType() == FILE_SEG:
+            self._storage.link.register(descs)
+            return NIXL_SUCCESS
+        _check_memory(descs.getType())
         try:
             self._registry.add(
                 Range((at, length), at, length, descs._tensor(at, length))
@@ -103,7 +121,10 @@ class nixlAgent:
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
-        _refuse_storage(descs.getType())
+        if descs.getType() == FILE_SEG:
+            self._storage.link.deregister(descs)
+            return NIXL_SUCCESS
+        _check_memory(descs.getType())
         try:
             keys = [(at, length) for at, length, *_ in descs]
             absent = [key[0] for key in keys if not self._registry.remove(key)]
@@ -198,8 +219,8 @@ class nixlAgent:
     def _prepare_list(
         self, name: str | bytes, kind: nixl_mem_t, rows: Any
     ) -> nixl_prepped_dlist_handle:
-        _refuse_storage(kind)
-        remote = None if text(name) in ("", "NIXL_INIT_AGENT") else self._remotes.get(name)
+        is_local = text(name) in ("", "NIXL_INIT_AGENT") and kind in (DRAM_SEG, VRAM_SEG)
+        remote = None if is_local else self._side(name, kind)
         try:
             runs = Runs(rows)
             (remote.link if remote else self._registry.space).check(runs)
@@ -241,8 +262,8 @@ class nixlAgent:
         for descs in (local_descs, remote_descs):
             if not isinstance(descs, nixlXferDList):
                 raise nixlInvalidParamError(f"expected a nixlXferDList, not {type(descs).__name__}")
-            _refuse_storage(descs.getType())
-        remote = self._remotes.get(remote_agent)
+        _check_memory(local_descs.getType())
+        remote = self._side(remote_agent, remote_descs.getType())
         try:
             here = Runs(local_descs._rows)
             there = Runs(remote_descs._rows)

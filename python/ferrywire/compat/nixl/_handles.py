@@ -13,6 +13,7 @@ from ._errors import (
     nixlRepostActiveError,
     translate,
 )
+from ._storage import FileRequest, PreparedFiles, Storage
 from ._types import nixlXferTelemetry
 
 _DRAIN_SECONDS = 1.0  # How long a release waits for a cancelled transfer to end.
@@ -45,7 +46,7 @@ class nixl_prepped_dlist_handle:
 
     __slots__ = ("_remote", "_runs")
 
-    def __init__(self, runs: Runs, remote: Remote | None) -> None:
+    def __init__(self, runs: Runs, remote: Remote | Storage | None) -> None:
         self._runs: Runs | None = runs
         self._remote = remote
 
@@ -70,18 +71,18 @@ class nixl_xfer_handle:
 
     def __init__(
         self,
-        prepared: Prepared,
-        remote: Remote,
+        prepared: Prepared | PreparedFiles,
+        remote: Remote | Storage,
         read: bool,
         notification: bytes | str,
         descriptors: int | None = None,
     ) -> None:
         self._descriptors = descriptors  # How many to report, where NIXL would merge none.
-        self._prepared: Prepared | None = prepared
+        self._prepared: Prepared | PreparedFiles | None = prepared
         self._remote = remote
         self._read = read
         self._notification = notification
-        self._transfer: Request | None = None
+        self._transfer: Request | FileRequest | None = None
 
     def _post(self, notification: bytes | str) -> str:
         if self._prepared is None:

@@ -2,6 +2,7 @@
 
 pub mod atomics;
 pub mod endings;
+pub mod files;
 pub mod leases;
 pub mod messages;
 pub mod notifications;
@@ -95,6 +96,10 @@ macro_rules! with_cases {
                 strided_shards_are_read_and_written_in_either_order_of_rows,
                 a_transfer_that_races_an_update_moves_one_version_or_fails,
                 an_update_outlasts_a_frozen_reader_or_writer_which_then_fails,
+            ]
+            files: [
+                either_side_or_both_may_be_a_file,
+                a_files_transfer_that_is_ended_under_load_lands_no_more,
             ]
             processes: [
                 a_killed_peer_fails_its_transfers_promptly_and_may_restart,

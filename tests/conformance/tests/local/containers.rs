@@ -119,32 +119,30 @@ fn a_tiny_dev_shm_does_not_matter_and_holds_no_file() {
     }
 }
 
-/// Makes cross-memory attach fail in this thread, and in the threads and processes it starts.
-fn deny_cross_memory_attach() {
-    let step = |code: u32, k: u32, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let if_equal = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(if_equal, libc::SYS_process_vm_readv as u32, 2),
-        step(if_equal, libc::SYS_process_vm_writev as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-    ];
+/// Makes system calls fail in this thread, and in the threads and processes it starts.
+pub fn deny(calls: &[libc::c_long]) {
+    let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    for &call in calls {
+        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, call as u32, 1));
+        filter.push(step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0));
+    }
+    filter.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the program outlives the call that copies it, and the last call names no memory.
     unsafe {
         assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1u64, 0u64, 0u64, 0u64), 0);
         assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
-        let none = std::ptr::null();
-        assert_eq!(libc::process_vm_writev(libc::getpid(), none, 0, none, 0, 0), -1);
+        assert_eq!(libc::syscall(calls[0], 0u64, 0u64, 0u64, 0u64, 0u64, 0u64), -1);
     }
+    assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EPERM));
 }
 
 #[test]
 fn shared_memory_needs_no_cross_memory_attach() {
     let stage = stage!(shared_memory_needs_no_cross_memory_attach);
     let confined = std::thread::spawn(move || {
-        deny_cross_memory_attach();
+        deny(&[libc::SYS_process_vm_writev, libc::SYS_process_vm_readv]);
         for path in &PATHS[..2] {
             let bed = bed(stage, *path);
             let (mut writer, mut owner) = (bed.first_actor(&[]), bed.actor(&[]));

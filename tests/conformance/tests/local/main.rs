@@ -4,6 +4,7 @@ mod addresses;
 mod containers;
 mod encryption;
 mod errors;
+mod files;
 mod flows;
 mod futures;
 mod hosts;

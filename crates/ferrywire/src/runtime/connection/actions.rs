@@ -90,6 +90,7 @@ impl Locked<'_> {
             Action::Unmap(remote) => self.unmap(remote),
             Action::MakeBuffer { query, beside, len } => self.make_buffer(query, beside, len),
             Action::TakeBufferBack(buffer) => self.take_buffer_back(buffer),
+            Action::ServeFile(request) => self.serve_file(request),
 
             Action::Claim(request) => self.claim(request),
             Action::ClaimTurn(request) => self.claim_turn(request),
@@ -242,6 +243,8 @@ impl Locked<'_> {
 
     fn find(&mut self, query: OperationId, name: String) {
         let region = lock(&self.connection.node.regions).find(&name).cloned();
+        let knows_files = self.connection.identity.features.has(Features::FILES);
+        let region = region.filter(|region| knows_files || region.file.is_none());
         if let Some(region) = &region {
             let ports = self.untried_ports(region);
             if !ports.is_empty() && !self.connection.identity.features.has(Features::PARTIAL_KEYS) {
@@ -316,6 +319,7 @@ impl Locked<'_> {
             atomic_ports: (region.memory.nic_atomics
                 && self.connection.identity.features.has(Features::NIC_ATOMICS))
             .then(|| registration.map(|it| it.atomic_ports()).unwrap_or_default()),
+            file: region.file_shape(),
             wider: OnceLock::new(),
         };
         self.core.session.handle_described(region.clone(), description);
@@ -332,6 +336,7 @@ impl Locked<'_> {
             .is_some_and(|whole| whole.range().len() as u64 != region.memory.len);
         let may_lend = region.is_published
             && !region.memory.nic_atomics
+            && region.file.is_none()
             && (region.memory.device.is_none() || identity.features.has(Features::DEVICE_REGIONS))
             && (!is_partial || identity.features.has(Features::PARTIAL_MAPPINGS))
             && node.allocations.may_lend(region, &lock(&node.regions));
@@ -475,7 +480,10 @@ impl Locked<'_> {
         }
         connection.node.loans.revoke(Scope::Connection(connection.identity.id));
         let owned = connection.clone();
-        self.defer(move || owned.packing.clear());
+        self.defer(move || {
+            owned.packing.clear();
+            owned.file_buffers.clear();
+        });
         self.core.offers.clear();
         self.core.parked.clear();
         self.wake_later(connection.end_wakers.take());

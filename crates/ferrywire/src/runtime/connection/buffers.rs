@@ -1,4 +1,4 @@
-//! The GPU buffers that a connection keeps between packed steps.
+//! The buffers that a connection keeps between packed steps, and between those of files.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -34,6 +34,23 @@ pub struct GpuPair {
 /// By the GPU here, and the peer's number for its own.
 #[derive(Default)]
 pub struct Packing(pub Mutex<HashMap<(usize, Option<u16>), GpuPair>>);
+
+/// Each with the time of its last use.
+#[derive(Default)]
+pub struct IdleBuffers {
+    pub ours: Vec<(Arc<RegionCore>, Duration)>,
+    pub theirs: Vec<(Arc<RemoteCore>, Duration)>,
+}
+
+#[derive(Default)]
+pub struct FileBuffers(pub Mutex<IdleBuffers>);
+
+impl FileBuffers {
+    pub fn clear(&self) {
+        let all = std::mem::take(&mut *lock(&self.0));
+        drop(all);
+    }
+}
 
 impl Packing {
     pub fn clear(&self) {

@@ -1,4 +1,4 @@
-//! Running a connection's stepped copies: through the peer's mappings, or packed.
+//! Running a connection's stepped copies: through the peer's mappings, packed, or with files.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,6 +21,11 @@ thread_local! {
     static IS_IN_STEP: Cell<bool> = const { Cell::new(false) };
 }
 
+/// For a thread of the copier whose steps drive a connection. It stays marked.
+pub(super) fn mark_step_thread() {
+    IS_IN_STEP.set(true);
+}
+
 impl Locked<'_> {
     pub fn start_copy(&mut self, transfer: MappedTransfer) {
         let MappedTransfer { operation, route, direction, local, remote, addressed, blocks, total } =
@@ -34,6 +39,10 @@ impl Locked<'_> {
         self.core.copies += 1;
         self.core.mapped.insert(operation, copy.clone());
         let connection = self.connection;
+        if route == Route::File {
+            let connection = connection.clone();
+            return self.defer(move || connection.queue_file_step(copy));
+        }
         if !is_slow {
             connection.cpu_copies.push(copy);
             connection.request(pending::COPIES);
@@ -117,8 +126,7 @@ impl Connection {
     }
 
     fn packed_step(self: &Arc<Self>, claims: &[Claim]) -> Vec<Copied> {
-        // Only the packers' threads come here, so it is never cleared.
-        IS_IN_STEP.set(true);
+        mark_step_thread();
         let moved = self.move_packed(claims);
         // The next route may be a NIC, which would use memory that has been replaced.
         let explain = |claim: &Claim| {

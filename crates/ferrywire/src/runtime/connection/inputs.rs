@@ -26,7 +26,13 @@ impl Locked<'_> {
         let inputs = std::mem::take(&mut *lock(&self.connection.inputs));
         // Counted first, so that a panic leaves none of them running for ever.
         let is_job = |input: &&Input| {
-            matches!(input, Input::Copied(..) | Input::Delivered(..) | Input::Gathered(..))
+            matches!(
+                input,
+                Input::Copied(..)
+                    | Input::Delivered(..)
+                    | Input::Gathered(..)
+                    | Input::FileServed(..)
+            )
         };
         self.core.copies -= inputs.iter().filter(is_job).count();
         self.core.session.set_time(self.connection.node.clock.now());
@@ -57,6 +63,7 @@ impl Locked<'_> {
             Input::MappedCopies(ended) => {
                 ended.into_iter().for_each(|(id, copied)| self.mapped_copy_ended(id, copied))
             }
+            Input::FileServed(query, fault) => session.handle_file_served(query, fault),
             Input::Buffer(query, buffer) => self.lend_buffer(query, buffer),
             Input::Socket(rail, Ok(link)) => self.add_rail(rail, link, None),
             Input::Socket(rail, Err(why)) | Input::Offered(Linking { rail, .. }, Err(why)) => {
@@ -107,6 +114,7 @@ impl Locked<'_> {
         self.connection.expect_tick();
         let now = self.connection.node.clock.now();
         self.return_idle_buffers(now);
+        self.return_idle_file_buffers(now);
         let core = &mut *self.core;
         core.session.set_time(now);
         self.rails.visit_all(|index, rail| {

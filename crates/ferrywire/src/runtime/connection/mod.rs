@@ -15,6 +15,7 @@ mod copies;
 mod drive;
 mod dropping;
 mod duty;
+mod files;
 mod handover;
 mod helpers;
 mod inbound;

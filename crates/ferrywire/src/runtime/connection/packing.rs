@@ -167,13 +167,14 @@ impl Connection {
     }
 
     /// Starts an operation, and waits for it.
-    fn run(
+    pub(super) fn run(
         self: &Arc<Self>,
         start: impl FnOnce(&mut Session) -> Result<Ticket>,
     ) -> Result<Arc<Completion>> {
         let ((id, completion), _) = self.submit(start)?;
         // After a panic, operations end only with the last copy, and this is one.
-        let outcome = || completion.outcome().or_else(|| self.ended.get().cloned().map(Err));
+        let panic = || self.ended.get().filter(|_| lock(&self.core).abandoned.is_some());
+        let outcome = || completion.outcome().or_else(|| panic().cloned().map(Err));
         loop {
             if let Some(outcome) = self.wait_for(id, Some(Duration::from_millis(100)), outcome) {
                 return outcome.map(|_| completion.clone());
@@ -219,12 +220,16 @@ impl Locked<'_> {
     pub fn make_buffer(&mut self, query: OperationId, beside: Arc<RegionCore>, len: u64) {
         let connection = self.connection.clone();
         self.defer(move || {
-            connection.node.clone().blocking.start(Queue::GpuBuffers, move || {
+            let queue = if beside.file.is_some() { Queue::FileBuffers } else { Queue::GpuBuffers };
+            connection.node.clone().blocking.start(queue, move || {
                 let made = beside.gate().enter().ok_or_else(|| beside.closed_error());
-                let made = made.and_then(|_inside| connection.node.make_gpu_buffer(&beside, len));
+                let made = made.and_then(|_inside| match beside.file {
+                    Some(_) => connection.node.make_file_buffer(),
+                    None => connection.node.make_gpu_buffer(&beside, len),
+                });
                 let peer = &connection.identity.address;
-                let made = made
-                    .inspect_err(|cause| tracing::warn!("peer {peer} gets no GPU buffer: {cause}"));
+                let made =
+                    made.inspect_err(|cause| tracing::warn!("peer {peer} gets no buffer: {cause}"));
                 connection.post(Input::Buffer(query, made.ok()));
             })
         });

@@ -12,7 +12,7 @@ use ferrywire_sys::copy::prefetch_for_write;
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Direction, Link, Offer, Port};
 
-use super::buffers::Packing;
+use super::buffers::{FileBuffers, Packing};
 use super::handover::{Handover, pending};
 use super::slots::Slots;
 use super::spread::Spread;
@@ -29,7 +29,7 @@ use crate::runtime::providers::describe_rail;
 use crate::runtime::wakers::WakerList;
 use crate::session::{Choice, Chunk, Config, DialPlan, Linking, RailIndex, Session, Timing};
 use crate::stats::Counters;
-use crate::wire::control::{Declined, OperationId, RailId};
+use crate::wire::control::{Declined, FileFault, OperationId, RailId};
 use crate::wire::frame::{Header, Verdict};
 use crate::wire::hello::Features;
 
@@ -107,6 +107,7 @@ pub enum Input {
     /// With the table of its frame.
     Gathered((OperationId, RailId, Chunk), Vec<u8>, Outcome),
     MappedCopies(Vec<(OperationId, Copied)>),
+    FileServed(OperationId, Option<FileFault>),
     Buffer(OperationId, Option<Arc<RegionCore>>),
     Socket(RailId, Made<Box<dyn Link>>),
     Offered(Linking, Made<(Box<dyn Offer>, Vec<u8>)>),
@@ -182,6 +183,7 @@ pub(crate) struct Connection {
     pub(super) slow_copies: CopyQueue,
     pub(super) packed_copies: CopyQueue,
     pub(super) packing: Packing,
+    pub(super) file_buffers: FileBuffers,
     /// The coarse time before which the next tick comes, unless the process is stopped.
     pub(super) tick_due: AtomicU64,
     /// A copy of [`Session::is_holding`].
@@ -261,6 +263,7 @@ impl Connection {
             slow_copies: CopyQueue::default(),
             packed_copies: CopyQueue::default(),
             packing: Packing::default(),
+            file_buffers: FileBuffers::default(),
             tick_due: AtomicU64::new(u64::MAX),
             is_holding: AtomicBool::new(false),
             taken: AtomicU64::new(0),

@@ -47,6 +47,8 @@ pub struct Claim {
     pub bypass: Bypass,
     /// The owner has answered the claim.
     pub is_known: bool,
+    /// Its parts wait for that, as the steps of a local file do not know of the claim.
+    pub holds_parts: bool,
 }
 
 /// What an operation is, beyond its data.
@@ -64,8 +66,10 @@ pub enum Role {
     Ready,
     /// A transfer over several pairs of regions, which waits for these parts.
     Whole(Vec<OperationId>),
-    /// One of those parts, or a step of a packed transfer.
+    /// One of those parts, or a step of a packed transfer or a file's.
     Part,
+    /// A request to the peer's disk, for a step of this transfer. It has no deadline.
+    Disk { of: OperationId },
     /// A large message that the peer is to read, from the region with this id.
     Announced { region: u64 },
     /// A receive that no message has matched. `key` finds it among the others.
@@ -86,7 +90,7 @@ impl Role {
     /// Whether the counters see it.
     #[inline]
     pub fn is_counted(&self) -> bool {
-        !matches!(self, Self::Query | Self::Flush | Self::Ready | Self::Part)
+        !matches!(self, Self::Query | Self::Flush | Self::Ready | Self::Part | Self::Disk { .. })
     }
 }
 
@@ -180,6 +184,12 @@ impl Operation {
         self.stopped.is_none()
             && self.failure.is_none()
             && self.data.as_ref().is_some_and(Data::has_more)
+    }
+
+    #[inline]
+    pub fn has_file(&self) -> bool {
+        self.local.as_ref().is_some_and(|local| local.file.is_some())
+            || self.data.as_ref().is_some_and(|data| data.remote.description.file.is_some())
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! A file for each part of a session, and `phases` for the whole. None needs a link or a clock.
 
 mod driver;
+mod files;
 mod fixtures;
 
 mod dialler;

@@ -59,6 +59,7 @@ mod caches;
 mod containers;
 mod copies;
 mod drivers;
+mod files;
 mod freeing;
 mod leases;
 mod memory;

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import json
 import mmap
 import os
@@ -17,7 +18,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import nixl._api
 import numpy as np
 from numpy.typing import NDArray
 
@@ -115,10 +115,11 @@ def compare(bed: Bed, engine: ferrywire.Engine, rounds: int) -> None:
         "ferrywire": native(bed, engine),
         "the NIXL drop-in": through_nixl(bed, ferrywire.compat.nixl, {}),
     }
+    nixl = importlib.import_module("nixl_cu12._api")
     for queue in NIXL_QUEUES:
         # A wheel may lack some.
-        with contextlib.suppress(nixl._api.nixlBind.nixlBackendError):
-            movers[f"NIXL {queue}"] = through_nixl(bed, nixl._api, {queue: "true"})
+        with contextlib.suppress(nixl.nixlBind.nixlBackendError):
+            movers[f"NIXL {queue}"] = through_nixl(bed, nixl, {queue: "true"})
     times: dict[str, list[list[float]]] = {}
     for _ in range(rounds):
         for name, move in movers.items():

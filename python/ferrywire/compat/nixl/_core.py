@@ -88,7 +88,9 @@ class nixlAgent:
         return backend
 
     def queryXferBackend(self, reqh: nixl_xfer_handle) -> int:
-        names = ("POSIX", "GDS", "GDS_MT") if reqh._remote is self._storage else ("UCX", "LIBFABRIC")
+        names = (
+            ("POSIX", "GDS", "GDS_MT") if reqh._remote is self._storage else ("UCX", "LIBFABRIC")
+        )
         able = [_plugins.handle_of(name) for name in names]
         return next((backend for backend in self._backends if backend in able), able[0])
 

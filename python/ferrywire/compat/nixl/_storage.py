@@ -47,7 +47,11 @@ def _status(path: bytes) -> dict[str, str] | None:
         found = os.stat(path)
     except (OSError, ValueError):
         return None
-    return {"size": str(found.st_size), "mode": str(found.st_mode), "mtime": str(int(found.st_mtime))}
+    return {
+        "size": str(found.st_size),
+        "mode": str(found.st_mode),
+        "mtime": str(int(found.st_mtime)),
+    }
 
 
 class FileRequest:

@@ -39,6 +39,10 @@ pub fn register(
                 "create, direct and sync are for a path; an open file has its flags",
             ));
         }
+        // What Python has buffered would be missing, and would later overwrite what is stored.
+        if file.hasattr("flush")? {
+            file.call_method0("flush")?;
+        }
         let fd = if is_int(file) { file.clone() } else { file.call_method0("fileno")? };
         of_descriptor(py, inner, (&offer.name, offer.access), fd.extract()?, len)?
     } else {

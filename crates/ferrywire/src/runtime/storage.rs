@@ -4,12 +4,13 @@
 //! queues the next task before it copies, so steps overlap and transfers take turns.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ferrywire_gpu::Event;
+use ferrywire_sys::file::LONGEST;
 use ferrywire_sys::sync::lock;
 use ferrywire_transport::{Block, Direction};
 use slab::Slab;
@@ -57,6 +58,8 @@ pub(crate) struct FileTransfer {
 struct State {
     /// What no step has taken, each part's blocks in reverse. Files of one shape can share a stage.
     left: BTreeMap<FileShape, VecDeque<FileBlocks>>,
+    /// The ends of growing files, which wait until all the rest has been written.
+    ends: Vec<FileBlocks>,
     steps: usize,
     failure: Option<Error>,
     wakers: Vec<Waker>,
@@ -94,27 +97,23 @@ impl Storage {
     ) -> Result<Arc<FileTransfer>> {
         // Steps go through a file in order, so that neighbours share a request.
         parts.iter_mut().for_each(|part| part.blocks.sort_unstable_by_key(|it| Reverse(it.remote)));
-        let both = || parts.iter().flat_map(|part| [&part.memory, &part.file]);
-        let mut regions: Vec<_> = both().map(|region| region.id).collect();
+        let mut regions: Vec<_> = parts.iter().flat_map(|it| [it.memory.id, it.file.id]).collect();
         regions.sort_unstable();
         let size = |part: &FileBlocks| size_of::<FileBlocks>() + size_of_val(&part.blocks[..]);
         let charge = size_of::<FileTransfer>() + parts.iter().map(size).sum::<usize>();
         let charge = charge.min(QUEUED_LIMIT / 4);
 
+        let ends = if direction == Direction::Write { take_ends(&mut parts) } else { Vec::new() };
+
         let mut running = lock(&self.running);
         // Checked under the lock, so that whoever closes one of them later finds this transfer.
-        if let Some(closed) = both().find(|region| region.gate().is_closed()) {
+        let mut both = parts.iter().chain(&ends).flat_map(|part| [&part.memory, &part.file]);
+        if let Some(closed) = both.find(|region| region.gate().is_closed()) {
             return Err(closed.closed_error());
         }
         running.account.charge(charge).map_err(|_| queue_full())?;
-        let mut state = State::default();
-        for part in parts {
-            state
-                .left
-                .entry(part.file.file_shape().unwrap_or_default())
-                .or_default()
-                .push_back(part);
-        }
+        let mut state = State { ends, ..State::default() };
+        state.add(parts);
         let transfer = Arc::new(FileTransfer {
             storage: self.clone(),
             direction,
@@ -131,7 +130,47 @@ impl Storage {
     }
 }
 
+/// Takes the last bytes off each file that these writes grow by several requests. Those end in any
+/// order, and a file that has its full size must have no hole: readers take it to be complete.
+fn take_ends(parts: &mut Vec<FileBlocks>) -> Vec<FileBlocks> {
+    // By file: its count of blocks, and the offset and the part of its last one.
+    let mut files = HashMap::<u64, (usize, (u64, usize))>::new();
+    for (index, part) in parts.iter().enumerate() {
+        let (count, last) = files.entry(part.file.id).or_insert((0, (0, index)));
+        *count += part.blocks.len();
+        *last = (*last).max((part.blocks[0].remote, index));
+    }
+    let mut ends = Vec::new();
+    for (count, (_, index)) in files.into_values() {
+        let FileBlocks { memory, file, blocks } = &mut parts[index];
+        let (last, alignment) = (blocks[0], file.file_shape().unwrap_or_default().alignment);
+        let size = file.open_file().and_then(|open| open.size).unwrap_or(u64::MAX);
+        if last.remote + last.len <= size || (count == 1 && last.len <= LONGEST as u64) {
+            continue;
+        }
+        let kept = last.len.saturating_sub(alignment.max(4096).into());
+        let end = Block::new(last.local + kept, last.remote + kept, last.len - kept);
+        ends.push(FileBlocks { memory: memory.clone(), file: file.clone(), blocks: vec![end] });
+        blocks[0].len = kept;
+        blocks.retain(|block| block.len > 0);
+    }
+    parts.retain(|part| !part.blocks.is_empty());
+    ends
+}
+
 impl State {
+    fn add(&mut self, parts: Vec<FileBlocks>) {
+        for part in parts {
+            let shape = part.file.file_shape().unwrap_or_default();
+            self.left.entry(shape).or_default().push_back(part);
+        }
+    }
+
+    /// Drops what has not started. True if there was any.
+    fn give_up(&mut self) -> bool {
+        !std::mem::take(&mut self.left).is_empty() | !std::mem::take(&mut self.ends).is_empty()
+    }
+
     /// Takes the blocks of the next step on files of this shape.
     fn take_step(&mut self, shape: FileShape) -> Vec<FileBlocks> {
         let mut step = Vec::new();
@@ -140,6 +179,11 @@ impl State {
         while let Some(part) = parts.front_mut().filter(|_| bytes > 0 && count > 0) {
             let mut blocks = Vec::new();
             while let Some(next) = part.blocks.last_mut().filter(|_| bytes > 0 && count > 0) {
+                // What one request can hold stays whole, and so lands from its start on.
+                if next.len > bytes && next.len <= LONGEST as u64 {
+                    bytes = 0;
+                    break;
+                }
                 let len = next.len.min(bytes);
                 blocks.push(Block::new(next.local, next.remote, len));
                 *next = Block::new(next.local + len, next.remote + len, next.len - len);
@@ -150,6 +194,7 @@ impl State {
             step.push(FileBlocks { memory: part.memory.clone(), file: part.file.clone(), blocks });
             parts.pop_front_if(|part| part.blocks.is_empty());
         }
+        step.pop_if(|part| part.blocks.is_empty());
         if parts.is_empty() {
             self.left.remove(&shape);
         }
@@ -201,8 +246,14 @@ impl FileTransfer {
         let mut state = lock(&self.state);
         state.steps -= 1;
         if let Err(failure) = copied {
-            state.left.clear();
+            state.give_up();
             state.failure.get_or_insert(failure);
+        }
+        if state.steps == 0 && state.left.is_empty() && !state.ends.is_empty() {
+            let ends = std::mem::take(&mut state.ends);
+            state.add(ends);
+            drop(state);
+            return self.launch();
         }
         self.end_if_idle(state);
     }
@@ -210,7 +261,7 @@ impl FileTransfer {
     /// Starts no more steps. It still succeeds if all of them had started.
     pub fn stop(&self, why: Error) {
         let mut state = lock(&self.state);
-        if !std::mem::take(&mut state.left).is_empty() {
+        if state.give_up() {
             state.failure.get_or_insert(why);
         }
         self.end_if_idle(state);

@@ -91,12 +91,9 @@ impl FileSpace {
         Ok(())
     }
 
-    /// Closes a file. Once this returns, nothing more is written to it.
-    fn close(&self, py: Python<'_>, number: u64) -> PyResult<()> {
-        waiting::detached(py, || {
-            let file = write(self.files()?).remove(&number);
-            file.map_or(Ok(()), |file| file.region.close())
-        })
+    /// Takes a file out, for the caller to close.
+    fn remove(&self, number: u64) -> PyResult<RemovedFile> {
+        Ok(RemovedFile(write(self.files().or_raise()?).remove(&number).map(|file| file.region)))
     }
 
     fn add_range(&self, number: u64, offset: u64, length: u64) -> PyResult<()> {
@@ -138,6 +135,17 @@ impl FileSpace {
     }
 }
 
+#[pyclass(frozen, module = "ferrywire._native")]
+pub struct RemovedFile(Option<Region>);
+
+#[pymethods]
+impl RemovedFile {
+    /// Once this returns, nothing more is written to it. It may wait for the disk.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        waiting::detached(py, || self.0.iter().try_for_each(Region::close))
+    }
+}
+
 /// Checked blocks, ready to be stored or loaded any number of times. It keeps no region alive.
 #[pyclass(frozen, module = "ferrywire._native")]
 pub struct FileJob {
@@ -151,6 +159,12 @@ pub struct FileJob {
 
 #[pymethods]
 impl FileJob {
+    /// The seconds since a transfer ended.
+    #[staticmethod]
+    fn since_end(transfer: &Transfer) -> f64 {
+        transfer.inner.ended_at().map_or(0.0, |at| at.elapsed().as_secs_f64())
+    }
+
     fn start(&self, py: Python<'_>, read: bool) -> PyResult<Transfer> {
         let space = self.space.get().space.get();
         let engine = &space.local.engine;

@@ -111,6 +111,7 @@ fn take_notifications<'py>(
 pub fn export(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<files::FileJob>()?;
     module.add_class::<files::FileSpace>()?;
+    module.add_class::<files::RemovedFile>()?;
     module.add_class::<handles::Link>()?;
     module.add_class::<handles::Prepared>()?;
     module.add_class::<handles::Request>()?;

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-pub use request::{Request, Requests};
+pub use request::{LONGEST, Request, Requests};
 use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags, fcntl_getfl, fstat, statx};
 
 use crate::{Error, ErrorKind, Result};

@@ -11,7 +11,7 @@ use crate::{Error, Result, Span};
 /// The most runs that one system call takes.
 const IOV_MAX: usize = 1024;
 /// Disks take no more at once, and a batch must have several requests to keep them busy.
-const LONGEST: usize = 1 << 20;
+pub const LONGEST: usize = 1 << 20;
 
 pub struct Request<'a> {
     file: &'a File,

@@ -1,10 +1,11 @@
 """NIXL's `FILE` type, on the engine's files. Every storage back end means the same."""
 
 import collections
+import fcntl
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import Error, Transfer
 from ..._native import FileJob, FileSpace, LocalSpace, Runs
@@ -67,7 +68,8 @@ class FileRequest:
 
     def wait(self, timeout: float | None = None) -> float:
         self._transfer.wait(timeout)
-        return time.monotonic() - self._started
+        idle = FileJob.since_end(self._transfer)
+        return time.monotonic() - idle - self._started
 
 
 class PreparedFiles:
@@ -80,79 +82,93 @@ class PreparedFiles:
         return FileRequest(self._job, read)
 
 
+class _File(NamedTuple):
+    identity: tuple[int, int, int] | None  # A descriptor's device, inode and flags. None for a path.
+    ranges: collections.Counter[tuple[int, int]]  # How often each is registered.
+
+
 class Files:
     """An agent's files, by descriptor or by the number that was given with a path."""
 
     def __init__(self, memory: LocalSpace) -> None:
         self._space = FileSpace(memory)
         self._lock = threading.Lock()
-        # How often each of a file's ranges is registered.
-        self._ranges: dict[int, collections.Counter[tuple[int, int]]] = {}
-        self._by_path: set[int] = set()
+        self._files: dict[int, _File] = {}
 
     def register(self, descs: nixlRegDList) -> None:
         """Register every range, or none."""
         added: list[tuple[int, int, int]] = []
-        opened: set[int] = set()
-        with self._lock:
-            try:
-                for offset, length, number, note in descs:
-                    if min(offset, length, number) < 0 or max(offset + length, number) >= 1 << 63:
-                        raise nixlInvalidParamError(f"no file has {(offset, length, number)}")
-                    self._open(number, note, is_fresh=number in opened)
-                    opened.add(number)
-                    ranges = self._ranges.setdefault(number, collections.Counter())
-                    ranges[offset, length] += 1
-                    self._space.add_range(number, offset, length)
-                    added.append((offset, length, number))
-            except BaseException as error:
-                for row in added:
-                    self._remove(*row)
-                if isinstance(error, Error | ValueError):
-                    raise translate(error) from None
-                raise
+        try:
+            for offset, length, number, note in descs:
+                self._register(offset, length, number, note)
+                added.append((offset, length, number))
+        except BaseException as error:
+            for row in added:
+                self._remove(*row)
+            if isinstance(error, Error | ValueError | OSError):
+                raise translate(error) from None
+            raise
 
-    def _open(self, number: int, note: bytes, is_fresh: bool) -> None:
-        asked = _path_and_flags(note)
-        if number in self._by_path or (asked and number in self._ranges):
-            raise nixlBackendError(f"the number {number} stands for another file already")
-        if asked is None:
-            # The caller may have closed the descriptor since, and got its number for another file.
-            if not is_fresh:
-                self._space.open(number, number, f"descriptor {number}")
+    def _register(self, offset: int, length: int, number: int, note: bytes) -> None:
+        """It opens outside the lock, as one slow disk must not hold up the others."""
+        if min(offset, length, number) < 0 or max(offset + length, number) >= 1 << 63:
+            raise nixlInvalidParamError(f"no file has {(offset, length, number)}")
+        if (asked := _path_and_flags(note)) is None:
+            status = os.fstat(number)
+            identity = status.st_dev, status.st_ino, fcntl.fcntl(number, fcntl.F_GETFL)
+            self._add((offset, length), number, number, f"descriptor {number}", identity)
             return
         path, flags = asked
-        try:
-            fd = os.open(path, flags, 0o644)
-        except OSError as error:
-            raise nixlBackendError(f"cannot open {os.fsdecode(path)!r}: {error.strerror}") from None
+        fd = os.open(path, flags, 0o644)
         try:
             # Errors name the region, and a name has at most 255 bytes.
-            self._space.open(number, fd, path[-255:].decode(errors="ignore") or "file")
+            name = path[-255:].decode(errors="ignore") or "file"
+            self._add((offset, length), number, fd, name, None)
         finally:
             os.close(fd)
-        self._by_path.add(number)
+
+    def _add(
+        self,
+        span: tuple[int, int],
+        number: int,
+        fd: int,
+        name: str,
+        identity: tuple[int, int, int] | None,
+    ) -> None:
+        with self._lock:
+            known = self._files.get(number)
+            if known is not None and None in (known.identity, identity):
+                raise nixlBackendError(f"the number {number} stands for another file already")
+            # The caller may have closed a descriptor, and got its number for another file.
+            if known is None or known.identity != identity:
+                self._space.open(number, fd, name)
+            ranges = known.ranges if known else collections.Counter()
+            ranges[span] += 1
+            self._files[number] = _File(identity, ranges)
+            self._space.add_range(number, *span)
 
     def deregister(self, descs: nixlRegDList) -> None:
         """A file is closed with its last range. Nothing is written to it after that."""
-        with self._lock:
-            absent = [row[:3] for row in descs if not self._remove(*row[:3])]
+        absent = [row[:3] for row in descs if not self._remove(*row[:3])]
         if absent:
             raise nixlNotFoundError(f"no such range of a file is registered: {absent[0]}")
 
     def _remove(self, offset: int, length: int, number: int) -> bool:
-        ranges = self._ranges.get(number)
-        if ranges is None or (offset, length) not in ranges:
-            return False
-        ranges[offset, length] -= 1
-        if not ranges[offset, length]:
-            del ranges[offset, length]
-            if length or not any(other == 0 for _, other in ranges):
-                self._space.remove_range(number, offset, length)
-        if not ranges:
-            del self._ranges[number]
-            self._by_path.discard(number)
-            self._space.close(number)
+        with self._lock:
+            known = self._files.get(number)
+            if known is None or (offset, length) not in known.ranges:
+                return False
+            ranges = known.ranges
+            ranges[offset, length] -= 1
+            if not ranges[offset, length]:
+                del ranges[offset, length]
+                if length or not any(other == 0 for _, other in ranges):
+                    self._space.remove_range(number, offset, length)
+            if ranges:
+                return True
+            del self._files[number]
+            removed = self._space.remove(number)
+        removed.close()
         return True
 
     def check(self, runs: Runs) -> None:

@@ -158,6 +158,28 @@ fn a_full_disk_fails_the_write_and_its_notification_and_nothing_else() {
 }
 
 #[test]
+fn a_new_file_gets_its_full_size_only_with_all_its_bytes() {
+    const LEN: u64 = (4 << 20) + PAGE;
+    let side = side(&[]);
+    let (memory, file) = (side.painted(Pattern::new(1), LEN), on_disk());
+    let (other, region) = (side.blank(PAGE), register(&side, file.as_file(), PAGE + LEN));
+    let Some(stuck) = Stuck::new() else { return skip("root, for userfaultfd") };
+    let mut plan = FilePlan::new();
+    plan.extend(&memory, &region, &whole(LEN)).unwrap();
+    plan.extend(&other, &register(&side, &stuck.file, PAGE), &whole(PAGE)).unwrap();
+    let store = side.engine.store_plan(&plan).unwrap();
+    let size = || file.as_file().metadata().unwrap().len();
+    eventually("all but the end is written", || size() >= LEN - 4096);
+    assert!(size() < LEN);
+    drop(stuck);
+    assert_eq!((finish(Ok(store)), size()), (LEN + PAGE, LEN));
+    Landing::new(Pattern::new(1), 0, 0, LEN)
+        .guarded(0)
+        .check(&register(&side, file.as_file(), LEN))
+        .unwrap();
+}
+
+#[test]
 fn what_a_file_cannot_do_is_refused() {
     let (near, far) = (side(&[]), side(&[]));
     let peer = near.engine.connect(far.engine.address()).unwrap();

@@ -1,6 +1,7 @@
 """NIXL's `FILE` type on the drop-in."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,16 +31,16 @@ def request(agent, operation, memory, files, notification=b""):
     return agent.initialize_xfer(operation, here, there, "me", notification)
 
 
-def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+def descriptors(folder):
+    """How many are open on files in the folder."""
+    return sum(link.resolve().parent == folder for link in Path("/proc/self/fd").iterdir())
 
 
 def test_prepared_lists_store_and_load_by_descriptor(agent, tmp_path):
     with open(tmp_path / "kv", "w+b") as file:
         slots = [(slot * PAGE, PAGE, file.fileno()) for slot in range(4)]
-        before = descriptors()
         registered = agent.register_memory([(*slot, "") for slot in slots], "FILE")
-        assert descriptors() == before + 1
+        assert descriptors(tmp_path) == 2
         memory = agent.prep_xfer_dlist("", agent.pages, "DRAM")
         files = agent.prep_xfer_dlist("me", slots, "FILE")
         store = agent.make_prepped_xfer("WRITE", memory, [0, 1, 2, 3], files, [3, 2, 1, 0])
@@ -51,7 +52,7 @@ def test_prepared_lists_store_and_load_by_descriptor(agent, tmp_path):
         assert agent.get_xfer_telemetry(store).totalBytes == 4 * PAGE
 
         agent.deregister_memory(registered)
-        assert descriptors() == before
+        assert descriptors(tmp_path) == 1
         with pytest.raises(nixl.nixlNotFoundError):
             agent.transfer(store)
 
@@ -59,7 +60,7 @@ def test_prepared_lists_store_and_load_by_descriptor(agent, tmp_path):
 @pytest.mark.parametrize("backend", ["POSIX", "GDS", "GDS_MT"])
 def test_paths_are_opened_queried_and_closed(agent, tmp_path, backend):
     agent.create_backend(backend)
-    paths, before = [tmp_path / "a:b", tmp_path / "c"], descriptors()
+    paths = [tmp_path / "a:b", tmp_path / "c"]
     rows = [(0, 2 * PAGE, 900 + n, f"rw,create,direct:{path}") for n, path in enumerate(paths)]
     registered = agent.register_memory(rows, "FILE")
     # Each block spans two registrations of memory.
@@ -67,7 +68,7 @@ def test_paths_are_opened_queried_and_closed(agent, tmp_path, backend):
     finish(agent, request(agent, "WRITE", memory, registered.trim()))
     agent.deregister_memory(registered)
     assert b"".join(path.read_bytes() for path in paths) == agent.pool[: 4 * PAGE].tobytes()
-    assert descriptors() == before
+    assert descriptors(tmp_path) == 0
 
     asked = [(0, 0, 0, str(path)) for path in (paths[0], tmp_path / "none")]
     found, missing = agent.query_memory(asked, backend, "FILE")
@@ -85,12 +86,12 @@ def test_a_descriptor_that_is_used_again_reaches_its_new_file(agent, tmp_path):
 
 
 def test_mistakes_raise_what_nixl_raises(agent, tmp_path):
-    path, before = tmp_path / "kv", descriptors()
+    path = tmp_path / "kv"
     path.write_bytes(bytes(PAGE + 1))
     for second in [(2, f"ro:{tmp_path}/none"), (1, f"ro:{path}")]:
         with pytest.raises(nixl.nixlBackendError):
             agent.register_memory([(0, PAGE, 1, f"ro:{path}"), (0, PAGE, *second)], "FILE")
-        assert descriptors() == before
+        assert descriptors(tmp_path) == 0
 
     agent.register_memory([(0, 2 * PAGE, 1, f"ro:{path}")], "FILE")
     page = agent.pages[:1]

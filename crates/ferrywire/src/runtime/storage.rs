@@ -107,8 +107,8 @@ impl Storage {
 
         let mut running = lock(&self.running);
         // Checked under the lock, so that whoever closes one of them later finds this transfer.
-        let mut both = parts.iter().chain(&ends).flat_map(|part| [&part.memory, &part.file]);
-        if let Some(closed) = both.find(|region| region.gate().is_closed()) {
+        let both = || parts.iter().chain(&ends).flat_map(|part| [&part.memory, &part.file]);
+        if let Some(closed) = both().find(|region| region.gate().is_closed()) {
             return Err(closed.closed_error());
         }
         running.account.charge(charge).map_err(|_| queue_full())?;
@@ -234,15 +234,23 @@ impl FileTransfer {
             return;
         }
         state.steps += 1;
-        let has_more = state.left.contains_key(&shape);
+        let next = state.left.get(&shape).and_then(VecDeque::front);
+        // A file's page cache takes one writer at a time, and the others would spin on its lock.
+        let is_cached_write = self.direction == Direction::Write && shape.alignment == 1;
+        let must_wait = next.map(|next| {
+            is_cached_write && next.file.id == step[0].file.id && !next.memory.needs_staging()
+        });
         drop(state);
-        if has_more {
+        if must_wait == Some(false) {
             self.queue_step(shape);
         }
         // SAFETY: the contract of `Storage::start`, and the step has at most a stage's bytes.
         let copied = unsafe { copy_with_files(&self.storage.staging, self.direction, &step) };
         // The caller may free the memory the moment that it sees the outcome.
         drop(step);
+        if must_wait == Some(true) {
+            self.queue_step(shape);
+        }
         let mut state = lock(&self.state);
         state.steps -= 1;
         if let Err(failure) = copied {

@@ -83,7 +83,9 @@ class PreparedFiles:
 
 
 class _File(NamedTuple):
-    identity: tuple[int, int, int] | None  # A descriptor's device, inode and flags. None for a path.
+    identity: (
+        tuple[int, int, int] | None
+    )  # A descriptor's device, inode and flags. None for a path.
     ranges: collections.Counter[tuple[int, int]]  # How often each is registered.
 
 

@@ -385,6 +385,7 @@ fn the_appendix_and_each_feature_bit_keep_their_bytes() {
     assert_pinned(&Features::RAIL_REQUESTS, "10");
     assert_pinned(&Features::PARTIAL_KEYS, "20");
     assert_pinned(&Features::LEASES, "40");
+    assert_pinned(&Features::FILES, "8002");
     assert_pinned(&Appendix { timeout: TIMEOUT, features: Features::NIC_ATOMICS }, "0a ac02 08");
 }
 
@@ -408,7 +409,7 @@ fn a_message_of_the_first_release_has_no_appendix() {
 
 #[test]
 fn bytes_after_the_known_appendix_are_ignored() {
-    for tail in ["0a ac02 ff01", "0a ac02 ff01 ff*40"] {
+    for tail in ["0a ac02 ff03", "0a ac02 ff03 ff*40"] {
         assert_eq!(appendices(tail), [Some((TIMEOUT, Features::OURS)); 5]);
     }
 }

@@ -14,7 +14,6 @@ use crate::session::{self, EAGER_BYTES, Facts, FollowUp, Route, Session, Whole, 
 use crate::wire::frame::Table;
 
 use super::Peer;
-use super::streams::record;
 use super::then::{Next, Then};
 
 /// The blocks of a transfer that lie in one pair of regions.
@@ -251,7 +250,7 @@ impl Peer {
         parts: &[Checked<'_>],
         then: Then<'_>,
     ) -> Result<Transfer> {
-        let events = record(self.stream, parts.iter().map(|part| &**part.local))?;
+        let events = self.record(parts.iter().map(|part| &**part.local))?;
         let awaits_stream = !events.is_empty();
         let may_copy = !awaits_stream && then.lease.is_none();
         let mut queued = Vec::new();

@@ -22,13 +22,20 @@ impl Peer {
         Self { connection: self.connection.clone(), stream: Some(stream) }
     }
 
+    pub(super) fn record<'a>(
+        &self,
+        regions: impl Iterator<Item = &'a RegionCore>,
+    ) -> Result<Vec<(Detached, Box<dyn Event>)>> {
+        record(self.stream, regions)
+    }
+
     /// Waits for the stream's pending work, if the region is on a GPU.
     #[inline]
     pub(super) fn await_stream(&self, region: &RegionCore) -> Result<()> {
         if self.stream.is_none() {
             return Ok(());
         }
-        let events = record(self.stream, [region].into_iter())?;
+        let events = self.record([region].into_iter())?;
         events.iter().try_for_each(|(_, event)| event.wait()).map_err(cannot_order)
     }
 }

@@ -8,7 +8,6 @@ use super::local::Tensors;
 use super::moves::MovesPart;
 use super::remote::RemoteTensors;
 use super::turnstile::{Landing, Party};
-use crate::api::streams::record;
 use crate::api::{Peer, Region, RemoteRegion, Then, Transfer};
 use crate::error::Result;
 use crate::memory::Batch;
@@ -63,7 +62,7 @@ impl Peer {
             self.check_local(here)?;
             parts.push(part(direction, here, there, Batch::Runs(runs.clone()), runs.bytes()));
         }
-        let events = record(self.stream, parts.iter().filter_map(|part| part.local.as_deref()))?;
+        let events = self.record(parts.iter().filter_map(|part| part.local.as_deref()))?;
         let (follow_up, holds) = (then.to_follow_up()?, u8::from(!events.is_empty()));
         let whole = Whole { direction, parts, copied: 0, follow_up, holds };
         let nothing = Batch::Many(Vec::new());

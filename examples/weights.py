@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Trains distilgpt2, and updates three servers after each step. The third is tensor-parallel."""
 
+import contextlib
 import multiprocessing
 
 import torch
@@ -30,14 +31,15 @@ def serve(trainer: str, rank: int, ranks: int) -> None:
                 it.data = it.chunk(2, dim=-1)[rank].contiguous()
     weights = engine.register_tensors(model.state_dict(), writable=False, shards=shards)
     subscription = engine.connect(trainer).subscribe("weights", weights, relay=True)
-    while subscription.receive():
-        answers.put(model(prompt).logits.numpy())
+    with contextlib.suppress(ferrywire.Closed):
+        while subscription.receive():
+            answers.put(model(prompt).logits.numpy())
 
 
 engine, optimizer = ferrywire.Engine(), torch.optim.SGD(model.parameters(), lr=0.01)
+weights = engine.register_tensors(model.state_dict(), name="weights", writable=False)
 for place in [(0, 1), (0, 1), (0, 2), (1, 2)]:
     fork.Process(target=serve, args=(engine.address, *place), daemon=True).start()
-weights = engine.register_tensors(model.state_dict(), name="weights", writable=False)
 broadcast = engine.broadcast(weights)
 broadcast.wait_for(4, timeout=60)
 for step in (1, 2, 3):
@@ -51,3 +53,4 @@ for step in (1, 2, 3):
     logits = model(prompt).logits.detach()
     assert all(logits.allclose(torch.tensor(answers.get()), atol=1e-4) for _ in sent.updated)
     print(f"version {step}: {len(sent.updated)} of 4 ranks give the trainer's logits")
+broadcast.close()

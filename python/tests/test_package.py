@@ -94,6 +94,14 @@ def test_prefill_and_decode_generate_what_one_process_would():
     assert "the 24 tokens are the same" in output
 
 
+def test_three_servers_follow_a_trainer():
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    done = run(sys.executable, ROOT / "examples/weights.py")
+    assert done.stdout.count("4 of 4 ranks give the trainer's logits") == 3
+    assert "version 3: 100%" in done.stderr
+
+
 def test_the_source_package_holds_every_part(tmp_path):
     code = "import ferrywire_build, sys; print(ferrywire_build.build_sdist(sys.argv[1]))"
     code = f"import sys; sys.path.insert(0, 'python/packaging'); {code}"

@@ -1,6 +1,7 @@
 """PyTorch's state dicts, as they are."""
 
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,43 @@ def test_a_state_dict_may_outlive_its_model(engine):
     with local.update():
         pass
     assert local.version == 1
+
+
+def test_a_view_from_the_middle_of_a_weight_notices_its_move(engine):
+    fused = torch.nn.Linear(2, 6)
+    local = engine.register_tensors({"key": fused.weight.detach()[2:4]}, name="weights")
+    fused.to(torch.float64)
+    with pytest.raises(ValueError, match='"key" has moved'), local.update():
+        pytest.fail("the update began")
+
+
+def test_a_replaced_layer_is_noticed_unless_the_new_one_takes_its_weight(engine):
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False)))
+    local = engine.register_tensors(model.state_dict(), name="weights")
+    weight, model[0] = model[0][0].weight, torch.nn.Linear(2, 2, bias=False)
+    with pytest.raises(ValueError, match='"0.0.weight" has moved'), local.update():
+        pytest.fail("the update began")
+    model[0].weight = weight
+    with local.update():
+        pass
+    assert local.version == 1
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_an_update_waits_for_a_gpus_copies_into_pinned_tensors(engine, monkeypatch, is_pinned):
+    local, waits = engine.register_tensors({"w": torch.zeros(2)}, name="weights"), []
+
+    def stream(name):
+        wait = lambda: waits.append((name, local.version))  # noqa: E731
+        return types.SimpleNamespace(__cuda_stream__=(0, 1), synchronize=wait)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream("current"))
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: is_pinned)
+    for given in (None, stream("given"), False):
+        with local.update(stream=given):
+            pass
+    assert waits == ([("current", None), ("given", None)] if is_pinned else [])
 
 
 def test_dtensors_bring_their_own_shards():

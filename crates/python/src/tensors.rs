@@ -172,6 +172,17 @@ impl Tensors {
         }
     }
 
+    /// Waits for what `stream` still has to do to the tensors, on GPUs and in page-locked memory.
+    pub fn finish_gpu_work(
+        &self,
+        py: Python<'_>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        streams::finish(py, self.homes(), stream)?;
+        let watched = self.handle.get().ok_or_else(|| closed_error(&self.name))?;
+        watched.watch.bind(py).call_method1("finish_copies", (stream,)).map(drop)
+    }
+
     fn drain(&self, py: Python<'_>) -> PyResult<()> {
         let Ok(tensors) = self.inner() else { return Ok(()) };
         waiting::wait(py, |slice| tensors.drain(Some(slice)))

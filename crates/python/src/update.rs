@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 
 use crate::integers::integer;
 use crate::tensors::Tensors;
-use crate::{lock, streams, waiting};
+use crate::{lock, waiting};
 
 /// The context manager of `Tensors.update`.
 #[pyclass(frozen, module = "ferrywire._native")]
@@ -36,7 +36,7 @@ impl Update {
     fn check_ready(&self, py: Python<'_>) -> PyResult<()> {
         let tensors = self.tensors.get();
         tensors.check_unmoved(py)?;
-        streams::finish(py, tensors.homes(), self.stream.as_ref().map(|stream| stream.bind(py)))
+        tensors.finish_gpu_work(py, self.stream.as_ref().map(|stream| stream.bind(py)))
     }
 }
 

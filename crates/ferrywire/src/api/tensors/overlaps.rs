@@ -42,7 +42,7 @@ pub fn without_ties(mut shares: Vec<Share<'_>>) -> Result<Vec<Share<'_>>> {
             group.sort_unstable_by_key(|share| std::cmp::Reverse(share.order));
             group.retain(|share| seen.insert(share.rows.footprint()));
         }
-        if group.len() > 1 || !group[0].rows.is_nested() {
+        if (group.len() > 1 || !group[0].rows.is_nested()) && !are_apart(&group) {
             check_sources(&group)?;
         }
         kept.append(&mut group);
@@ -50,7 +50,23 @@ pub fn without_ties(mut shares: Vec<Share<'_>>) -> Result<Vec<Share<'_>>> {
     Ok(kept)
 }
 
-/// Compares the rows of shares whose spans overlap. Columns of one matrix do, with no common byte.
+/// Whether shares whose spans overlap surely have no common byte, as columns of one matrix. Their
+/// footprints have few rows even if the sources are transposed.
+fn are_apart(group: &[Share<'_>]) -> bool {
+    let footprints: Vec<_> = group.iter().map(|share| share.rows.footprint()).collect();
+    let count = footprints.iter().map(Strided::rows).fold(0, u64::saturating_add);
+    let mut rows = Vec::new();
+    if count > MOST_COMPARED || rows.try_reserve_exact(count as usize).is_err() {
+        return false;
+    }
+    for footprint in &footprints {
+        rows.extend(footprint.starts().map(|(_, to)| (to, to + footprint.len)));
+    }
+    rows.sort_unstable();
+    rows.is_sorted_by(|first, next| first.1 <= next.0)
+}
+
+/// Checks that the bytes which are given twice come from one place.
 fn check_sources(group: &[Share<'_>]) -> Result<()> {
     let count = group.iter().map(|share| share.rows.rows()).fold(0, u64::saturating_add);
     if count > MOST_COMPARED {

@@ -48,6 +48,22 @@ fn a_plan_has_an_entry_for_each_run_and_not_for_each_row() {
 }
 
 #[test]
+fn views_of_a_large_fused_weight_may_be_transposed_against_their_source() {
+    const SIDE: u64 = 8192;
+    let view = |name, offset, (down, across): (u64, u64)| {
+        entry(name, offset, &[(SIDE, 0, SIDE, down as i64), (SIDE, 0, SIDE, across as i64)])
+    };
+    let (bytes, transposed, columns) = (2 * SIDE * SIDE, (2, 2 * SIDE), (4 * SIDE, 2));
+    let source = layout(2 * bytes, vec![view("q", 0, transposed), view("k", bytes, transposed)]);
+    let plan = |k| {
+        let fused = layout(2 * bytes, vec![view("q", 0, columns), view("k", k, columns)]);
+        Moves::between(&fused, &source, Read)
+    };
+    assert_eq!(plan(2 * SIDE).unwrap().parts[0].runs.bytes(), 2 * bytes);
+    assert!(plan(2 * SIDE - 2).is_err());
+}
+
+#[test]
 fn a_transfer_is_whole_if_it_fills_each_destination_or_its_tie() {
     let of = |tensors: &[(&str, u64, u64)]| {
         layout(

@@ -15,6 +15,10 @@ use crate::memory::{LeaseCore, RegionCore};
 use crate::wire::control::{Bypass, Control, FIRST_ALIAS, LeaseName};
 use crate::wire::frame::{Refusal, Verdict, Violation};
 
+/// With this many leases or aliases in use on a connection, the engine makes no lease for a turn.
+const MOST_GRANTS: usize = 4096;
+const MOST_ALIASES: usize = 1 << 20;
+
 #[derive(Default)]
 pub struct Grants {
     by_claim: BTreeMap<u64, Grant>,
@@ -30,8 +34,10 @@ struct Grant {
 }
 
 impl Grants {
-    pub(super) fn count(&self) -> usize {
-        self.by_claim.len()
+    /// A write of tensors asks in a few bytes for an alias of every region of the set.
+    pub(super) fn has_room_for(&self, aliases: usize) -> bool {
+        let in_use = || self.by_claim.values().map(|grant| grant.regions.len()).sum::<usize>();
+        self.by_claim.len() < MOST_GRANTS && (aliases == 0 || in_use() + aliases <= MOST_ALIASES)
     }
 
     pub(super) fn use_aliases(
@@ -150,5 +156,22 @@ impl Session {
     fn end_lease(&mut self, lease: &Arc<LeaseCore>, outcome: Result<u64>) -> bool {
         self.actions.push_back(Action::LeaseEnded(lease.clone()));
         lease.end(outcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_few_writes_of_a_large_set_leave_room_only_for_reads() {
+        let mut grants = Grants::default();
+        for claim in 0..4 {
+            assert!(grants.has_room_for(MOST_ALIASES / 4));
+            let bypass = Bypass { by_nic: false, by_mapping: false };
+            let regions = vec![0; MOST_ALIASES / 4];
+            grants.by_claim.insert(claim, Grant { lease: LeaseCore::new(claim), bypass, regions });
+        }
+        assert!(!grants.has_room_for(1) && grants.has_room_for(0));
     }
 }

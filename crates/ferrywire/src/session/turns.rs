@@ -16,9 +16,6 @@ use crate::wire::control::{Bypass, Control, Delivery, LeaseName, NoTurn, Operati
 use crate::wire::frame::Violation;
 use crate::wire::hello::Features;
 
-/// With this many leases in use on a connection, the engine makes no more for its turns.
-const MOST_GRANTS: usize = 4096;
-
 /// What a held transfer has to tell the owner.
 pub struct TurnRequest {
     pub lease: Option<LeaseName>,
@@ -117,7 +114,7 @@ impl Session {
         request: TurnClaim,
     ) -> std::result::Result<(), Violation> {
         self.grants.use_aliases(request.claim, request.aliases.into())?;
-        if request.lease.is_none() && self.grants.count() >= MOST_GRANTS {
+        if request.lease.is_none() && !self.grants.has_room_for(request.aliases as usize) {
             self.handle_turn(request.claim, Err(NoTurn::Crowded));
         } else {
             self.actions.push_back(Action::ClaimTurn(request));

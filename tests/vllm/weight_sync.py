@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import time
+import types
 import unittest
 
 from servers import MODEL, Server, say
@@ -49,6 +50,7 @@ def weights(lab):
 
     from ferrywire.vllm.weights import FerrywireTrainerInitInfo
 
+    assert_a_failed_update_leaves_nothing_behind()
     model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
     torch.manual_seed(1)
     urls = [f"http://127.0.0.1:{server.await_start().port}" for server in servers]
@@ -87,6 +89,24 @@ def weights(lab):
         trainer.send_weights("4")
     servers[0].assert_answers_as(model)
     say("a server that was killed failed alone")
+
+
+def assert_a_failed_update_leaves_nothing_behind():
+    """The first update ends inside a layer, as between the parts of a fused weight."""
+    import torch
+    from vllm.model_executor.model_loader import reload
+
+    from ferrywire.vllm.weights import FerrywireWorkerEngine
+
+    worker = object.__new__(FerrywireWorkerEngine)
+    worker.model = torch.nn.RNNCell(4, 4, bias=False)
+    worker._receiver = types.SimpleNamespace(start=lambda: None)
+    reload.record_metadata_for_reloading(worker.model)
+    for value, names in ((1.0, ["weight_ih"]), (2.0, ["weight_ih", "weight_hh"])):
+        worker.start_weight_update()
+        for parameter in [getattr(worker.model, name) for name in names]:
+            parameter.weight_loader(parameter, torch.full(parameter.shape, value))
+    assert all((it == 2).all() for it in worker.model.parameters()), worker.model.state_dict()
 
 
 def assert_keeps_its_token(server):

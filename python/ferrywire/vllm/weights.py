@@ -124,6 +124,7 @@ class FerrywireWorkerEngine(WeightTransferEngine):  # type: ignore[misc]
         from vllm.model_executor.model_loader.reload import start_reload
 
         self._subscribed().start()
+        _forget_partly_loaded_layers(self.model)
         start_reload(self.model)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
@@ -143,6 +144,16 @@ class FerrywireWorkerEngine(WeightTransferEngine):  # type: ignore[misc]
         if self._receiver is None:
             raise RuntimeError("no ferrywire trainer has called init_weight_transfer_engine")
         return self._receiver
+
+
+def _forget_partly_loaded_layers(model: torch.nn.Module) -> None:
+    """vLLM counts a layer's elements on from a failed update, and would then drop its last ones."""
+    from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+
+    for layer in model.modules():
+        info = get_layerwise_info(layer)
+        info.load_numel = 0
+        info.loaded_weights.clear()
 
 
 def _token() -> str:

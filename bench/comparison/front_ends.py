@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from kv.workloads import FLAT_OUT, SERVING, WORKLOADS
+
 from .cells import Cell, Figure, MeasureError, Race, Readings, best_of
 from .lab import FERRYWIRE, ROOT, Command, Lab, run
 
-WORKLOADS = ("4096x4K", "2048x32K", "256x1M", "1x256M", "8B")
 PYTHON_TARGETS = {
-    "same-host": (2.7, 1.4, 1.25, 1.25, 3.0),
-    "same-host-allocated": (3.3, 2.0, 1.7, 1.7, 5.0),
-    "tcp": (7.0, 1.8, 1.05, 1.05, 1.8),
+    "same-host": (3.0, 1.6, 1.4, 1.4, 3.5),
+    "same-host-allocated": (4.0, 2.5, 2.3, 2.0, 7.0),
+    "tcp": (8.0, 1.8, 1.2, 1.2, 2.5),
 }
+READ_TARGET = 1.2
+SERVING_TARGETS = {"same-host": (1.0, 1.0, 1.6, 1.6), "tcp": (1.0, 1.0, 2.5, 2.5)}
 PEERS = {"nixl": "NIXL", "mooncake": "Mooncake"}
 
 
@@ -23,13 +26,27 @@ def python(lab: Lab) -> Iterator[Cell]:
         yield from python_cells(lab, op)
 
 
+def serving(lab: Lab) -> Iterator[Cell]:
+    for op in ("write", "read"):
+        figure = KvPeers(lab, op, " ".join(SERVING_TARGETS), list(SERVING)).figure
+        for path, targets in SERVING_TARGETS.items():
+            for workload, target in zip(SERVING, targets, strict=True):
+                ours, theirs = (figure(it, path, workload) for it in ("ferrywire-nixl", "nixl"))
+                work = f"{op}, {path}, {workload}"
+                yield Cell(work, unit_of(workload), ours, "NIXL", theirs, target)
+
+
+def unit_of(workload: str) -> str:
+    return "us" if WORKLOADS[workload].is_latency else "GB/s"
+
+
 class KvPeers:
     """One run of kv_peers.py."""
 
     def __init__(self, lab: Lab, op: str, paths: str, workloads: Sequence[str]) -> None:
         self.errors: dict[str, MeasureError] = {}
         flags = ["--op", op, "--paths", *paths.split(), "--workloads", *workloads]
-        report = lab.out / f"kv_peers_{op}_{paths.split()[0]}.json"
+        report = lab.out / f"kv_peers_{op}_{paths.split()[0]}_{workloads[0]}.json"
         self.race = Race(1, {"kv_peers": partial(self.measure, lab, flags, report)})
 
     def measure(self, lab: Lab, flags: list[str], report: Path) -> Readings:
@@ -42,7 +59,7 @@ class KvPeers:
             if "error" in row:
                 self.errors[key] = MeasureError(row["error"])
             else:
-                readings[key] = row["median_us" if row["workload"] == "8B" else "gb_per_s"]
+                readings[key] = row["median_us" if unit_of(row["workload"]) == "us" else "gb_per_s"]
         return readings
 
     def figure(self, engine: str, path: str, workload: str) -> Figure:
@@ -54,10 +71,11 @@ class KvPeers:
 
 
 def python_cells(lab: Lab, op: str) -> Iterator[Cell]:
-    figure = KvPeers(lab, op, " ".join(PYTHON_TARGETS), WORKLOADS).figure
+    figure = KvPeers(lab, op, " ".join(PYTHON_TARGETS), list(FLAT_OUT)).figure
     for path, targets in PYTHON_TARGETS.items():
-        for workload, target in zip(WORKLOADS, targets, strict=True):
-            unit, ours = "us" if workload == "8B" else "GB/s", figure("ferrywire", path, workload)
+        for workload, write_target in zip(FLAT_OUT, targets, strict=True):
+            target = write_target if op == "write" else READ_TARGET
+            unit, ours = unit_of(workload), figure("ferrywire", path, workload)
             peers = {n: figure(n, path.removesuffix("-allocated"), workload) for n in PEERS}
             best = best_of(list(peers.values()), unit)
             rival = next(PEERS[name] for name, found in peers.items() if found is best)

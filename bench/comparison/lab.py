@@ -118,7 +118,7 @@ def install(lab: Lab, sections: list[str]) -> None:
         step(
             conda, "create", "-y", "-p", lab.ucx, "--override-channels", "-c", "conda-forge", "ucx"
         )
-    if {"python", "network"} & set(sections):
+    if {"python", "serving", "network"} & set(sections):
         if not lab.python.exists():
             step(sys.executable, "-m", "venv", lab.python.parents[1])
         pip = (lab.python, "-m", "pip", "install", "--quiet", "--no-deps")

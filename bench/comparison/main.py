@@ -23,6 +23,7 @@ SECTIONS = {
     "libfabric": middleware.over_libfabric,
     "ucx": middleware.over_ucx,
     "python": front_ends.python,
+    "serving": front_ends.serving,
     "shmem": front_ends.shmem,
     "rc": softroce.rc,
 }

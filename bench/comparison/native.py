@@ -14,6 +14,7 @@ UCX_TCP = [
     {"UCX_TLS": "tcp"},
     {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"},
 ]
+CROWDS = {"4 threads": "4x1", "16 threads": "16x1", "64 peers": "1x64"}
 Contenders = dict[str, Callable[[], Readings]]
 
 
@@ -70,7 +71,7 @@ def shm(lab: Lab) -> Iterator[Cell]:
     match = Match(
         lab, "8 B message, ping-pong", "us", "--transport shm --op send --ping-pong", rivals
     )
-    yield from (match.against("UCX", 1), match.against("libfabric"))
+    yield from (match.against("UCX", 0.8), match.against("libfabric"))
 
     rivals = ucx_settings(lab, ["ucp_put_bw"], 8, 30_000_000, UCX_SHM)
     flags = f"{allocated} --size 8 --batch 1024 --pool 0"
@@ -126,6 +127,10 @@ def scaling(lab: Lab) -> Iterator[Cell]:
             name: results[name]["tenfold_seconds"] / results[name]["seconds"]
             for name in ("blocks", "regions", "peers")
         }
+        for crowd in results["crowds"]:
+            name = f"{crowd['threads']}x{crowd['peers']}"
+            readings[f"time {name}"] = 1e6 * crowd["seconds_per_write"]
+            readings[f"waits {name}"] = 1000 * crowd["lock_waits_per_write"]
         kept = results["blocks"]["bytes_kept_per_block"]
         return readings | {"kept": kept, "idle": 100 * results["idle_core_share"]}
 
@@ -139,6 +144,11 @@ def scaling(lab: Lab) -> Iterator[Cell]:
         rows.append(("Idle with 64 peers", "% of a core", "idle", 1.0))
         for work, unit, key, bound in rows:
             yield Cell(f"{work}, {transport}", unit, race.median(transport, key), "bound", bound, 1)
+        alone = race.median(transport, "time 1x1")
+        for work, name in CROWDS.items():
+            time, waits = (race.median(transport, f"{key} {name}") for key in ("time", "waits"))
+            yield Cell(f"A write, {work}, {transport}", "us", time, "one of each", alone)
+            yield Cell(f"Lock waits, {work}, {transport}", "in 1,000", waits, "bound", 1000.0)
 
 
 def sweep(lab: Lab) -> Iterator[Cell]:

@@ -1,58 +1,16 @@
-//! Measures how cost grows with blocks, regions and peers, and what an idle engine uses.
+//! Measures how cost grows with blocks, regions, peers and threads, and what an idle engine uses.
 //! `bench/compare` runs it: `scaling TRANSPORT` prints one JSON object.
+
+mod crowd;
+mod pair;
 
 use std::time::{Duration, Instant};
 
-use ferrywire::{Access, Block, Engine, Peer, Region, Settings};
-use ferrywire_verify::Pattern;
+use ferrywire::{Access, Block, Peer};
+use pair::{BLOCK, Pair, Result, verify};
 use rustix::time::{ClockId, clock_gettime};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
 const REPEATS: usize = 7;
-const BLOCK: u64 = 64;
-const PATTERN: u64 = 9;
-
-/// Two engines in this process, and a region of each.
-struct Pair {
-    near: Engine,
-    far: Engine,
-    source: Region,
-    target: Region,
-}
-
-impl Pair {
-    fn new(transport: &str, len: u64) -> Result<Self> {
-        let engine = || Engine::new(Settings::new().transports(transport));
-        let (near, far) = (engine()?, engine()?);
-        let source =
-            near.register("source", Pattern::new(PATTERN).bytes(0, len), Access::ReadOnly)?;
-        let target = far.register("target", vec![1; len as usize], Access::ReadWrite)?;
-        Ok(Self { near, far, source, target })
-    }
-
-    /// Connects, and writes one block.
-    fn greet(&self) -> Result<Peer> {
-        let peer = self.near.connect(self.far.address())?;
-        let blocks = [Block::new(0, 0, BLOCK)];
-        peer.write(&self.source, &peer.region("target")?, &blocks)?.wait()?;
-        verify(&self.target, &blocks)?;
-        Ok(peer)
-    }
-}
-
-/// Checks the blocks, and wipes them.
-fn verify(target: &Region, blocks: &[Block]) -> Result<()> {
-    let mut bytes = [0; BLOCK as usize];
-    for block in blocks {
-        target.read_at(block.remote, &mut bytes)?;
-        if !Pattern::new(PATTERN).matches(block.local, &bytes) {
-            return Err(format!("wrong bytes at offset {}", block.remote).into());
-        }
-        target.write_at(block.remote, &[0; BLOCK as usize])?;
-    }
-    Ok(())
-}
 
 /// The median seconds for `count` and for ten times as many, measured in turn.
 fn growth(count: u64, mut work: impl FnMut(u64) -> Result<Duration>) -> Result<serde_json::Value> {
@@ -145,6 +103,7 @@ fn main() -> Result<()> {
         "blocks": blocks(transport)?,
         "regions": regions(transport)?,
         "peers": peers(transport)?,
+        "crowds": crowd::measure(transport)?,
         "idle_core_share": idle(transport)?,
     });
     println!("{results}");

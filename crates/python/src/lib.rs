@@ -22,6 +22,7 @@ mod modules;
 mod page_part;
 mod pages;
 mod peer;
+mod polling;
 mod process;
 mod queue;
 mod region;

@@ -1,19 +1,14 @@
 //! `ferrywire.Transfer`.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 
 use crate::awaiting::{Pending, finish};
 use crate::engine::Engine;
 use crate::errors::OrRaise;
-use crate::{lock, modules, text, waiting};
-
-/// A caller that polls again this soon is spinning, as NIXL's and MORI's callers do.
-const SPINNING: Duration = Duration::from_micros(20);
-/// How long each poll of such a caller makes progress before it returns.
-const SPIN_SLICE: Duration = Duration::from_micros(100);
+use crate::polling::Polls;
+use crate::{modules, text, waiting};
 
 /// A transfer under way. Wait for it or `await` it; dropping it lets it run on.
 ///
@@ -24,7 +19,7 @@ pub struct Transfer {
     pub inner: ferrywire::Transfer,
     /// Only a receive and an atomic give a value. The others give their version, if any.
     has_value: bool,
-    last_polled: Mutex<Option<Instant>>,
+    polls: Polls,
     _engine: Py<Engine>,
 }
 
@@ -35,12 +30,7 @@ pub fn still_running(peer: &str, limit: Duration) -> String {
 impl Transfer {
     #[inline]
     pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
-        Self {
-            inner,
-            has_value: false,
-            last_polled: Mutex::new(None),
-            _engine: engine.clone_ref(py),
-        }
+        Self { inner, has_value: false, polls: Polls::default(), _engine: engine.clone_ref(py) }
     }
 
     pub fn with_value(self) -> Self {
@@ -89,13 +79,7 @@ impl Transfer {
         if self.inner.outcome().is_some() {
             return true;
         }
-        // Making progress here, as `wait` does, lets the background thread sleep.
-        if lock(&self.last_polled).is_some_and(|then| then.elapsed() < SPINNING) {
-            let _ = py.detach(|| self.inner.wait_timeout(SPIN_SLICE));
-        } else {
-            py.detach(|| self.inner.try_wait());
-        }
-        *lock(&self.last_polled) = Some(Instant::now());
+        self.polls.drive(py, &self.inner);
         self.inner.outcome().is_some()
     }
 

@@ -9,6 +9,7 @@ use ferrywire_sys::sync::{lock, read};
 use pyo3::prelude::*;
 
 use super::directory::is_open;
+use super::lingering::{LINGER, Lingering};
 use super::link::{self, Planned, Target, is_transient};
 use super::local::LocalSpace;
 use super::names;
@@ -18,6 +19,7 @@ use super::work::{Cutoff, Work};
 use crate::errors::{OrRaise, invalid};
 use crate::integers::Batch;
 use crate::peer::{Direction, payload};
+use crate::polling::Polls;
 use crate::region::Region;
 use crate::streams::Marks;
 use crate::transfer::still_running;
@@ -25,10 +27,6 @@ use crate::waiting::{self, sized, sized_on};
 
 /// Batches up to this size are planned with the GIL held: some tens of microseconds.
 const FEW_BLOCKS: usize = 8192;
-/// A caller that polls again this soon is spinning, as NIXL's and MORI's callers do.
-const SPINNING: Duration = Duration::from_micros(20);
-/// How long each poll of such a caller makes progress before it returns.
-const SPIN_SLICE: Duration = Duration::from_micros(100);
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -36,6 +34,7 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 #[pyclass(frozen, module = "ferrywire._native")]
 pub struct Link {
     link: Arc<link::Link>,
+    lingering: Mutex<Lingering>,
     _space: Py<LocalSpace>,
 }
 
@@ -78,7 +77,17 @@ impl Link {
             _ => link.local.has_gpu_memory(),
         };
         let request = sized_on(py, (bytes, uses_gpu), || link.post(spec, planned)).or_raise()?;
+        this.get().linger(py, &request, bytes);
         Ok(Request::new(this, request))
+    }
+
+    fn linger(&self, py: Python<'_>, request: &request::Request, bytes: u64) {
+        if lock(&self.lingering).should_stay(request.spec.posted, bytes)
+            && let Some(transfer) = request.transfer()
+        {
+            let _ = py.detach(|| transfer.wait_timeout(LINGER));
+            lock(&self.lingering).stayed(Instant::now(), transfer.outcome().is_some());
+        }
     }
 }
 
@@ -111,7 +120,8 @@ impl Link {
         let dial_limit = waiting::seconds(Some(dial_limit))?.unwrap_or(Duration::MAX);
         let target =
             Target { address, options, identity_region, lists, expects_shm, limit, dial_limit };
-        Ok(Self { link: link::Link::new(space.get().local.clone(), target), _space: space })
+        let link = link::Link::new(space.get().local.clone(), target);
+        Ok(Self { link, lingering: Mutex::default(), _space: space })
     }
 
     /// The transport of the open connection, if there is one.
@@ -339,12 +349,12 @@ impl Prepared {
 pub struct Request {
     request: Arc<request::Request>,
     link: Py<Link>,
-    last_polled: Mutex<Option<Instant>>,
+    polls: Polls,
 }
 
 impl Request {
     fn new(link: &Bound<'_, Link>, request: Arc<request::Request>) -> Self {
-        Self { request, link: link.clone().unbind(), last_polled: Mutex::new(None) }
+        Self { request, link: link.clone().unbind(), polls: Polls::default() }
     }
 
     fn link(&self) -> PyResult<&Arc<link::Link>> {
@@ -372,10 +382,9 @@ impl Request {
         if self.request.outcome(link).is_some() {
             return true;
         }
-        // Making progress here, as `wait` does, lets the background thread sleep.
-        let is_spinning = lock(&self.last_polled).is_some_and(|then| then.elapsed() < SPINNING);
-        py.detach(|| self.request.drive(is_spinning.then_some(SPIN_SLICE)));
-        *lock(&self.last_polled) = Some(Instant::now());
+        if let Some(transfer) = self.request.transfer() {
+            self.polls.drive(py, &transfer);
+        }
         self.request.outcome(link).is_some()
     }
 

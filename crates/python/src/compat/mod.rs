@@ -5,6 +5,7 @@ mod directory;
 mod fence;
 mod files;
 mod handles;
+mod lingering;
 mod link;
 mod local;
 mod names;

@@ -232,19 +232,11 @@ impl Request {
         matches!(lock(&self.state).stage, Stage::Running(..))
     }
 
-    fn transfer(&self) -> Option<(Arc<Transfer>, Peer)> {
+    /// `None` unless the engine has it.
+    pub fn transfer(&self) -> Option<Arc<Transfer>> {
         match &lock(&self.state).stage {
-            Stage::Running(running, _) => Some((running.transfer.clone(), running.peer.clone())),
+            Stage::Running(running, _) => Some(running.transfer.clone()),
             _ => None,
-        }
-    }
-
-    /// One turn of progress, or as many as fit in `slice`. It never waits for a connection.
-    pub fn drive(&self, slice: Option<Duration>) {
-        let Some((transfer, _)) = self.transfer() else { return };
-        match slice {
-            Some(slice) => drop(transfer.wait_timeout(slice)),
-            None => drop(transfer.try_wait()),
         }
     }
 
@@ -253,7 +245,7 @@ impl Request {
         let began = Instant::now();
         let mut left = limit;
         loop {
-            if let Some((transfer, _)) = self.transfer() {
+            if let Some(transfer) = self.transfer() {
                 let _ = transfer.wait_timeout(left);
             } else {
                 let nap = left.min(self.time_left(link));
@@ -291,7 +283,10 @@ impl Request {
     /// connection, the other requests on it start again on a new one.
     pub fn abandon(&self, link: &Link) {
         self.cancel(link);
-        let Some((transfer, peer)) = self.transfer() else { return };
+        let (transfer, peer) = match &lock(&self.state).stage {
+            Stage::Running(running, _) => (running.transfer.clone(), running.peer.clone()),
+            _ => return,
+        };
         if transfer.wait_timeout(DRAIN).is_err() && transfer.outcome().is_none() {
             // Closing can fail only if the peer maps this side's memory, which it never does here.
             let _ = peer.close();

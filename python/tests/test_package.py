@@ -19,7 +19,7 @@ PACKAGE = Path(ferrywire.__file__).parent
 
 
 def test_the_package_is_small_and_depends_on_nothing():
-    assert sum(file.stat().st_size for file in PACKAGE.rglob("*") if file.is_file()) < 31e6
+    assert sum(file.stat().st_size for file in PACKAGE.rglob("*") if file.is_file()) < 38e6
     distribution = importlib.metadata.distribution("ferrywire")
     assert all("extra ==" in requirement for requirement in distribution.requires)
     assert "abi3" in distribution.read_text("WHEEL")

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use ferrywire::{Engine, Transfer};
 use ferrywire_sys::sync::lock;
 use pyo3::prelude::*;
 
@@ -19,11 +20,15 @@ pub struct Polls {
 
 impl Polls {
     /// Takes one turn of progress, or a slice of them for a caller that spins.
-    pub fn drive(&self, py: Python<'_>, transfer: &ferrywire::Transfer) {
+    pub fn drive(&self, py: Python<'_>, engine: &Engine, transfer: &Transfer) {
         if lock(&self.last).is_some_and(|then| then.elapsed() < SPINNING) {
             let _ = py.detach(|| transfer.wait_timeout(SPIN_SLICE));
         } else {
-            py.detach(|| transfer.try_wait());
+            py.detach(|| {
+                if transfer.try_wait().is_none() {
+                    engine.help();
+                }
+            });
         }
         *lock(&self.last) = Some(Instant::now());
     }

@@ -20,7 +20,7 @@ pub struct Transfer {
     /// Only a receive and an atomic give a value. The others give their version, if any.
     has_value: bool,
     polls: Polls,
-    _engine: Py<Engine>,
+    engine: Py<Engine>,
 }
 
 pub fn still_running(peer: &str, limit: Duration) -> String {
@@ -30,7 +30,7 @@ pub fn still_running(peer: &str, limit: Duration) -> String {
 impl Transfer {
     #[inline]
     pub fn new(py: Python<'_>, engine: &Py<Engine>, inner: ferrywire::Transfer) -> Self {
-        Self { inner, has_value: false, polls: Polls::default(), _engine: engine.clone_ref(py) }
+        Self { inner, has_value: false, polls: Polls::default(), engine: engine.clone_ref(py) }
     }
 
     pub fn with_value(self) -> Self {
@@ -79,7 +79,7 @@ impl Transfer {
         if self.inner.outcome().is_some() {
             return true;
         }
-        self.polls.drive(py, &self.inner);
+        self.polls.drive(py, &self.engine.get().inner, &self.inner);
         self.inner.outcome().is_some()
     }
 

@@ -145,6 +145,12 @@ pub unsafe trait Link: Send {
         None
     }
 
+    /// Whether the first bytes to come after `prepare_sleep` make a descriptor readable until the
+    /// next `check`, though they are received before that.
+    fn has_doorbell(&self) -> bool {
+        false
+    }
+
     /// Unpacks the key of a region that the peer registered with its end's transport.
     fn import_key(&mut self, _key: &[u8]) -> Result<RemoteKey> {
         Err(no_rma())

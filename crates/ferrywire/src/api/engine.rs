@@ -18,6 +18,7 @@ use crate::stats::{Counters, PeerStats};
 
 /// With no more peers than this, a waiting thread polls the quiet ones too.
 const FEW_PEERS: usize = 4;
+const LONGEST_HELP: Duration = Duration::from_millis(1);
 
 /// One process's end of any number of connections. Share it between threads by reference.
 ///
@@ -100,6 +101,21 @@ impl Engine {
     /// The engine's threads make progress without this. A loop that polls anyway is quicker with it.
     pub fn progress(&self) -> bool {
         drive_peers(&self.node, &mut self.node.peer_list(), Effort::Polling)
+    }
+
+    /// For a program that polls between steps of its own work. While the engine's threads have to
+    /// share their cores, it moves their bulk for about a millisecond. Otherwise it returns at once.
+    pub fn help(&self) {
+        let node = &self.node;
+        if !node.crowding.wants_help(node.clock.now()) {
+            return;
+        }
+        let deadline = Instant::now() + LONGEST_HELP;
+        let mut peers = node.peer_list();
+        let busy = node.refresh(&mut peers).iter().filter(|peer| peer.is_hot());
+        if busy.fold(false, |helped, peer| peer.stand_in(deadline) | helped) {
+            node.crowding.helped(node.clock.now());
+        }
     }
 
     /// Drives progress until `ready`, which watches something that no event announces, such as a

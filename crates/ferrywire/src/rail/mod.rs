@@ -74,6 +74,8 @@ pub(crate) struct Rail {
     /// Chunks wait until `posts` has room.
     pub awaits_posts: bool,
     pub traffic: Traffic,
+    /// A worker has watched its link's descriptors.
+    has_slept: bool,
     has_stream: bool,
     is_socket: bool,
     copy_below: u64,
@@ -102,6 +104,7 @@ impl Rail {
             awaited_below: 0,
             awaits_posts: false,
             traffic: Traffic::default(),
+            has_slept: false,
             has_stream: can.stream,
             is_socket,
             copy_below: can.copy_below,
@@ -414,8 +417,18 @@ impl Rail {
         true
     }
 
+    /// Whether the wake-up that it last asked for is still all that it needs. `is_used` says that
+    /// it may have moved frames since.
+    pub fn keeps_its_wake_up(&self, is_used: bool) -> bool {
+        self.has_slept
+            && self.is_idle()
+            && !self.is_suspended
+            && (!is_used || self.link.has_doorbell())
+    }
+
     /// Asks the link for a wake-up. The sleep's limit is zero if there is work already.
     pub fn prepare_sleep(&mut self, sleep: &mut Sleep) {
+        self.has_slept = true;
         if self.is_suspended {
             // Its descriptors would report the unread bytes at once.
             sleep.at_most(SUSPENDED_POLL);

@@ -7,6 +7,7 @@ mod addresses;
 mod clock;
 mod closing;
 mod connection;
+mod crowding;
 mod dial;
 mod events;
 mod helping;

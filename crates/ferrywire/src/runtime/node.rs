@@ -13,6 +13,7 @@ use ferrywire_transport::{Memory, Segment};
 
 use super::addresses::Addresses;
 use super::clock::Clock;
+use super::crowding::Crowding;
 use super::events::Subscribers;
 use super::inbox::{Inbox, Sender};
 use super::mailbox::Mailbox;
@@ -90,6 +91,7 @@ pub(crate) struct Shared<C> {
     file_buffers: BufferBudget,
     /// One for each worker that may run. The first is the main worker's.
     pub mailboxes: Box<[Mailbox<C>]>,
+    pub crowding: Crowding,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
     pub providers: Mutex<Arc<Providers>>,
     pub regions: Mutex<Directory>,
@@ -148,6 +150,7 @@ impl<C: Sender> Shared<C> {
             keepers: Keepers::default(),
             gpu_buffers: BufferBudget::default(),
             file_buffers: BufferBudget::default(),
+            crowding: Crowding::default(),
             threads: Mutex::default(),
             providers: Mutex::new(Arc::new(providers)),
             regions: Mutex::default(),

@@ -57,7 +57,7 @@ impl Spinner {
     fn pause_by_the_clock(&mut self) -> bool {
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
-        if CROWDED_UNTIL.get().is_some_and(|until| now < until) {
+        if is_crowded(now) {
             return idle < CROWDED_SPIN;
         }
         if idle > self.patience {
@@ -74,6 +74,11 @@ impl Spinner {
         }
         true
     }
+}
+
+/// Whether a yield has lately cost this thread a whole time slice.
+pub(crate) fn is_crowded(now: Instant) -> bool {
+    CROWDED_UNTIL.get().is_some_and(|until| now < until)
 }
 
 /// Whether this thread keeps taking turns with another on one core.

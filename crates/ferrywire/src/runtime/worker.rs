@@ -25,12 +25,14 @@ use super::mailbox::{Mail, Mailbox};
 use super::node::engine_closed;
 use super::placement::Placement;
 use super::poller::{Poller, Token};
-use super::wait::{SPIN, Spinner, shares_core};
+use super::wait::{SPIN, Spinner, is_crowded, shares_core};
 use crate::error::{Cause, Error, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 /// While spinning, descriptors are looked at this often.
 const POLL_EVERY: Duration = Duration::from_micros(100);
+/// A request that comes after this much sleep is unlikely to have another right behind it.
+const LONG_SLEEP: Duration = Duration::from_micros(100);
 /// A worker weighs its load this often, and is overloaded if it worked for three quarters of it.
 const WEIGH_EVERY: Duration = Duration::from_millis(2);
 
@@ -121,6 +123,7 @@ impl Worker {
         let mut next_poll = Instant::now();
         let mut working_since = None;
         let mut has_spun = false;
+        let mut had_long_sleep = false;
         while !self.mailbox().is_stopping() {
             let now = Instant::now();
             self.worked += working_since.take().map_or(Duration::ZERO, |since| now - since);
@@ -133,12 +136,18 @@ impl Worker {
                 }
                 Need::Spin => {
                     has_spun = !spinner.pause();
+                    if is_crowded(now) {
+                        self.node.crowding.report(self.node.clock.now());
+                        // The thread that waits for its answer may need this core.
+                        has_spun |= had_long_sleep;
+                    }
                     if shares_core() {
                         placement.leave_shared_core(now);
                     }
                 }
                 need => {
                     self.poll(self.wake_time(need, now).saturating_duration_since(now));
+                    had_long_sleep = now.elapsed() >= LONG_SLEEP;
                     spinner.reset();
                     continue;
                 }

@@ -383,7 +383,7 @@ impl Request {
             return true;
         }
         if let Some(transfer) = self.request.transfer() {
-            self.polls.drive(py, &transfer);
+            self.polls.drive(py, &link.local.engine, &transfer);
         }
         self.request.outcome(link).is_some()
     }

@@ -5,7 +5,9 @@
 use std::time::{Duration, Instant};
 
 /// How long a call stays at most. It covers waking the peer's thread.
-pub const LINGER: Duration = Duration::from_micros(100);
+pub const LINGER: Duration = Duration::from_micros(200);
+/// A post that comes sooner after the last is part of a burst.
+const PAUSE: Duration = Duration::from_micros(100);
 /// Larger requests seldom end within that time.
 const SMALL: u64 = 64 << 10;
 /// After this many late answers in a row, only one call in [`RETRY_EVERY`] stays.
@@ -23,7 +25,7 @@ pub struct Lingering {
 impl Lingering {
     /// Call for each post. Those of a burst do not stay, as they would wait for each other.
     pub fn should_stay(&mut self, posted: Instant, bytes: u64) -> bool {
-        let is_lone = self.last_post.replace(posted).is_none_or(|last| posted - last >= LINGER);
+        let is_lone = self.last_post.replace(posted).is_none_or(|last| posted - last >= PAUSE);
         if !is_lone || bytes > SMALL {
             return false;
         }

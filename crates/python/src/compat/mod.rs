@@ -102,7 +102,10 @@ fn take_notifications<'py>(
     engine: &Engine,
 ) -> PyResult<Vec<(String, Bound<'py, PyBytes>)>> {
     let arrivals = std::iter::from_fn(|| engine.inner.try_notification().transpose());
-    let notes: ferrywire::Result<Vec<_>> = py.detach(|| arrivals.take(MAX_TAKEN).collect());
+    let notes: ferrywire::Result<Vec<_>> = py.detach(|| {
+        engine.inner.help();
+        arrivals.take(MAX_TAKEN).collect()
+    });
     let convert = |note: &ferrywire::Notification| {
         (String::from_utf8_lossy(note.peer().label()).into_owned(), PyBytes::new(py, note.data()))
     };

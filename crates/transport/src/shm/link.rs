@@ -117,6 +117,10 @@ unsafe impl Link for ShmLink {
         Some(self.writer.next_slot(self.rings.outgoing()))
     }
 
+    fn has_doorbell(&self) -> bool {
+        true
+    }
+
     fn check(&mut self) -> Result<()> {
         self.hung_up = self.hung_up || socket::drain_doorbell(&self.doorbell);
         self.ensure_alive()

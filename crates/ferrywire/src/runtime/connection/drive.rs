@@ -191,6 +191,15 @@ impl Connection {
             self.do_pending(flags, found);
         }
         let turn = Turn { sweep: flags & pending::SWEEP != 0, foreground };
+        if turn.sweep && !foreground {
+            // A worker that has just woken answers first, as a sweep's system calls are slow.
+            self.serve_rails(Turn { sweep: false, ..turn }, insists, found);
+        }
+        self.serve_rails(turn, insists, found);
+    }
+
+    #[inline(always)]
+    fn serve_rails(self: &Arc<Self>, turn: Turn, insists: bool, found: &mut Found) {
         for index in self.slots.indices() {
             let slot = self.slots.get(index);
             if (turn.sweep || slot.is_polled()) && slot.duty.helper().is_none() {
@@ -400,10 +409,23 @@ impl Connection {
         if found.work {
             self.signals.work.store(self.signals.work.load(Relaxed).wrapping_add(1), Relaxed);
         }
-        if found.activity {
+        if found.activity && !self.is_hot() && !self.may_stay_cold() {
             self.heat();
         }
         (value, found)
+    }
+
+    /// Whether all that is to come will wake a worker anyway. Waking it now would take longer than
+    /// the answer to a small request, and might take the core of the caller who waits for that.
+    #[cold]
+    fn may_stay_cold(&self) -> bool {
+        let is_watched = |index| {
+            let slot = self.slots.get(index);
+            slot.try_lock().is_some_and(|rail| {
+                rail.as_ref().is_some_and(|rail| rail.keeps_its_wake_up(slot.is_polled()))
+            })
+        };
+        !self.is_holding.load(Relaxed) && self.slots.indices().all(is_watched)
     }
 
     #[inline(always)]

@@ -25,6 +25,7 @@ mod outbound;
 mod packing;
 mod slots;
 mod spread;
+mod standing_in;
 mod state;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! What one thread sees of a connection while another is halfway through a step.
 
+mod waking;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 

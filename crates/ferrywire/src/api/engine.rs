@@ -113,7 +113,8 @@ impl Engine {
         let deadline = Instant::now() + LONGEST_HELP;
         let mut peers = node.peer_list();
         let busy = node.refresh(&mut peers).iter().filter(|peer| peer.is_hot());
-        if busy.fold(false, |helped, peer| peer.stand_in(deadline) | helped) {
+        let in_time = busy.take_while(|_| Instant::now() < deadline);
+        if in_time.fold(false, |helped, peer| peer.stand_in(deadline) | helped) {
             node.crowding.helped(node.clock.now());
         }
     }

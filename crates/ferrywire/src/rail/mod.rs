@@ -423,6 +423,8 @@ impl Rail {
         self.has_slept
             && self.is_idle()
             && !self.is_suspended
+            && !self.outbox.owes_acks()
+            && !self.has_news()
             && (!is_used || self.link.has_doorbell())
     }
 

@@ -85,8 +85,13 @@ impl Link {
         if lock(&self.lingering).should_stay(request.spec.posted, bytes)
             && let Some(transfer) = request.transfer()
         {
-            let _ = py.detach(|| transfer.wait_timeout(LINGER));
-            lock(&self.lingering).stayed(Instant::now(), transfer.outcome().is_some());
+            if transfer.outcome().is_none() {
+                let _ = py.detach(|| transfer.wait_timeout(LINGER));
+            }
+            // Getting the core or the GIL back may have cost more than a server's step.
+            let now = Instant::now();
+            let has_paid = transfer.outcome().is_some() && now - request.spec.posted < 2 * LINGER;
+            lock(&self.lingering).stayed(now, has_paid);
         }
     }
 }

@@ -196,6 +196,10 @@ impl Connection {
             self.serve_rails(Turn { sweep: false, ..turn }, insists, found);
         }
         self.serve_rails(turn, insists, found);
+        if turn.sweep {
+            // It has drained the doorbells, and a worker may have let go of them meanwhile.
+            self.heat();
+        }
     }
 
     #[inline(always)]

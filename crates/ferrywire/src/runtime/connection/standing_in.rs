@@ -25,12 +25,14 @@ impl Connection {
             let now = Instant::now();
             if worked {
                 worked_at = now;
-            } else if self.slots.indices().any(|index| self.slots.get(index).try_lock().is_none()) {
-                // The worker that has the rail may be waiting for this core.
-                std::thread::yield_now();
             }
             if now >= deadline.min(worked_at + patience) {
                 return true;
+            }
+            let is_taken = |index| self.slots.get(index).try_lock().is_none();
+            if !worked && self.slots.indices().any(is_taken) {
+                // The worker that has the rail may be waiting for this core.
+                std::thread::yield_now();
             }
         }
     }

@@ -56,7 +56,7 @@ impl Pair {
         let write = self.write(len);
         let is_cold = !self.near.is_hot();
         self.far.move_to(0);
-        assert!(poll_until(PATIENCE, || write.outcome().is_some()), "no worker woke");
+        assert!(poll_until(PATIENCE, || write.outcome().is_some()));
         self.check(&write, len);
         is_cold
     }
@@ -75,12 +75,25 @@ fn a_small_write_through_a_ring_wakes_no_worker_before_its_answer() {
 }
 
 #[test]
-fn a_write_that_nobody_polls_ends_from_a_cold_connection() {
-    for transport in ["shm", "tcp"] {
+fn a_ring_that_owes_an_acknowledgement_needs_a_worker() {
+    let pair = Pair::new("shm");
+    pair.stays_cold(8);
+    take_from_the_workers(&pair.far);
+    let mut slots = pair.far.slots.indices().map(|index| pair.far.slots.get(index).lock());
+    let mut ring =
+        slots.find(|rail| rail.as_ref().is_some_and(|it| it.link.has_doorbell())).unwrap();
+    let ring = ring.as_mut().unwrap();
+    assert!(ring.keeps_its_wake_up(true));
+    ring.outbox.acknowledge();
+    assert!(!ring.keeps_its_wake_up(true));
+}
+
+#[test]
+fn a_socket_or_a_full_ring_wakes_a_worker() {
+    for (transport, len) in [("tcp", 8), ("shm", 2 << 20)] {
         let pair = Pair::new(transport);
-        for len in [8, 4096, 256 << 10, LARGE, 8] {
-            pair.stays_cold(len);
-        }
+        // The worker may have come and gone already.
+        assert!((0..100).any(|_| !pair.stays_cold(len)), "{transport}");
     }
 }
 

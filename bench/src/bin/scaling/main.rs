@@ -1,5 +1,6 @@
 //! Measures how cost grows with blocks, regions, peers and threads, and what an idle engine uses.
-//! `bench/compare` runs it: `scaling TRANSPORT` prints one JSON object.
+//! `bench/compare` runs it: `scaling TRANSPORT` prints one JSON object. With `crowds` after
+//! that it measures only threads and peers, for a profiler.
 
 mod crowd;
 mod pair;
@@ -98,7 +99,11 @@ fn idle(transport: &str) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    let transport = &std::env::args().nth(1).ok_or("usage: scaling TRANSPORT")?;
+    let transport = &std::env::args().nth(1).ok_or("usage: scaling TRANSPORT [crowds]")?;
+    if std::env::args().nth(2).is_some_and(|part| part == "crowds") {
+        println!("{}", serde_json::json!({"crowds": crowd::measure(transport)?}));
+        return Ok(());
+    }
     let results = serde_json::json!({
         "blocks": blocks(transport)?,
         "regions": regions(transport)?,

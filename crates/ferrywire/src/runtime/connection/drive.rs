@@ -422,7 +422,7 @@ impl Connection {
     /// Whether all that is to come will wake a worker anyway. Waking it now would take longer than
     /// the answer to a small request, and might take the core of the caller who waits for that.
     #[cold]
-    fn may_stay_cold(&self) -> bool {
+    pub(super) fn may_stay_cold(&self) -> bool {
         let is_watched = |index| {
             let slot = self.slots.get(index);
             slot.try_lock().is_some_and(|rail| {

@@ -49,16 +49,15 @@ impl Pair {
     }
 
     /// Writes from a cold connection while the owner cannot answer, and then leaves the write to
-    /// the workers. Says whether submitting it left the connection cold.
-    fn stays_cold(&self, len: u64) -> bool {
+    /// the workers. In between, the connection must come to need a worker, or to need none.
+    fn write_from_cold(&self, len: u64, needs_worker: bool) {
         take_from_the_workers(&self.far);
         assert!(poll_until(PATIENCE, || !self.near.is_hot()));
         let write = self.write(len);
-        let is_cold = !self.near.is_hot();
+        assert!(poll_until(PATIENCE, || self.near.may_stay_cold() != needs_worker));
         self.far.move_to(0);
         assert!(poll_until(PATIENCE, || write.outcome().is_some()));
         self.check(&write, len);
-        is_cold
     }
 }
 
@@ -68,16 +67,14 @@ fn take_from_the_workers(connection: &Connection) {
 }
 
 #[test]
-fn a_small_write_through_a_ring_wakes_no_worker_before_its_answer() {
-    let pair = Pair::new("shm");
-    // A heartbeat may heat it too.
-    assert!((0..100).any(|_| pair.stays_cold(4096)));
+fn a_small_write_through_a_ring_needs_no_worker_before_its_answer() {
+    Pair::new("shm").write_from_cold(4096, false);
 }
 
 #[test]
 fn a_ring_that_owes_an_acknowledgement_needs_a_worker() {
     let pair = Pair::new("shm");
-    pair.stays_cold(8);
+    pair.write_from_cold(8, false);
     take_from_the_workers(&pair.far);
     let mut slots = pair.far.slots.indices().map(|index| pair.far.slots.get(index).lock());
     let mut ring =
@@ -89,12 +86,9 @@ fn a_ring_that_owes_an_acknowledgement_needs_a_worker() {
 }
 
 #[test]
-fn a_socket_or_a_full_ring_wakes_a_worker() {
-    for (transport, len) in [("tcp", 8), ("shm", 2 << 20)] {
-        let pair = Pair::new(transport);
-        // The worker may have come and gone already.
-        assert!((0..100).any(|_| !pair.stays_cold(len)), "{transport}");
-    }
+fn a_socket_or_a_full_ring_needs_a_worker() {
+    Pair::new("tcp").write_from_cold(8, true);
+    Pair::new("shm").write_from_cold(2 << 20, true);
 }
 
 #[test]

@@ -36,8 +36,8 @@ const PAGE: u64 = 4096;
 const TIMED_FROM: u64 = 32 << 10;
 /// How many transfers are tried for one whose rails have room.
 const LOOK_AHEAD: usize = 8;
-/// For this many ticks after a small operation has met a large one, streams take half their chunk
-/// and window. That costs a tenth of the bandwidth, and halves the wait behind them.
+/// For this many ticks after a small operation has met a large one, streams take half their window
+/// and a quarter of their chunk. That costs some bandwidth, and shortens the wait behind them.
 const LOW_LATENCY_TICKS: u8 = 10;
 
 /// Where and how an operation's next chunk is to go.
@@ -240,9 +240,12 @@ impl Scheduler {
             };
         let budget = |rail: &RailState, shared_by: usize| {
             let can = &rail.info.can;
-            let chunk =
-                if uses_gpu { can.chunk.max(STAGED_BATCH.min(can.window / 2)) } else { can.chunk };
-            left.min(longest_chunk(chunk >> halved, rail, data.total, shared_by as u64))
+            // A GPU's chunk is only halved, as each costs a driver call.
+            let chunk = match uses_gpu {
+                true => can.chunk.max(STAGED_BATCH.min(can.window / 2)) >> halved,
+                false => can.chunk >> (2 * halved),
+            };
+            left.min(longest_chunk(chunk, rail, data.total, shared_by as u64))
         };
         let has_room = |rail: &RailState| {
             let window = (rail.window() >> halved).max(1);

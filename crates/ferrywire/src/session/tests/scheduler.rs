@@ -124,11 +124,11 @@ fn large_transfers_take_turns_while_small_ones_keep_coming() {
 }
 
 #[test]
-fn chunks_are_halved_for_a_while_after_a_small_transfer_has_met_a_large_one() {
+fn chunks_are_quartered_for_a_while_after_a_small_transfer_has_met_a_large_one() {
     let mut bed = Bed::sockets(1);
     bed.write(LARGE);
     bed.scheduler.note_small();
-    assert_eq!(bed.start_drained().budget, CHUNK / 2);
+    assert_eq!(bed.start_drained().budget, CHUNK / 4);
     (0..10).for_each(|_| bed.scheduler.tick(&mut bed.rails));
     assert_eq!(bed.start_drained().budget, CHUNK);
 }
